@@ -1,0 +1,1 @@
+"""Forerun: local LLM inference, with speculation that changes no token."""

@@ -1,0 +1,32 @@
+"""What the engine needs from an architecture."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from forerun.core.batch import Rows
+from forerun.core.ops import Cache, Ops, StateSpec, Tensor
+
+
+class Forward(NamedTuple):
+    hidden: Tensor
+    """`[rows, width]`: the residual stream after the last layer, before the final norm."""
+    taps: Sequence[Tensor]
+    """The residual stream leaving each tapped layer, in the order asked for."""
+
+
+class Model(Protocol):
+    """Weights on a backend, and a forward pass written against `Ops`. It holds no sequence's state."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def state(self) -> StateSpec: ...
+
+    def forward(
+        self, ops: Ops, rows: Rows[Tensor], caches: Sequence[Cache], taps: Sequence[int] = ()
+    ) -> Forward:
+        """Run every layer. Taps count layers from 0, and -1 is the embedding."""
+
+    def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
+        """The final norm and the vocabulary head: `[rows, vocab_size]`."""

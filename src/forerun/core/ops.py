@@ -1,0 +1,147 @@
+"""The contract between models and backends. `backends/reference.py` is its executable specification.
+
+Every op is row-invariant: a row's result has the same bits whatever other rows share the call.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.core.batch import Drawn, Draws, Rows
+from forerun.core.stored import StoredTensor
+
+Tensor: TypeAlias = Any
+"""A backend's `[rows, width]` float32 or int32 array, or `[rows]` int32. Opaque to models."""
+
+Matrix: TypeAlias = Any
+"""A backend's weights, from `Backend.matrix`. Opaque to models."""
+
+Cache: TypeAlias = Any
+"""A backend's storage for one `KeyValues`. Opaque to models."""
+
+Progress: TypeAlias = Callable[[str, int, int], None]
+"""Called with a label, the work done, and the work in all."""
+
+
+@dataclass(frozen=True)
+class KeyValues:
+    """Declares one attention layer's state: a key and a value for each head and cell, in pages."""
+
+    heads: int
+    head_dim: int
+
+
+StateSpec: TypeAlias = tuple[KeyValues, ...]
+
+
+class Ops(Protocol):
+    """What a step may do. Ops return new tensors; only `store` changes anything."""
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        """Row `ids[i]` of a one-part matrix, dequantized: `[rows, in]`."""
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        """Row `rows[i]` of `x`, which may be a constant."""
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        """Float rows, side by side."""
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """`x + y`. `y` may be a constant vector, which is added to every row."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Normalise each run of `len(weight)` columns (the row, or each head), then multiply by `weight`."""
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        """`x @ matrix.T + residual`, for a one-part matrix."""
+
+    def linears(self, x: Tensor, matrix: Matrix) -> Sequence[Tensor]:
+        """`x @ part.T` for each part of the matrix."""
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        """`silu(gate) * up`."""
+
+    def rope(self, x: Tensor, turns: Tensor, head_dim: int) -> Tensor:
+        """Rotate each head. `turns` is `[rows, 2 * n]`, cosines then sines; column `i < n` pairs with `i + n`.
+
+        A head's columns from `2 * n` on pass through.
+        """
+
+    def store(self, cache: Cache, keys: Tensor, values: Tensor, rows: Rows[Tensor]) -> None:
+        """Write each row's `[heads * head_dim]` keys and values to its cell."""
+
+    def attention(
+        self, queries: Tensor, cache: Cache, rows: Rows[Tensor], scale: float, window: int = 0
+    ) -> Tensor:
+        """Softmax attention over the stored cells below each row's horizon.
+
+        Query head `h` reads K/V head `h // (query heads / K/V heads)`. A `window` hides the cells below
+        `cell + 1 - window`.
+        """
+
+    def sample(self, logits: Tensor, draws: Draws[Tensor], ids: Tensor | None = None) -> Drawn[Tensor]:
+        """Draw one token a row. Ties go to the lower column throughout, and NaN counts as -inf.
+
+        1. Penalties. A token anywhere on the path has its logit divided by the repeat penalty if positive,
+           else multiplied. One that is `n > 0` times in the reply then loses `n * frequency + presence`.
+        2. At temperature 0, take the largest. Otherwise divide by the temperature and go on.
+        3. Keep the top-k; of those, the fewest whose share of their probability reaches top-p, with any that
+           tie the last; of those, the ones with at least min-p times the largest probability.
+        4. Take the largest sum of logit and `sampling.gumbel(key, token)`.
+
+        Logprobs are the log-softmax of the logits as given, before all this. `ids` is a constant that names
+        each column's token, in ascending order, for a head that covers only part of the vocabulary.
+        """
+
+
+class State(Protocol):
+    """A backend's storage for a `StateSpec`. All its caches share page numbers."""
+
+    @property
+    def caches(self) -> Sequence[Cache]: ...
+
+    def copy_page(self, source: int, target: int) -> None: ...
+
+
+Program: TypeAlias = Callable[[Any], Any]
+"""A compiled step: host arrays in, host arrays out. The results are valid until its next call."""
+
+
+class Backend(Protocol):
+    """Owns a device's memory and runs steps on it."""
+
+    name: str
+
+    def describe(self) -> str:
+        """The device and how it is used, in a few words."""
+
+    def matrix(self, *parts: StoredTensor) -> Matrix:
+        """Declare `[out, in]` weights that share an input. Nothing is read before `load`."""
+
+    def constant(self, values: NDArray[np.float32] | NDArray[np.int32]) -> Tensor:
+        """A vector or a table, copied to the device."""
+
+    def weight_bytes(self) -> int:
+        """The memory that all the matrices declared so far take once loaded."""
+
+    def page_bytes(self, spec: StateSpec) -> int:
+        """The memory that one page of `spec` takes."""
+
+    def load(self, progress: Progress | None = None) -> None:
+        """Read the matrices declared since the last call, and get ready to run steps on them."""
+
+    def state(self, spec: StateSpec, pages: int) -> State: ...
+
+    def compile(self, step: Callable[[Ops, Any], Any], largest: Any) -> Program:
+        """Turn `step(ops, inputs)` into a program.
+
+        Inputs and results are arrays in nested tuples (named or not). `largest` has each input at its
+        greatest length; a call may pass any shorter one, down to no rows. `step` may be run just once, to
+        record it, so it must not depend on anything that changes.
+        """
+
+    def close(self) -> None:
+        """Stop the backend's threads. Its programs may not be called afterwards."""
