@@ -1,0 +1,234 @@
+"""The NumPy backend: the executable specification of `core.ops`. It is slow, and keeps everything in F32.
+
+Whatever sums or calls a library function does so for one row at a time, because neither BLAS nor NumPy's
+vector loops promise a row the same bits in a batch of another size.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.core.batch import MAX_TOP_LOGPROBS, PAGE, Drawn, Draws, Rows
+from forerun.core.ops import Ops, Program, Progress, StateSpec
+from forerun.core.sampling import gumbel
+from forerun.core.stored import StoredTensor
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
+
+
+@dataclass
+class _Matrix:
+    stored: tuple[StoredTensor, ...]
+    parts: list[Floats] = field(default_factory=list)
+    """Dequantized by `load`."""
+
+
+@dataclass(frozen=True)
+class _Cache:
+    keys: Floats
+    """`[pages, PAGE, heads, head_dim]`, as are the values."""
+    values: Floats
+
+
+@dataclass(frozen=True)
+class _State:
+    caches: Sequence[_Cache]
+
+    def copy_page(self, source: int, target: int) -> None:
+        for cache in self.caches:
+            cache.keys[target] = cache.keys[source]
+            cache.values[target] = cache.values[source]
+
+
+def _stack(rows: Iterable[NDArray[Any]], width: int) -> Floats:
+    """`[rows, width]`, even of no rows."""
+    return np.array(list(rows), np.float32).reshape(-1, width)
+
+
+def _log_softmax(x: NDArray[Any]) -> NDArray[np.float64]:
+    """Along the last axis, in F64. If the largest value is infinite, its equals share everything."""
+    x = x.astype(np.float64)
+    peak = x.max(axis=-1, keepdims=True)
+    shifted = np.subtract(x, peak, out=np.zeros_like(x), where=x != peak)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
+
+
+class ReferenceOps:
+    """`core.ops.Ops` on NumPy arrays, computed at once."""
+
+    def embed(self, table: _Matrix, ids: Ints) -> Floats:
+        [weights] = table.parts
+        return self.take(weights, ids)
+
+    def take(self, x: NDArray[Any], rows: Ints) -> NDArray[Any]:
+        if np.any(rows < 0):
+            raise IndexError("rows are never counted from the end")
+        return x[rows]
+
+    def concat(self, parts: Sequence[Floats]) -> Floats:
+        return np.concatenate(parts, axis=1)
+
+    def add(self, x: Floats, y: Floats) -> Floats:
+        return x + y
+
+    def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
+        def normalise(row: Floats) -> NDArray[Any]:
+            runs = row.reshape(-1, len(weight)).astype(np.float64)
+            return np.ravel(runs / np.sqrt(np.mean(runs * runs, axis=1, keepdims=True) + eps) * weight)
+
+        return _stack(map(normalise, x), x.shape[1])
+
+    def linear(self, x: Floats, matrix: _Matrix, residual: Floats | None = None) -> Floats:
+        [y] = self.linears(x, matrix)
+        return y if residual is None else y + residual
+
+    def linears(self, x: Floats, matrix: _Matrix) -> Sequence[Floats]:
+        return [_stack((part @ row.copy() for row in x), len(part)) for part in matrix.parts]
+
+    def swiglu(self, gate: Floats, up: Floats) -> Floats:
+        with np.errstate(over="ignore"):  # an infinite denominator gives the right limit
+            return _stack((row / (1 + np.exp(-row)) for row in gate), gate.shape[1]) * up
+
+    def rope(self, x: Floats, turns: Floats, head_dim: int) -> Floats:
+        n = turns.shape[1] // 2
+        cos, sin = turns[:, None, :n], turns[:, None, n:]
+        heads = x.reshape(len(x), x.shape[1] // head_dim, head_dim)
+        a, b, rest = heads[..., :n], heads[..., n : 2 * n], heads[..., 2 * n :]
+        return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=2).reshape(x.shape)
+
+    def store(self, cache: _Cache, keys: Floats, values: Floats, rows: Rows[Ints]) -> None:
+        where = rows.pages[rows.slots, rows.cells // PAGE], rows.cells % PAGE
+        shape = (len(keys), *cache.keys.shape[2:])
+        cache.keys[where] = keys.reshape(shape)
+        cache.values[where] = values.reshape(shape)
+
+    def attention(
+        self, queries: Floats, cache: _Cache, rows: Rows[Ints], scale: float, window: int = 0
+    ) -> Floats:
+        heads, head_dim = cache.keys.shape[2:]
+
+        def attend(query: Floats, slot: int, cell: int, horizon: int) -> NDArray[Any]:
+            cells = np.arange(max(0, cell + 1 - window) if window else 0, horizon)
+            if not len(cells):
+                return np.zeros_like(query)
+            where = rows.pages[slot, cells // PAGE], cells % PAGE
+            keys, values = cache.keys[where], cache.values[where]  # [cells, heads, head_dim]
+            groups = query.reshape(heads, -1, head_dim).copy()
+            scores = groups @ keys.transpose(1, 2, 0) * scale  # [heads, group, cells]
+            return np.ravel(np.exp(_log_softmax(scores)) @ values.transpose(1, 0, 2))
+
+        return _stack(map(attend, queries, rows.slots, rows.cells, rows.horizons), queries.shape[1])
+
+    def sample(self, logits: Floats, draws: Draws[Any], ids: Ints | None = None) -> Drawn[Any]:
+        count = len(draws.keys)
+        tokens = np.arange(logits.shape[1], dtype=np.int32) if ids is None else ids
+        drawn: Drawn[Any] = Drawn(
+            np.zeros(count, np.int32),
+            np.zeros((count, 1 + MAX_TOP_LOGPROBS), np.float32),
+            np.zeros((count, MAX_TOP_LOGPROBS), np.int32),
+        )
+        for row in range(count):
+            temperature, top_p, min_p, *penalties = draws.shaping[row]
+            top_k, alternatives = draws.counts[row]
+            start, reply, end = draws.spans[row]
+            given = np.where(np.isnan(logits[row]), np.float32(-np.inf), logits[row])
+
+            with np.errstate(over="ignore"):
+                path = draws.history[start:end]
+                scores = _penalise(given, tokens, path, path[reply - start :], *penalties)
+                if temperature > 0:
+                    scores = scores / temperature
+                    kept = _filter(scores, top_k, top_p, min_p)
+                    column = kept[np.argmax(scores[kept] + gumbel(draws.keys[row], tokens[kept]))]
+                else:
+                    column = np.argmax(scores)
+            drawn.tokens[row] = tokens[column]
+
+            if alternatives >= 0:
+                best = np.argsort(-given, kind="stable")[:alternatives]
+                drawn.logprobs[row, : 1 + len(best)] = _log_softmax(given)[[column, *best]]
+                drawn.top[row, : len(best)] = tokens[best]
+        return drawn
+
+
+def _penalise(
+    logits: Floats, tokens: Ints, path: Ints, reply: Ints, repeat: float, frequency: float, presence: float
+) -> Floats:
+    """`tokens` names each column. The path may hold tokens that have none."""
+    logits = np.where(np.isin(tokens, path), np.where(logits > 0, logits / repeat, logits * repeat), logits)
+    for token, times in zip(*np.unique(reply, return_counts=True), strict=True):
+        logits[tokens == token] -= np.float32(times) * frequency + presence
+    return logits
+
+
+def _filter(scores: Floats, top_k: int, top_p: float, min_p: float) -> NDArray[np.intp]:
+    """The columns that survive, in ascending order. The best always does."""
+    kept = np.argsort(-scores, kind="stable")[: top_k or None]
+    shares = np.exp(_log_softmax(scores[kept]))
+    last = min(int(np.searchsorted(np.cumsum(shares), top_p)), len(kept) - 1) if top_p < 1 else -1
+    return np.sort(kept[(scores[kept] >= scores[kept[last]]) & (shares >= min_p * shares[0])])
+
+
+def _arrays(tree: Any) -> Iterator[NDArray[Any]]:
+    if isinstance(tree, tuple):
+        for branch in tree:
+            yield from _arrays(branch)
+    elif tree is not None:
+        yield tree
+
+
+class ReferenceBackend:
+    """A `core.ops.Backend` that holds weights dequantized, and runs a step anew at each call."""
+
+    name = "reference"
+
+    def __init__(self) -> None:
+        self._matrices: list[_Matrix] = []
+
+    def describe(self) -> str:
+        return "NumPy reference, F32"
+
+    def matrix(self, *parts: StoredTensor) -> _Matrix:
+        if len({part.columns for part in parts}) != 1:
+            raise ValueError("a matrix needs at least one part, and its parts must have the same columns")
+        self._matrices.append(_Matrix(parts))
+        return self._matrices[-1]
+
+    def constant(self, values: Floats | Ints) -> NDArray[Any]:
+        return values.copy()
+
+    def weight_bytes(self) -> int:
+        return sum(4 * part.rows * part.columns for matrix in self._matrices for part in matrix.stored)
+
+    def page_bytes(self, spec: StateSpec) -> int:
+        return sum(2 * 4 * PAGE * layer.heads * layer.head_dim for layer in spec)
+
+    def load(self, progress: Progress | None = None) -> None:
+        waiting = [matrix for matrix in self._matrices if not matrix.parts]
+        for done, matrix in enumerate(waiting, 1):
+            matrix.parts = [part.floats().reshape(part.rows, part.columns) for part in matrix.stored]
+            if progress:
+                progress("Loading weights", done, len(waiting))
+
+    def state(self, spec: StateSpec, pages: int) -> _State:
+        shapes = [(pages, PAGE, layer.heads, layer.head_dim) for layer in spec]
+        return _State([_Cache(np.zeros(shape, np.float32), np.zeros(shape, np.float32)) for shape in shapes])
+
+    def compile(self, step: Callable[[Ops, Any], Any], largest: Any) -> Program:
+        limits = [(len(array), array.dtype) for array in _arrays(largest)]
+
+        def program(inputs: Any) -> Any:
+            # Other backends size their buffers from `largest`, so what would overrun them fails here too.
+            for array, (length, dtype) in zip(_arrays(inputs), limits, strict=True):
+                if len(array) > length or array.dtype != dtype:
+                    raise ValueError(f"{len(array)} of {array.dtype} given for at most {length} of {dtype}")
+            return step(ReferenceOps(), inputs)
+
+        return program
+
+    def close(self) -> None:
+        """There are no threads to stop."""

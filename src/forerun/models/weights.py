@@ -1,0 +1,69 @@
+"""Hands out a checkpoint's tensors by name and shape, and notices the ones that nobody asked for."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.core.errors import ModelError
+from forerun.core.quant import TYPES
+from forerun.core.stored import StoredTensor
+from forerun.formats import Checkpoint
+from forerun.formats.disk import quoted
+
+
+class Inventory:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._source = checkpoint.path
+        self._left = dict(checkpoint.tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._left
+
+    def take(self, name: str, *shape: int) -> StoredTensor:
+        if name not in self._left:
+            raise ModelError(f"{self._source}: tensor {name} is missing")
+        tensor = self._left.pop(name)
+        if tensor.shape != shape:
+            raise ModelError(
+                f"{self._source}: tensor {name} has shape {list(tensor.shape)}, "
+                f"but the model's settings call for {list(shape)}"
+            )
+        return tensor
+
+    def split(self, name: str, parts: dict[str, int], *columns: int) -> None:
+        """Offer a fused tensor, if there is one, as its parts, given the rows in each."""
+        if name not in self._left or not self._left.keys().isdisjoint(parts):
+            return
+        fused, start = self.take(name, sum(parts.values()), *columns), 0
+        for part, rows in parts.items():
+            self._left[part] = replace(select(fused, np.arange(start, start + rows)), name=part)
+            start += rows
+
+    def finish(self, *harmless: str) -> None:
+        """Refuse what is left, except names with these endings: ignoring a weight changes the model."""
+        if extra := [name for name in self._left if not name.endswith(harmless)]:
+            more = f" (and {len(extra) - 1} more)" if len(extra) > 1 else ""
+            raise ModelError(
+                f"{self._source}: tensor {quoted(min(extra))}{more} has no place in the model that the "
+                "settings describe; this variant is not supported"
+            )
+
+
+def select(tensor: StoredTensor, order: NDArray[np.integer]) -> StoredTensor:
+    """`tensor[order]`, for a matrix or a vector."""
+    if len(tensor.shape) == 1:
+        return StoredTensor.from_floats(tensor.name, tensor.floats()[order])
+    return tensor.take_rows(order)
+
+
+def split_pairs(tensor: StoredTensor, head_dim: int) -> StoredTensor:
+    """Move each head's even rows before its odd ones: RoPE pairs that were adjacent end half a head apart."""
+    return select(tensor, np.arange(tensor.shape[0]).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel())
+
+
+def rounded(tensor: StoredTensor, kind: str) -> StoredTensor:
+    """Vectors, and matrices whose columns do not fill blocks, stay as they are."""
+    if len(tensor.shape) == 1 or tensor.columns % TYPES[kind].block:
+        return tensor
+    return tensor.quantized(kind)
