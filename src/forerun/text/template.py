@@ -1,0 +1,107 @@
+"""Chat templates, rendered as transformers renders them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cache, cached_property
+from typing import Any, NoReturn, TypeAlias
+
+from jinja2 import Template, TemplateSyntaxError
+
+from forerun.core.errors import ModelError, PromptError
+from forerun.text.sandbox import LimitError, Sandbox
+
+Message: TypeAlias = Mapping[str, Any]
+"""A `role` and its `content`, and whatever else the model's template reads, such as `tool_calls`."""
+
+MAX_TEMPLATE_CHARACTERS = 1 << 18
+
+
+class _RefusalError(Exception):
+    """The template itself objects to the conversation."""
+
+
+def _raise_exception(message: object) -> NoReturn:
+    raise _RefusalError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's own filter, this keeps the keys' order and escapes no HTML."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+@cache
+def _sandbox() -> Sandbox:
+    return Sandbox({"tojson": _tojson}, {"raise_exception": _raise_exception, "strftime_now": _strftime_now})
+
+
+def _one_line(problem: BaseException) -> str:
+    return " ".join(str(problem).split())[:300] or type(problem).__name__
+
+
+class ChatTemplate:
+    """Turns messages into a prompt's text. `Tokenizer.encode_chat` also keeps their content from acting as
+    control tokens, so use that for anything a model will read."""
+
+    def __init__(self, source: str, name: str = "the model", tokens: Mapping[str, str] | None = None) -> None:
+        """`tokens` has the text of `bos_token`, `eos_token` and the like."""
+        self.source = source
+        self.name = name
+        self.tokens = dict(tokens or {})
+
+    @cached_property
+    def _compiled(self) -> Template:
+        if len(self.source) > MAX_TEMPLATE_CHARACTERS:
+            problem = f"it is longer than {MAX_TEMPLATE_CHARACTERS} characters"
+        else:
+            try:
+                return _sandbox().build(self.source)
+            except TemplateSyntaxError as error:
+                problem = f"line {error.lineno}: {_one_line(error)}"
+            except (RecursionError, SyntaxError, MemoryError):
+                problem = "it is nested too deeply"
+            except ValueError as error:
+                problem = _one_line(error)
+        raise ModelError(
+            f"{self.name}: the chat template is not valid ({problem}); --raw-prompt works without it"
+        )
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        **variables: Any,
+    ) -> str:
+        """`variables`, such as `enable_thinking`, reach the template as they are."""
+        template = self._compiled
+        variables = {
+            "documents": None,
+            **self.tokens,
+            **variables,
+            "messages": messages,
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        try:
+            return _sandbox().run(template, variables)
+        except _RefusalError as refusal:
+            problem = f"refuses this conversation: {_one_line(refusal)}"
+        except LimitError as limit:
+            problem = f"was stopped: {limit}"
+        except Exception as error:  # a template is a program, and can fail in any way
+            problem = f"fails on this conversation: {_one_line(error)}"
+        raise PromptError(f"{self.name}: the chat template {problem}")
