@@ -126,7 +126,11 @@ def dequantize(kind: str, rows: Bytes) -> NDArray[np.float32]:
     """`[rows, row_bytes]` to `[rows, columns]`."""
     if kind == "F32":
         return np.ascontiguousarray(rows).view(np.float32)
-    import gguf  # slow to import, and a warm start reads only F32 vectors
+    if kind == "F16":
+        return np.ascontiguousarray(rows).view(np.float16).astype(np.float32)
+    if kind == "BF16":
+        return (np.ascontiguousarray(rows).view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    import gguf  # slow to import, and a warm start reads only float vectors
 
     return np.asarray(
         gguf.dequantize(np.ascontiguousarray(rows), gguf.GGMLQuantizationType[kind]), np.float32

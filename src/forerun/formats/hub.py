@@ -4,26 +4,31 @@ import os
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from forerun.core.errors import ModelError
+from forerun.core.files import replacing
 from forerun.core.ops import Progress
 from forerun.formats import folder
 from forerun.formats.checkpoint import Vet
 from forerun.formats.gguf_files import model_name, shard_names
+
+if TYPE_CHECKING:
+    from forerun.formats.download import Repository
 
 SOURCE = re.compile(r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(?P<tag>[\w.-]+))?", re.ASCII)
 
 PREFERRED = ("Q4_K_M", "Q8_0", "Q5_K_M", "Q6_K", "Q4_K_S", "Q4_0", "IQ4_XS", "BF16", "F16", "F32")
 """Without a tag, the first of these that a GGUF repository has."""
 
-_TEXT_FILES = (
+_TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
+_EXTRAS = (
     "generation_config.json",
-    "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 )
-_OLDER_TOKENIZER = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 
 
 def locate(repo: str, tag: str | None, rounds: bool, progress: Progress | None, vet: Vet | None) -> Path:
@@ -74,11 +79,29 @@ def _cached(home: Path, tag: str | None, rounds: bool) -> Path | None:
 
 def _holds_folder(snapshot: Path, names: set[str]) -> bool:
     """Weights are fetched last, but another program may have fetched them without the tokenizer."""
-    if folder.CONFIG not in names or names.isdisjoint(("tokenizer.json", *_OLDER_TOKENIZER)):
+    if folder.CONFIG not in names or names.isdisjoint((folder.WEIGHTS, folder.INDEX)):
         return False
-    return not names.isdisjoint((folder.WEIGHTS, folder.INDEX)) and names.issuperset(
-        folder.weight_names(snapshot)
-    )
+    settled = all(name in names or _absence(snapshot, name).exists() for name in _TOKENIZER)
+    return settled and names.issuperset(folder.weight_names(snapshot))
+
+
+def _absence(snapshot: Path, name: str) -> Path:
+    """The empty file by which the cache remembers that a commit has no such file."""
+    return snapshot.parents[1] / ".no_exist" / snapshot.name / name
+
+
+def _fetch_folder(remote: "Repository", repo: str, vet: Vet | None) -> None:
+    remote.fetch([folder.CONFIG])
+    folder.read_config(remote.snapshot, repo, vet)
+    remote.fetch([name for name in (*_TOKENIZER, *_EXTRAS) if name in remote.names])
+    for name in set(_TOKENIZER) - remote.names:
+        with replacing(_absence(remote.snapshot, name)) as temporary:
+            temporary.touch()
+    if folder.WEIGHTS in remote.names:
+        remote.fetch([folder.WEIGHTS])
+    else:
+        remote.fetch([folder.INDEX])
+        remote.fetch(folder.indexed_names(remote.snapshot / folder.INDEX))
 
 
 def _fetch(
@@ -96,16 +119,8 @@ def _fetch(
         remote.fetch(shard_names(chosen))
         path = remote.snapshot / chosen
     elif has_folder and (not tag or rounds):
+        _fetch_folder(remote, repo, vet)
         path = remote.snapshot
-        remote.fetch([folder.CONFIG])
-        folder.read_config(path, repo, vet)
-        tokenizer = ("tokenizer.json",) if "tokenizer.json" in names else _OLDER_TOKENIZER
-        remote.fetch([name for name in (*_TEXT_FILES, *tokenizer) if name in names])
-        if folder.WEIGHTS in names:
-            remote.fetch([folder.WEIGHTS])
-        else:
-            remote.fetch([folder.INDEX])
-            remote.fetch(folder.indexed_names(path / folder.INDEX))
     elif models:
         choices = ", ".join(model_name(PurePosixPath(name).name) for name in models)
         problem = f"no GGUF file matches {tag}" if tag else "name one of its files, as in owner/repo:QUANT"
