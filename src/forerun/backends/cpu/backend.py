@@ -1,0 +1,66 @@
+"""`Backend` for the CPU."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.cpu import cores, isa, pool, recorder, tensor, weights
+from forerun.backends.cpu.library import library_for
+from forerun.backends.cpu.program import RecordedProgram
+from forerun.core.ops import Ops, Progress, StateSpec
+from forerun.core.stored import StoredTensor
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self, threads: int | None = None, path: str | None = None) -> None:
+        """`threads` is lowered to what the process may use. `path` names an instruction set of `isa.PATHS`."""
+        self.threads = min(threads, cores.thread_limit()) if threads else cores.default_threads()
+        self._isa = isa.choose(path)
+        self._library = library_for(self._isa)
+        self._pool: pool.ThreadPool | None = None
+        self._pending: list[weights.Slab] = []
+        self._weight_bytes = 0
+
+    def describe(self) -> str:
+        return f"cpu ({self._isa.name}, {self.threads} thread{'s' * (self.threads != 1)})"
+
+    def matrix(self, *parts: StoredTensor) -> weights.PackedMatrix:
+        matrix = weights.PackedMatrix(parts)
+        self._pending += matrix.slabs
+        self._weight_bytes += sum(slab.buffer.nbytes for slab in matrix.slabs)
+        return matrix
+
+    def constant(self, values: NDArray[np.float32] | NDArray[np.int32]) -> tensor.Tensor:
+        if values.ndim == 1 and values.dtype == np.float32:
+            return replace(tensor.Tensor.holding(values[None]), stride=0)  # the same row for every row
+        return tensor.Tensor.holding(values)
+
+    def weight_bytes(self) -> int:
+        return self._weight_bytes
+
+    def page_bytes(self, spec: StateSpec) -> int:
+        return tensor.page_bytes(spec)
+
+    def load(self, progress: Progress | None = None) -> None:
+        products = sorted({f"products.product.{slab.layout.kind}" for slab in self._pending})
+        self._library.require([*products, *recorder.COMMON_KERNELS, *pool.KERNELS], self.threads, progress)
+        if self._pending:
+            weights.load(self._pending, self.threads, progress)
+        self._pending = []
+
+    def state(self, spec: StateSpec, pages: int) -> tensor.PagedState:
+        return tensor.PagedState(spec, pages)
+
+    def compile(self, step: Callable[[Ops, Any], Any], largest: Any) -> RecordedProgram:
+        assert not self._pending, "load the weights before compiling a step"
+        self._pool = self._pool or pool.ThreadPool(self._library, self.threads)
+        return RecordedProgram(step, largest, self._library, self._pool)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()

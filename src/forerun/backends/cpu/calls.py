@@ -1,0 +1,182 @@
+"""The arguments of each kernel, shared by the recorder that writes them and the kernels that read them.
+
+A record is laid out as 8-byte words, nested records in line. Addresses travel as data, so compiled code
+holds none and can be cached.
+"""
+
+from typing import Annotated, Any, Generic, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from forerun.core.batch import PAGE
+
+T = TypeVar("T")
+
+# A `memory.Place` on the host, and a typed pointer inside a kernel.
+BytePointer: TypeAlias = Annotated[Any, np.uint8]
+HalfPointer: TypeAlias = Annotated[Any, np.uint16]
+IntPointer: TypeAlias = Annotated[Any, np.int32]
+WordPointer: TypeAlias = Annotated[Any, np.int64]
+FloatPointer: TypeAlias = Annotated[Any, np.float32]
+
+SPLIT = 4 * PAGE
+"""Attention is summed over spans of this many cells, at absolute positions, and the spans folded in order."""
+
+STRIP = 64
+"""Columns of a value head that are stored together."""
+
+ATTENTION_ROWS = 16
+"""Rows in one attention task."""
+
+INT8_STEP_BYTES = 64
+FLOAT_STEP_BYTES = 128
+"""What 32 columns of one row take as a product's input; `kernels/products.py` gives the layouts."""
+
+
+class View(NamedTuple, Generic[T]):
+    """Rows of 4-byte values. Float rows are padded, so that a kernel may run whole vectors past `width`."""
+
+    data: Any
+    stride: int
+    width: int
+    length: WordPointer
+    """Holds the number of rows in this call."""
+
+
+Floats: TypeAlias = View[np.float32]
+Ints: TypeAlias = View[np.int32]
+
+
+class Copy(NamedTuple):
+    out: Ints
+    x: Ints
+
+
+class Take(NamedTuple):
+    out: Ints
+    x: Ints
+    rows: Ints
+
+
+class Pair(NamedTuple):
+    out: Floats
+    x: Floats
+    y: Floats
+
+
+class Norm(NamedTuple):
+    out: Floats
+    x: Floats
+    weight: Floats
+    eps: float
+
+
+class Rope(NamedTuple):
+    out: Floats
+    x: Floats
+    turns: Floats
+    head_dim: int
+
+
+class Stage(NamedTuple):
+    x: Floats
+    staged: BytePointer
+    steps: int
+
+
+class Product(NamedTuple):
+    out: Floats
+    staged: BytePointer
+    weights: BytePointer
+    tiles: int
+    blocks: int
+
+
+class Embed(NamedTuple):
+    out: Floats
+    ids: Ints
+    weights: BytePointer
+    blocks: int
+
+
+class Pages(NamedTuple):
+    """One layer's K/V, in F16. Strides count values.
+
+    For each page and head: keys as `[4, head_dim, 16 cells]`, then values as `[strips, 64 cells, 64 columns]`.
+    """
+
+    data: HalfPointer
+    page_stride: int
+    head_stride: int
+    heads: int
+    head_dim: int
+    strips: int
+
+
+class Cells(NamedTuple):
+    """The fields of `Rows` that locate K/V."""
+
+    slots: Ints
+    cells: Ints
+    horizons: Ints
+    table: Ints
+
+
+class Store(NamedTuple):
+    keys: Floats
+    values: Floats
+    pages: Pages
+    rows: Cells
+
+
+class Attend(NamedTuple):
+    out: Floats
+    queries: Floats
+    pages: Pages
+    rows: Cells
+    partials: FloatPointer
+    """`[rows, spans, query heads, strips * 64 + 32]`: weighted values, then the peak score and the weight."""
+    room: int
+    """How many (row, span) pairs `partials` holds."""
+    scale: float
+    window: int
+
+
+class Sample(NamedTuple):
+    tokens: Ints
+    logprobs: Floats
+    top: Ints
+    logits: Floats
+    ids: Ints
+    """Has width 0 when each column is its own id."""
+    keys: Ints
+    shaping: Floats
+    counts: Ints
+    spans: Ints
+    history: Ints
+
+
+class Plan(NamedTuple):
+    """A recorded step. All of a phase's tasks end before the next phase starts."""
+
+    phases: int
+    starts: WordPointer
+    """`[phases + 1]`: each phase's first call. A task runs all of its phase's calls, in order."""
+    calls: WordPointer
+    """`[calls, 2]`: the addresses of the kernel and its arguments."""
+    finished: WordPointer
+    """`[phases, 8]`, a cache line each: tasks done."""
+    claimed: WordPointer
+    """`[threads, phases]`: tasks taken from each thread's share."""
+    threads: int
+    scratch: BytePointer
+    scratch_bytes: int
+    """For each thread."""
+
+
+# The words that a thread pool shares. What waiting threads poll is a cache line away from what they write.
+POOL_JOB = 0  # odd while a plan runs
+POOL_PLAN = 1
+POOL_YIELD = 2  # the address of the system's call that gives up the core, or 0
+POOL_ACTIVE = 8  # workers inside the plan
+POOL_WORDS = 16

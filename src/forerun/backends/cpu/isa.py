@@ -1,0 +1,84 @@
+"""The instruction sets that kernels are compiled for.
+
+Kernels are written for 16 lanes on every path, and LLVM splits a vector where registers are narrower. A
+path only chooses the int8 dot product and how many rows fit in registers, never the order of a sum.
+"""
+
+import os
+import platform
+from dataclasses import dataclass, replace
+
+import llvmlite.binding as llvm
+
+from forerun.core.errors import BackendError
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    needs: tuple[str, ...]
+    """LLVM's names for the CPU features that this path uses."""
+    rows: int
+    """Rows that share one pass over a weight tile."""
+    queries: int
+    """Queries that share one pass over a page of keys or values."""
+    span: int
+    """Vectors of such a page that are in registers at a time."""
+    cpu: str = ""
+    features: str = ""
+
+    @property
+    def portable(self) -> bool:
+        """Whether kernels must do without fused multiply-add and half-float conversions."""
+        return not self.needs
+
+
+_AVX2 = ("avx2", "fma", "f16c")
+PATHS = (
+    Isa("avx512-vnni", (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"), 16, 6, 4),
+    Isa("avx2", _AVX2, 8, 6, 1),
+    Isa("arm-dot", ("neon", "dotprod"), 8, 3, 2),
+    Isa("portable", (), 4, 2, 1),
+)
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
+
+
+def _host_features() -> set[str]:
+    try:
+        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    except RuntimeError:  # LLVM cannot list them on every system
+        features = set()
+    if IS_ARM and (platform.system() == "Darwin" or _linux_reports_dot_product()):
+        features |= {"neon", "dotprod"}
+    return features
+
+
+def _linux_reports_dot_product() -> bool:
+    """Ask the kernel: some LLVM versions leave this feature out of their list."""
+    if platform.system() != "Linux":
+        return False
+    import ctypes
+
+    at_hwcap, hwcap_asimddp = 16, 1 << 20
+    return bool(ctypes.CDLL(None).getauxval(at_hwcap) & hwcap_asimddp)
+
+
+def supported() -> list[Isa]:
+    """The paths that this CPU can run, fastest first, each limited to its own features."""
+    features = _host_features()
+    usable = [path for path in PATHS if features.issuperset(path.needs)]
+    cpu = "x86-64" if IS_X86 else "generic"
+    return [replace(path, cpu=cpu, features=",".join(f"+{name}" for name in path.needs)) for path in usable]
+
+
+def choose(name: str | None = None) -> Isa:
+    """The named path, or the one in `FORERUN_CPU_PATH`, or the fastest."""
+    paths = supported()
+    name = name or os.environ.get("FORERUN_CPU_PATH") or paths[0].name
+    for path in paths:
+        if path.name == name:
+            return path
+    names = ", ".join(path.name for path in paths)
+    raise BackendError(f"FORERUN_CPU_PATH is {name!r}, but this CPU can run only: {names}")

@@ -1,0 +1,277 @@
+"""Paged attention on F16 keys and values; `calls.Pages` gives their layout.
+
+A query's softmax is computed for each span of `SPLIT` cells, and these *partials* are folded from left to
+right. Hidden cells weigh exactly zero. So the result is the same whether the spans are separate tasks (few
+rows, many threads) or one task folds them as it goes (many rows, little memory), and whoever shares the task.
+"""
+
+from numba import types
+
+from forerun.backends.cpu.calls import ATTENTION_ROWS, SPLIT, STRIP, Attend, Cells, Pages, Store
+from forerun.backends.cpu.kernels import ir
+from forerun.backends.cpu.kernels.ir import F32, FLOATS, HALVES, Value
+from forerun.backends.cpu.kernels.language import Pointer, generated, helper, kernel
+from forerun.backends.cpu.kernels.target import ISA
+from forerun.backends.cpu.kernels.vectors import (
+    advance,
+    as_halves,
+    count_from,
+    exp,
+    fma,
+    index,
+    load,
+    load_up_to,
+    maximum,
+    peak,
+    row,
+    spread,
+    store,
+    store_halves,
+    total,
+    where,
+)
+from forerun.backends.cpu.layout import LANES
+from forerun.backends.cpu.memory import LINE
+from forerun.core.batch import PAGE
+
+QUERIES = ISA.queries
+HIDDEN = -1e30  # the score of a cell that a query may not see
+
+
+@helper
+def _keys(pages: Pages, table: Pointer, page: int, head: int) -> Pointer:
+    return advance(pages.data, table[page] * pages.page_stride + head * pages.head_stride)
+
+
+@kernel(Store)
+def store_cells(a: Store, task: int, scratch: Pointer) -> None:
+    cell, table = row(a.rows.cells, task)[0], row(a.rows.table, row(a.rows.slots, task)[0])
+    offset, width, halves = cell % PAGE, a.pages.head_dim, as_halves(scratch)
+    for head in range(a.pages.heads):
+        key, value = advance(row(a.keys, task), head * width), advance(row(a.values, task), head * width)
+        keys = _keys(a.pages, table, cell // PAGE, head)
+        for i in range(0, width, LANES):
+            store_halves(halves, i, load(key, i))
+            place = PAGE * width + (i // STRIP * PAGE + offset) * STRIP + i % STRIP
+            store_halves(keys, place, load_up_to(value, i, width, 0.0))
+        column = advance(keys, offset // LANES * width * LANES + offset % LANES)
+        for i in range(width):
+            column[i * LANES] = halves[i]
+
+
+def _accumulator(row_stride: int) -> object:
+    @generated(types.void, None, index, None, index, index, None, index, index, index, None)
+    def accumulate(
+        out: Value,
+        out_stride: Value,
+        x: Value,
+        x_stride: Value,
+        count: Value,
+        page: Value,
+        vector_stride: Value,
+        depth: Value,
+        keep: Value,
+        upcoming: Value,
+    ) -> None:
+        """`out[count, 64] = (out if keep else 0) + x[count, depth] @ page[depth, 64]`, prefetching `upcoming`."""
+        for queries in ir.cases(count, range(1, QUERIES + 1)):
+            for first in range(0, 4, ISA.span):
+                vectors = range(first, first + ISA.span)
+                places = {
+                    (q, v): ir.at(out, out_stride * (4 * q) + v * LINE)
+                    for q in range(queries)
+                    for v in vectors
+                }
+                kept = keep.compare("!=", 0)
+                sums = {
+                    key: ir.Variable(ir.select(kept, ir.load(FLOATS, at), 0)) for key, at in places.items()
+                }
+                with ir.repeat(depth) as k:
+                    if first == 0:
+                        ir.prefetch(upcoming, k * (2 * LINE), 2)
+                        ir.prefetch(upcoming, k * (2 * LINE) + LINE, 2)
+                    bits = {
+                        v: ir.load(HALVES, page, (k * row_stride + vector_stride * v) * 2) for v in vectors
+                    }
+                    cells = {v: ir.widen_halves(half) for v, half in bits.items()}
+                    factors = [ir.load(F32, x, (x_stride * q + k) * 4) for q in range(queries)]
+                    for (q, v), partial in sums.items():
+                        partial.value = ir.fma(cells[v], factors[q], partial.value)
+                for key, at in places.items():
+                    ir.store(sums[key].value, at)
+
+    return accumulate
+
+
+_score = _accumulator(LANES)
+_weigh = _accumulator(STRIP)
+
+
+@helper
+def _partial_size(a: Attend) -> int:
+    return a.pages.strips * STRIP + 2 * LANES
+
+
+@helper
+def _clear(partial: Pointer, size: int) -> None:
+    for i in range(0, size, LANES):
+        store(partial, i, spread(0))
+    store(partial, size - 2 * LANES, spread(HIDDEN))
+
+
+@helper
+def _fold(into: Pointer, partial: Pointer, size: int) -> None:
+    """Folding a cleared partial changes no bit, and nor does folding into one."""
+    top = size - 2 * LANES
+    highest = maximum(load(into, top), load(partial, top))
+    old, new = exp(load(into, top) - highest), exp(load(partial, top) - highest)
+    for i in range(0, size, LANES):
+        store(into, i, fma(load(partial, i), new, load(into, i) * old))
+    store(into, top, highest)
+
+
+@helper
+def _visible(a: Attend, number: int) -> tuple[int, int]:
+    first = max(0, row(a.rows.cells, number)[0] + 1 - a.window) if a.window else 0
+    return first, row(a.rows.horizons, number)[0]
+
+
+@helper
+def _softmax(scores: Pointer, cells: int, first: int, end: int, scale: float, tail: Pointer) -> None:
+    """Turn scores into weights, zero outside `first` to `end`. `tail` gets the peak and the total weight."""
+    highest = spread(HIDDEN)
+    for i in range(0, cells, LANES):
+        seen = (count_from(i) >= first) & (count_from(i) < end)
+        scaled = where(seen, load(scores, i) * scale, 4 * HIDDEN)
+        store(scores, i, scaled)
+        highest = maximum(scaled, highest)
+    highest, weight = spread(peak(highest)), spread(0)
+    for i in range(0, cells, LANES):
+        weights = exp(load(scores, i) - highest)
+        store(scores, i, weights)
+        weight += weights
+    store(tail, 0, highest)
+    store(tail, LANES, spread(total(weight)))
+
+
+@helper
+def _span(a: Attend, first_row: int, query: int, count: int, head: int, span: int, work: Pointer) -> Pointer:
+    """Partials of one span for `count` queries of one sequence, numbered through its rows and a head's group."""
+    width, size = a.pages.head_dim, _partial_size(a)
+    group = a.queries.width // width // a.pages.heads
+    scores, partials = work, advance(work, QUERIES * SPLIT)
+    queries = advance(partials, QUERIES * size)
+    origin, cells, horizon = span * SPLIT, 0, 0
+    for q in range(count):
+        number, member = first_row + (query + q) // group, (query + q) % group
+        source = advance(row(a.queries, number), (head * group + member) * width)
+        for i in range(0, width, LANES):
+            store(queries, q * width + i, load(source, i))
+        _clear(advance(partials, q * size), size)
+        first, end = _visible(a, number)
+        if first < origin + SPLIT:
+            cells, horizon = max(cells, min(end - origin, SPLIT)), max(horizon, end)
+
+    table = advance(row(a.rows.table, row(a.rows.slots, first_row)[0]), origin // PAGE)
+    pages = -(-cells // PAGE)
+    for page in range(pages):
+        keys = _keys(a.pages, table, page, head)
+        upcoming = advance(keys, PAGE * width)  # this page's values, unless there are more keys
+        if page + 1 < pages:
+            upcoming = _keys(a.pages, table, page + 1, head)
+        elif page:
+            upcoming = advance(_keys(a.pages, table, 0, head), PAGE * width)
+        _score(
+            advance(scores, page * PAGE),
+            SPLIT,
+            queries,
+            width,
+            count,
+            keys,
+            width * LANES,
+            width,
+            0,
+            upcoming,
+        )
+    for q in range(count):
+        first, end = _visible(a, first_row + (query + q) // group)
+        tail = advance(partials, (q + 1) * size - 2 * LANES)
+        _softmax(advance(scores, q * SPLIT), cells, first - origin, end - origin, a.scale, tail)
+    for page in range(pages):
+        values = advance(_keys(a.pages, table, page, head), PAGE * width)
+        if page + 1 < pages:
+            upcoming = advance(_keys(a.pages, table, page + 1, head), PAGE * width)
+        elif origin + SPLIT < horizon:
+            upcoming = _keys(a.pages, table, page + 1, head)
+        else:
+            upcoming = _keys(a.pages, advance(table, -(origin // PAGE)), 0, head + 1)
+        weights, depth = advance(scores, page * PAGE), min(PAGE, cells - page * PAGE)
+        for strip in range(a.pages.strips):
+            out, at = advance(partials, strip * STRIP), strip * PAGE * STRIP
+            _weigh(
+                out, size, weights, SPLIT, count, advance(values, at), LANES, depth, 1, advance(upcoming, at)
+            )
+    return partials
+
+
+@helper
+def _spans(rows: Cells, first: int, end: int) -> int:
+    horizon = 0
+    for number in range(first, end):
+        horizon = max(horizon, row(rows.horizons, number)[0])
+    return -(-horizon // SPLIT)
+
+
+@helper
+def _shares(a: Attend) -> int:
+    """How many tasks share a query: one for each span if their partials fit, or else one."""
+    rows = a.out.length[0]
+    spans = _spans(a.rows, 0, rows)
+    return spans if rows * spans <= a.room else 1
+
+
+@helper
+def _tasks(a: Attend) -> int:
+    return -(-a.out.length[0] // ATTENTION_ROWS) * a.pages.heads * _shares(a)
+
+
+@kernel(Attend, _tasks)
+def attend(a: Attend, task: int, scratch: Pointer) -> None:
+    """One K/V head, for up to 16 rows, over one span or all of them."""
+    rows, shares, size = a.out.length[0], _shares(a), _partial_size(a)
+    heads = a.queries.width // a.pages.head_dim
+    group, bands = heads // a.pages.heads, -(-rows // ATTENTION_ROWS)
+    share, band, head = task % shares, task // shares % bands, task // shares // bands
+    first, band_end = band * ATTENTION_ROWS, min((band + 1) * ATTENTION_ROWS, rows)
+    while first < band_end:
+        end = first + 1
+        while end < band_end and row(a.rows.slots, end)[0] == row(a.rows.slots, first)[0]:
+            end += 1
+        queries = (end - first) * group
+        for span in range(share, share + 1 if shares > 1 else _spans(a.rows, first, end)):
+            for query in range(0, queries, QUERIES):
+                count = min(QUERIES, queries - query)
+                partials = _span(a, first, query, count, head, span, scratch)
+                for q in range(count):
+                    number, member = first + (query + q) // group, (query + q) % group
+                    into = advance(
+                        a.partials, ((number * shares + share) * heads + head * group + member) * size
+                    )
+                    if span == share:
+                        _clear(into, size)
+                    _fold(into, advance(partials, q * size), size)
+        first = end
+
+
+@kernel(Attend)
+def gather(a: Attend, task: int, scratch: Pointer) -> None:
+    """Fold one row's partials, and divide by the weight."""
+    shares, size, width = _shares(a), _partial_size(a), a.pages.head_dim
+    heads, out = a.queries.width // width, row(a.out, task)
+    for head in range(heads):
+        _clear(scratch, size)
+        for share in range(shares):
+            _fold(scratch, advance(a.partials, ((task * shares + share) * heads + head) * size), size)
+        inverse = 1 / load(scratch, size - LANES)
+        for i in range(0, width, LANES):
+            store(out, head * width + i, load(scratch, i) * inverse)

@@ -1,0 +1,146 @@
+"""Int8 dot products on each instruction set. They are exact, so every path gives the same integers.
+
+Each multiplies a *quad* of weights, `[16 lanes, 4]` unsigned codes, by four signed activations that all
+lanes share, and adds the four products into the lane.
+"""
+
+from collections.abc import Sequence
+
+import llvmlite.binding as llvm
+from llvmlite.ir import Constant, VectorType
+
+from forerun.backends.cpu.kernels import ir
+from forerun.backends.cpu.kernels.ir import BYTES, I8, I16, I32, INTS, SHORTS, Value
+from forerun.backends.cpu.kernels.target import ISA
+from forerun.backends.cpu.layout import LANES
+
+
+class Dot:
+    """The portable path, on codes of `bits` bits that stand for `code - zero`; `zero` is 0 or half the range."""
+
+    together = 2
+    """Rows whose instructions are interleaved, to hide latency."""
+
+    def __init__(self, bits: int, zero: int) -> None:
+        self.bits, self.zero = bits, zero
+
+    def prepare(self, quad: Value) -> Value:
+        """Work on the weights that all rows share."""
+        return quad.bits_as(BYTES) - self.zero
+
+    def start(self, bias: Value) -> Value:
+        """The first partial sum, given -128 times the sum of the activations."""
+        return ir.like(0, INTS)
+
+    def add(self, sums: Value, weights: Value, activations: Value) -> Value:
+        w, x = weights.bits_as(SHORTS), activations.bits_as(SHORTS)
+        evens = (w << 8).shift_signed(8) * (x << 8).shift_signed(8)
+        pairs = (evens + w.shift_signed(8) * x.shift_signed(8)).bits_as(INTS)
+        return sums + (pairs << 16).shift_signed(16) + pairs.shift_signed(16)
+
+    def add_all(
+        self, sums: list[Value], weights: Sequence[Value], rows: Sequence[Value], offset: int
+    ) -> list[Value]:
+        """Add several quads to several rows' sums. Each row's activations start `offset` bytes past its pointer."""
+        for index, quad in enumerate(weights):
+            sums = [
+                self.add(s, quad, _shared(x, offset + 4 * index)) for s, x in zip(sums, rows, strict=True)
+            ]
+        return sums
+
+    def look_up(self, table: Sequence[int], quad: Value) -> Value:
+        """Replace each 4-bit code by its entry of a 16-byte table."""
+        codes, result = quad.bits_as(BYTES), ir.like(0, BYTES)
+        for code, entry in enumerate(table):
+            result = ir.select(codes.compare("==", code), ir.like(entry, BYTES), result)
+        return result.bits_as(INTS)
+
+    @staticmethod
+    def _shuffle_bytes(instruction: str, bits: int, table: Sequence[int], quad: Value) -> Value:
+        entries = Value(Constant(BYTES, list(table) * 4))
+        register = VectorType(I8, bits // 8)
+        found = ir.piecewise(
+            bits, lambda *pair: ir.call(instruction, register, *pair), entries, quad.bits_as(BYTES)
+        )
+        return found.bits_as(INTS)
+
+
+def _shared(pointer: Value, offset: int) -> Value:
+    return ir.like(ir.load(I32, pointer, offset), INTS).bits_as(BYTES)
+
+
+class _UnsignedDot(Dot):
+    """x86 multiplies unsigned bytes by signed ones, so the zero point is taken off through the first sum."""
+
+    def prepare(self, quad: Value) -> Value:
+        return quad.bits_as(BYTES)
+
+    def start(self, bias: Value) -> Value:
+        return ir.like(bias, INTS).shift_signed(8 - self.bits) if self.zero else ir.like(0, INTS)
+
+
+class Vnni(_UnsignedDot):
+    together = 4
+
+    def add(self, sums: Value, weights: Value, activations: Value) -> Value:
+        operand = BYTES if llvm.llvm_version_info[0] >= 22 else INTS
+        return ir.call(
+            "llvm.x86.avx512.vpdpbusd.512", INTS, sums, weights.bits_as(operand), activations.bits_as(operand)
+        )
+
+    def look_up(self, table: Sequence[int], quad: Value) -> Value:
+        return self._shuffle_bytes("llvm.x86.avx512.pshuf.b.512", 512, table, quad)
+
+
+def _avx2(name: str, element: object, *operands: Value) -> Value:
+    register = VectorType(element, 256 // element.width)  # type: ignore[attr-defined]
+    return ir.piecewise(256, lambda *pieces: ir.call(f"llvm.x86.avx2.{name}", register, *pieces), *operands)
+
+
+def _widen_pairs(shorts: Value) -> Value:
+    return _avx2("pmadd.wd", I32, shorts, ir.like(1, SHORTS))
+
+
+class Avx2Narrow(_UnsignedDot):
+    """Codes of up to 6 bits: several quads' products fit in 16 bits before they must be widened."""
+
+    def add_all(
+        self, sums: list[Value], weights: Sequence[Value], rows: Sequence[Value], offset: int
+    ) -> list[Value]:
+        run = 2 ** (7 - self.bits)
+        for first in range(0, len(weights), run):
+            shorts = [ir.like(0, SHORTS)] * len(rows)
+            for index, quad in enumerate(weights[first : first + run], first):
+                products = [_avx2("pmadd.ub.sw", I16, quad, _shared(x, offset + 4 * index)) for x in rows]
+                shorts = [s + p for s, p in zip(shorts, products, strict=True)]
+            sums = [s + _widen_pairs(pairs) for s, pairs in zip(sums, shorts, strict=True)]
+        return sums
+
+
+class Avx2Wide(Dot):
+    """Full bytes would saturate, so the weights' signs move onto the activations."""
+
+    def add(self, sums: Value, weights: Value, activations: Value) -> Value:
+        sizes = ir.call(f"llvm.abs.v{4 * LANES}i8", BYTES, weights, ir.like(0, ir.MASK.element))
+        return sums + _widen_pairs(
+            _avx2("pmadd.ub.sw", I16, sizes, _avx2("psign.b", I8, activations, weights))
+        )
+
+    def look_up(self, table: Sequence[int], quad: Value) -> Value:
+        return self._shuffle_bytes("llvm.x86.avx2.pshuf.b", 256, table, quad)
+
+
+class ArmDot(Dot):
+    def add(self, sums: Value, weights: Value, activations: Value) -> Value:
+        def sdot(*pieces: Value) -> Value:
+            return ir.call("llvm.aarch64.neon.sdot.v4i32.v16i8", VectorType(I32, 4), *pieces)
+
+        return ir.piecewise(128, sdot, sums, weights, activations)
+
+    def look_up(self, table: Sequence[int], quad: Value) -> Value:
+        return self._shuffle_bytes("llvm.aarch64.neon.tbl1.v16i8", 128, table, quad)
+
+
+def dot_for(bits: int, zero: int) -> Dot:
+    paths = {"avx512-vnni": Vnni, "avx2": Avx2Wide if bits == 8 else Avx2Narrow, "arm-dot": ArmDot}
+    return paths.get(ISA.name, Dot)(bits, zero)

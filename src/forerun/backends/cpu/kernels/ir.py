@@ -1,0 +1,221 @@
+"""LLVM values with Python's operators, for the inner loops that are generated rather than compiled by Numba.
+
+Python control flow around these values runs while compiling, so it unrolls; `repeat` and `cases` make
+loops and branches that run in the kernel. Nothing here permits LLVM to reorder float arithmetic.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from forerun.backends.cpu.kernels.target import ISA
+from forerun.backends.cpu.layout import LANES
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32 = ir.FloatType()
+FLOATS, INTS, MASK = (ir.VectorType(element, LANES) for element in (F32, I32, ir.IntType(1)))
+HALVES = ir.VectorType(I16, LANES)
+SHORTS = ir.VectorType(I16, 2 * LANES)
+BYTES = ir.VectorType(I8, 4 * LANES)
+
+_builders: list[Any] = []
+
+
+def builder() -> Any:
+    return _builders[-1]
+
+
+@contextmanager
+def building(llvm_builder: Any) -> Iterator[None]:
+    _builders.append(llvm_builder)
+    try:
+        yield
+    finally:
+        _builders.pop()
+
+
+def _is_float(kind: Any) -> bool:
+    return isinstance(getattr(kind, "element", kind), ir.FloatType)
+
+
+def _operator(on_ints: str, on_floats: str = "") -> Callable[["Value", "Value | float"], "Value"]:
+    def apply(left: "Value", right: "Value | float") -> "Value":
+        instruction = getattr(builder(), on_floats if _is_float(left.type) else on_ints)
+        return Value(instruction(left.llvm, like(right, left.type).llvm))
+
+    return apply
+
+
+class Value:
+    """A scalar or a vector. A right operand may be a scalar or a Python number. `>>` shifts in zeros."""
+
+    def __init__(self, llvm: Any) -> None:
+        self.llvm = llvm
+        self.type = llvm.type
+
+    __add__ = _operator("add", "fadd")
+    __sub__ = _operator("sub", "fsub")
+    __mul__ = _operator("mul", "fmul")
+    __truediv__ = _operator("", "fdiv")
+    __and__ = _operator("and_")
+    __or__ = _operator("or_")
+    __xor__ = _operator("xor")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("lshr")
+    shift_signed = _operator("ashr")
+
+    def compare(self, relation: str, other: "Value | float") -> "Value":
+        instruction = builder().fcmp_ordered if _is_float(self.type) else builder().icmp_signed
+        return Value(instruction(relation, self.llvm, like(other, self.type).llvm))
+
+    def bits_as(self, kind: Any) -> "Value":
+        return Value(builder().bitcast(self.llvm, kind))
+
+    def to_floats(self) -> "Value":
+        return Value(builder().sitofp(self.llvm, FLOATS))
+
+    def lane(self, index: "Value | int") -> "Value":
+        return Value(builder().extract_element(self.llvm, like(index, I64).llvm))
+
+    def shuffle(self, order: Iterable[int], other: "Value | None" = None) -> "Value":
+        lanes = list(order)
+        pattern = ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
+        return Value(builder().shuffle_vector(self.llvm, (other or self).llvm, pattern))
+
+
+def like(value: Value | float, kind: Any) -> Value:
+    """A number or a scalar in every lane of `kind`."""
+    is_vector = isinstance(kind, ir.VectorType)
+    if not isinstance(value, Value):
+        number = float(value) if _is_float(kind) else value
+        return Value(ir.Constant(kind, [number] * kind.count if is_vector else number))
+    if not is_vector or isinstance(value.type, ir.VectorType):
+        return value
+    first = Value(builder().insert_element(ir.Constant(kind, None), value.llvm, I32(0)))
+    return first.shuffle([0] * kind.count)
+
+
+def call(name: str, result: Any, *arguments: Value) -> Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder().module, signature, name)
+    return Value(builder().call(function, [argument.llvm for argument in arguments]))
+
+
+def select(mask: Value, yes: Value, no: Value | float) -> Value:
+    return Value(builder().select(mask.llvm, yes.llvm, like(no, yes.type).llvm))
+
+
+def fma(x: Value, y: Value | float, z: Value | float) -> Value:
+    if ISA.portable:
+        return x * y + z
+    return call(f"llvm.fma.v{LANES}f32", FLOATS, x, like(y, FLOATS), like(z, FLOATS))
+
+
+def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Reduce the lanes to a scalar, by halves."""
+    while (half := x.type.count // 2) >= 1:
+        x = combine(x.shuffle(range(half)), x.shuffle(range(half, 2 * half)))
+    return x.lane(0)
+
+
+def piecewise(bits: int, function: Callable[..., Value], *vectors: Value) -> Value:
+    """Apply an instruction on `bits`-wide registers to wider vectors."""
+    count = 32 * LANES // bits
+    cuts = [
+        [v.shuffle(range(i * v.type.count // count, (i + 1) * v.type.count // count)) for v in vectors]
+        for i in range(count)
+    ]
+    pieces = [function(*cut) for cut in cuts]
+    while len(pieces) > 1:
+        pairs = zip(pieces[::2], pieces[1::2], strict=True)
+        pieces = [low.shuffle(range(2 * low.type.count), high) for low, high in pairs]
+    return pieces[0]
+
+
+# Memory. Offsets count bytes.
+
+
+def at(pointer: Value, offset: Value | int) -> Value:
+    start = builder().bitcast(pointer.llvm, I8.as_pointer())
+    return Value(builder().gep(start, [like(offset, I64).llvm]))
+
+
+def load(kind: Any, pointer: Value, offset: Value | int = 0) -> Value:
+    return Value(builder().load(at(pointer, offset).bits_as(kind.as_pointer()).llvm, align=1))
+
+
+def store(value: Value, pointer: Value, offset: Value | int = 0) -> None:
+    builder().store(value.llvm, at(pointer, offset).bits_as(value.type.as_pointer()).llvm, align=1)
+
+
+def prefetch(pointer: Value, offset: Value | int, level: int = 1) -> None:
+    """Ask for a line in cache `level`. Any address is allowed."""
+    flags = (like(flag, I32) for flag in (0, 4 - level, 1))
+    call("llvm.prefetch.p0", ir.VoidType(), at(pointer, offset), *flags)
+
+
+def local(vectors: int) -> Value:
+    """Room for vectors on the stack."""
+    return Value(cgutils.alloca_once(builder(), ir.ArrayType(FLOATS, vectors)))
+
+
+def widen_halves(bits: Value) -> Value:
+    """F16 bit patterns to floats. The portable path takes them to be finite."""
+    if not ISA.portable:
+        return Value(builder().fpext(bits.bits_as(ir.VectorType(ir.HalfType(), LANES)).llvm, FLOATS))
+    wide = Value(builder().zext(bits.llvm, INTS))
+    normal = (((wide & 0x7FFF) << 13) + (112 << 23)).bits_as(FLOATS)
+    size = select((wide & 0x7C00).compare("==", 0), (wide & 0x3FF).to_floats() * 2.0**-24, normal)
+    return (size.bits_as(INTS) | (wide & 0x8000) << 16).bits_as(FLOATS)
+
+
+def narrow_to_halves(x: Value) -> Value:
+    """Floats within F16's range to F16 bit patterns, rounded to even."""
+    if not ISA.portable:
+        return Value(builder().fptrunc(x.llvm, ir.VectorType(ir.HalfType(), LANES))).bits_as(HALVES)
+    size = x.bits_as(INTS) & 0x7FFFFFFF
+    normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13
+    subnormal = (size.bits_as(FLOATS) + 0.5).bits_as(INTS) & 0x7FF  # at 0.5, a float's last bit is 2**-24
+    bits = select(size.compare("<", 113 << 23), subnormal, normal) | x.bits_as(INTS) >> 16 & 0x8000
+    return Value(builder().trunc(bits.llvm, HALVES))
+
+
+# Control flow
+
+
+class Variable:
+    """A value that changes inside a loop."""
+
+    def __init__(self, initial: Value) -> None:
+        self._slot = cgutils.alloca_once(builder(), initial.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return Value(builder().load(self._slot))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        builder().store(new.llvm, self._slot)
+
+
+@contextmanager
+def repeat(count: Value | int) -> Iterator[Value]:
+    with cgutils.for_range(builder(), like(count, I64).llvm) as loop:
+        yield Value(loop.index)
+
+
+def cases(selector: Value, options: Sequence[int]) -> Iterator[int]:
+    """Generate the loop's body once for each option, and run the one that equals `selector`."""
+    end = builder().append_basic_block("end")
+    switch = builder().switch(selector.llvm, end)
+    for option in options:
+        block = builder().append_basic_block(f"case{option}")
+        switch.add_case(I64(option), block)
+        builder().position_at_end(block)
+        yield option
+        builder().branch(end)
+    builder().position_at_end(end)

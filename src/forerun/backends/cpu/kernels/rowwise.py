@@ -1,0 +1,75 @@
+"""Kernels in which a task is one row, and reads nothing of any other row but constants."""
+
+from forerun.backends.cpu.calls import Copy, Norm, Pair, Rope, Take
+from forerun.backends.cpu.kernels.language import Pointer, kernel
+from forerun.backends.cpu.kernels.vectors import (
+    exp,
+    fma,
+    load,
+    load_up_to,
+    row,
+    spread,
+    square_root,
+    store,
+    total,
+)
+from forerun.backends.cpu.layout import LANES
+
+
+@kernel(Copy)
+def copy(a: Copy, task: int, _scratch: Pointer) -> None:
+    out, x = row(a.out, task), row(a.x, task)
+    for i in range(a.x.width):
+        out[i] = x[i]
+
+
+@kernel(Take)
+def take(a: Take, task: int, _scratch: Pointer) -> None:
+    out, x = row(a.out, task), row(a.x, row(a.rows, task)[0])
+    for i in range(a.x.width):
+        out[i] = x[i]
+
+
+@kernel(Pair)
+def add(a: Pair, task: int, _scratch: Pointer) -> None:
+    out, x, y = row(a.out, task), row(a.x, task), row(a.y, task)
+    for i in range(0, a.out.width, LANES):
+        store(out, i, load(x, i) + load(y, i))
+
+
+@kernel(Pair)
+def swiglu(a: Pair, task: int, _scratch: Pointer) -> None:
+    out, gates, ups = row(a.out, task), row(a.x, task), row(a.y, task)
+    for i in range(0, a.out.width, LANES):
+        gate = load(gates, i)
+        store(out, i, gate / (1 + exp(0 - gate)) * load(ups, i))
+
+
+@kernel(Norm)
+def rms_norm(a: Norm, task: int, _scratch: Pointer) -> None:
+    out, x, size = row(a.out, task), row(a.x, task), a.weight.width
+    for run in range(a.out.width // size):
+        start, squares = run * size, spread(0)
+        for i in range(start, start + size, LANES):
+            values = load_up_to(x, i, start + size, 0.0)
+            squares = fma(values, values, squares)
+        factor = 1 / square_root(total(squares) / size + a.eps)
+        for i in range(0, size, LANES):  # what spills past this run, the next one overwrites
+            store(out, start + i, load(x, start + i) * factor * load(a.weight.data, i))
+
+
+@kernel(Rope)
+def rope(a: Rope, task: int, _scratch: Pointer) -> None:
+    out, x, turns = row(a.out, task), row(a.x, task), row(a.turns, task)
+    half = a.turns.width // 2
+    for number in range(a.out.width // a.head_dim):
+        head = number * a.head_dim
+        # Left to right, so that each pass overwrites what the last one spilled.
+        for i in range(0, half, LANES):
+            cos, sin = load(turns, i), load(turns, half + i)
+            store(out, head + i, load(x, head + i) * cos - load(x, head + half + i) * sin)
+        for i in range(0, half, LANES):
+            cos, sin = load(turns, i), load(turns, half + i)
+            store(out, head + half + i, load(x, head + half + i) * cos + load(x, head + i) * sin)
+        for i in range(head + 2 * half, head + a.head_dim, LANES):
+            store(out, i, load(x, i))

@@ -1,0 +1,80 @@
+"""Persistent threads that run plans. They spin between the steps of a reply, and sleep otherwise."""
+
+import ctypes
+import sys
+import threading
+import weakref
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.cpu.calls import POOL_PLAN, POOL_WORDS, POOL_YIELD
+from forerun.backends.cpu.library import Library
+from forerun.backends.cpu.memory import allocate
+
+KERNELS = ("replay.lead", "replay.follow")
+
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+
+
+def _yield_address() -> int:
+    function = (
+        ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    )
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@dataclass
+class _Shared:
+    """What the workers hold, so that they do not keep their pool alive."""
+
+    words: NDArray[np.int64]
+    wakes: list[threading.Event] = field(default_factory=list)
+    closed: bool = False
+
+    def serve(self, follow: int, thread: int) -> None:
+        wake, join_plans = self.wakes[thread - 1], _Entry(follow)
+        while wake.wait() and not self.closed:
+            join_plans(self.words.ctypes.data, thread, None)
+            wake.clear()
+            if self.closed:
+                break
+
+    def stop(self, workers: list[threading.Thread]) -> None:
+        self.closed = True
+        for wake in self.wakes:
+            wake.set()
+        for worker in workers:
+            if worker is not threading.current_thread():
+                worker.join()
+
+
+class ThreadPool:
+    def __init__(self, library: Library, threads: int) -> None:
+        lead, follow = map(library.address, KERNELS)
+        self.threads = threads
+        self._lead = _Entry(lead)
+        self._lock = threading.Lock()
+        self._shared = shared = _Shared(allocate(8 * POOL_WORDS).view(np.int64))
+        self._address = shared.words.ctypes.data
+        shared.words[POOL_YIELD] = _yield_address()
+        shared.wakes += [threading.Event() for _ in range(1, threads)]
+        workers = [
+            threading.Thread(
+                target=shared.serve, args=(follow, thread), name=f"forerun-{thread}", daemon=True
+            )
+            for thread in range(1, threads)
+        ]
+        for worker in workers:
+            worker.start()
+        self.close = weakref.finalize(self, shared.stop, workers)
+
+    def run(self, plan: int) -> None:
+        """Run the plan at this address, with the calling thread as thread 0."""
+        with self._lock:
+            self._shared.words[POOL_PLAN] = plan
+            for wake in self._shared.wakes:
+                if not wake.is_set():
+                    wake.set()
+            self._lead(self._address, 0, None)

@@ -1,0 +1,114 @@
+"""A recorded step, laid out in memory for the thread pool. One recording serves every row count."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from forerun.backends.cpu.calls import Plan
+from forerun.backends.cpu.library import Library
+from forerun.backends.cpu.memory import LINE, Buffer, Place, allocate, round_up
+from forerun.backends.cpu.pool import ThreadPool
+from forerun.backends.cpu.recorder import Phase, Recorder
+from forerun.backends.cpu.tensor import Tensor
+from forerun.core.ops import Ops
+
+
+def _leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, tuple | list) and not isinstance(tree, Place):
+        for branch in tree:
+            yield from _leaves(branch)
+    else:
+        yield tree
+
+
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    if not isinstance(tree, tuple | list):
+        return function(tree)
+    branches = [_map(function, branch) for branch in tree]
+    return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)
+
+
+def _place_temporaries(phases: Sequence[Phase], results: Sequence[Tensor]) -> None:
+    """Give memory to the buffers that lack it. One is reused, by its like, from the phase after its last."""
+    used = [
+        [leaf.buffer for leaf in _leaves([call.arguments for call in phase.calls]) if isinstance(leaf, Place)]
+        for phase in phases
+    ]
+    last_use = {
+        buffer: index for index, buffers in enumerate(used) for buffer in buffers if buffer.memory is None
+    }
+    last_use |= {result.place.buffer: len(phases) for result in results if result.place.buffer.memory is None}
+    free: dict[int, list[int]] = defaultdict(list)
+    offsets: dict[Buffer, int] = {}
+    size = 0
+    for index, buffers in enumerate(used):
+        temporaries = [buffer for buffer in dict.fromkeys(buffers) if buffer in last_use]
+        for buffer in temporaries:
+            if buffer in offsets:
+                continue
+            if not free[buffer.nbytes]:
+                free[buffer.nbytes].append(size)
+                size += round_up(buffer.nbytes, LINE)
+            offsets[buffer] = free[buffer.nbytes].pop()
+        for buffer in temporaries:
+            if last_use[buffer] == index:
+                free[buffer.nbytes].append(offsets[buffer])
+    memory = allocate(size)
+    for buffer, offset in offsets.items():
+        buffer.memory = memory[offset : offset + buffer.nbytes]
+
+
+def _encode(values: Any) -> Place:
+    """Nested records as consecutive words."""
+
+    def word(leaf: Place | float) -> int:
+        if isinstance(leaf, Place):
+            return leaf.address
+        return int(struct.unpack("q", struct.pack("d", leaf))[0] if isinstance(leaf, float) else leaf)
+
+    words = [word(leaf) for leaf in _leaves(values)]
+    buffer = Buffer.allocated(8 * len(words))
+    buffer.bytes.view(np.int64)[:] = words
+    return Place(buffer)
+
+
+class RecordedProgram:
+    def __init__(
+        self, step: Callable[[Ops, Any], Any], largest: Any, library: Library, pool: ThreadPool
+    ) -> None:
+        inputs, recorder = _map(Tensor.holding, largest), Recorder()
+        self._results = step(recorder, inputs)
+        self._inputs = [(tensor.array(), tensor.length.value) for tensor in _leaves(inputs)]
+        self._pool = pool
+        self.phases = [phase for phase in recorder.phases if phase.calls]  # they keep every buffer alive
+        _place_temporaries(self.phases, list(_leaves(self._results)))
+
+        calls = [call for phase in self.phases for call in phase.calls]
+        library.require((call.kernel for call in calls), pool.threads)
+        self._arguments = [_encode(call.arguments) for call in calls]
+        count, scratch_bytes = len(self.phases), round_up(4 * recorder.scratch_floats, LINE)
+        self._counters = Buffer.allocated(count * (LINE + 8 * pool.threads))
+        self._plan = Plan(
+            phases=count,
+            starts=_encode(np.cumsum([0, *(len(phase.calls) for phase in self.phases)]).tolist()),
+            calls=_encode(
+                [(library.address(call.kernel), at) for call, at in zip(calls, self._arguments, strict=True)]
+            ),
+            finished=Place(self._counters),
+            claimed=Place(self._counters, count * LINE),
+            threads=pool.threads,
+            scratch=Place(Buffer.allocated(pool.threads * scratch_bytes)),
+            scratch_bytes=scratch_bytes,
+        )
+        self._encoded_plan = _encode(self._plan)
+
+    def __call__(self, inputs: Any) -> Any:
+        for (array, length), values in zip(self._inputs, _leaves(inputs), strict=True):
+            array[: len(values)] = values
+            length[0] = len(values)
+        self._counters.bytes.fill(0)
+        self._pool.run(self._encoded_plan.address)
+        return _map(lambda tensor: tensor.array()[: tensor.length.value[0]], self._results)

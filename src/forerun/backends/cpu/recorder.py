@@ -1,0 +1,177 @@
+"""`Ops` for the CPU: each op computes nothing, and adds kernel calls to a list of phases."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forerun.backends.cpu import calls
+from forerun.backends.cpu.layout import LANES, STEP
+from forerun.backends.cpu.memory import Buffer, Place, round_up
+from forerun.backends.cpu.tensor import Length, Tensor
+from forerun.backends.cpu.weights import PackedMatrix
+from forerun.core.batch import MAX_TOP_LOGPROBS, PAGE, Drawn, Draws, Rows
+
+COMMON_KERNELS = (
+    "attention.attend",
+    "sampling.sample",
+    "attention.gather",
+    "attention.store_cells",
+    "products.stage_int8",
+    "rowwise.add",
+    "rowwise.rms_norm",
+    "rowwise.rope",
+    "rowwise.swiglu",
+    "rowwise.take",
+)
+"""What nearly every model needs beside its products. Others are compiled when a step first uses them."""
+
+
+class Call(NamedTuple):
+    kernel: str
+    arguments: tuple[Any, ...]
+
+
+@dataclass
+class Phase:
+    """Calls with no barrier between them. Only row-wise calls on the same rows can share one."""
+
+    calls: list[Call]
+    rows: Length | None
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.phases: list[Phase] = []
+        self.scratch_floats = 0
+
+    def _alone(self, kernel: str, arguments: tuple[Any, ...]) -> None:
+        self.phases.append(Phase([Call(kernel, arguments)], None))
+
+    def _rowwise(self, kernel: str, rows: Length, arguments: tuple[Any, ...]) -> None:
+        """For a kernel whose task `i` reads only row `i` of what the current phase writes."""
+        if not self.phases or self.phases[-1].rows is not rows:
+            self.phases.append(Phase([], rows))
+        self.phases[-1].calls.append(Call(kernel, arguments))
+
+    def _need_scratch(self, floats: int) -> None:
+        self.scratch_floats = max(self.scratch_floats, floats)
+
+    def _pair(self, kernel: str, x: Tensor, y: Tensor) -> Tensor:
+        assert x.width == y.width
+        out = Tensor.new(x.length, x.width)
+        self._rowwise(kernel, x.length, calls.Pair(out.view, x.view, y.view))
+        return out
+
+    def embed(self, table: PackedMatrix, ids: Tensor) -> Tensor:
+        (slab,) = table.slabs
+        out = Tensor.new(ids.length, table.columns)
+        arguments = calls.Embed(out.view, ids.view, Place(slab.buffer), slab.layout.blocks(table.columns))
+        self._rowwise(f"products.embed.{slab.layout.kind}", ids.length, arguments)
+        return out
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        out = replace(Tensor.new(rows.length, x.width, x.dtype), flat=x.flat)
+        if x.length is rows.length:  # reads other rows of what may be the current phase
+            self.phases.append(Phase([], rows.length))
+        self._rowwise("rowwise.take", rows.length, calls.Take(out.view, x.view, rows.view))
+        return out
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        out = Tensor.new(parts[0].length, sum(part.width for part in parts))
+        start = 0
+        for part in parts:
+            self._rowwise(
+                "rowwise.copy", out.length, calls.Copy(out.columns(start, part.width).view, part.view)
+            )
+            start += part.width
+        return out
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._pair("rowwise.add", x, y)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self._pair("rowwise.swiglu", gate, up)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        assert x.width % weight.width == 0
+        out = Tensor.new(x.length, x.width)
+        self._rowwise("rowwise.rms_norm", x.length, calls.Norm(out.view, x.view, weight.view, float(eps)))
+        return out
+
+    def rope(self, x: Tensor, turns: Tensor, head_dim: int) -> Tensor:
+        assert x.width % head_dim == 0 and turns.width <= head_dim
+        out = Tensor.new(x.length, x.width)
+        self._rowwise("rowwise.rope", x.length, calls.Rope(out.view, x.view, turns.view, head_dim))
+        return out
+
+    def linear(self, x: Tensor, matrix: PackedMatrix, residual: Tensor | None = None) -> Tensor:
+        (out,) = self.linears(x, matrix)
+        return out if residual is None else self.add(out, residual)
+
+    def linears(self, x: Tensor, matrix: PackedMatrix) -> list[Tensor]:
+        assert x.width == matrix.columns
+        staged = {
+            kind: self._stage(x, kind) for kind in sorted({slab.layout.quantized for slab in matrix.slabs})
+        }
+        results = []
+        for slab in matrix.slabs:
+            layout, out = slab.layout, Tensor.new(x.length, slab.tiles * LANES)
+            shape = slab.tiles, layout.blocks(x.width)
+            arguments = calls.Product(out.view, staged[layout.quantized], Place(slab.buffer), *shape)
+            self._alone(f"products.product.{layout.kind}", arguments)
+            start = 0
+            for part in slab.parts:
+                results.append(out.columns(start, part.rows))
+                start += round_up(part.rows, LANES)
+        return results
+
+    def _stage(self, x: Tensor, as_int8: bool) -> Place:
+        steps = -(-x.width // STEP)
+        step_bytes = calls.INT8_STEP_BYTES if as_int8 else calls.FLOAT_STEP_BYTES
+        staged = Place(Buffer(x.length.capacity * steps * step_bytes))
+        kernel = "products.stage_int8" if as_int8 else "products.stage_floats"
+        self._rowwise(kernel, x.length, calls.Stage(x.view, staged, steps))
+        return staged
+
+    def store(self, cache: calls.Pages, keys: Tensor, values: Tensor, rows: Rows[Tensor]) -> None:
+        assert keys.width == values.width == cache.heads * cache.head_dim
+        self._need_scratch(cache.head_dim + LANES)
+        self._rowwise(
+            "attention.store_cells", keys.length, calls.Store(keys.view, values.view, cache, _cells(rows))
+        )
+
+    def attention(
+        self, queries: Tensor, cache: calls.Pages, rows: Rows[Tensor], scale: float, window: int = 0
+    ) -> Tensor:
+        assert queries.width % (cache.heads * cache.head_dim) == 0
+        out = Tensor.new(queries.length, queries.width)
+        spans = -(-rows.pages.width * PAGE // calls.SPLIT)
+        room = max(queries.length.capacity, calls.ATTENTION_ROWS * spans)
+        size = cache.strips * calls.STRIP + 2 * LANES
+        partials = Place(Buffer(4 * room * (queries.width // cache.head_dim) * size))
+        self._need_scratch(calls.ATTENTION_ROWS * (calls.SPLIT + size + cache.head_dim + LANES))
+        arguments = calls.Attend(
+            out.view, queries.view, cache, _cells(rows), partials, room, float(scale), window
+        )
+        self._alone("attention.attend", arguments)
+        self._rowwise("attention.gather", out.length, arguments)
+        return out
+
+    def sample(self, logits: Tensor, draws: Draws[Tensor], ids: Tensor | None = None) -> Drawn[Tensor]:
+        length = logits.length
+        drawn = Drawn(
+            replace(Tensor.new(length, 1, np.int32), flat=True),
+            Tensor.new(length, 1 + MAX_TOP_LOGPROBS),
+            Tensor.new(length, MAX_TOP_LOGPROBS, np.int32),
+        )
+        self._need_scratch(2 * round_up(logits.width, LANES))
+        names = logits.view._replace(width=0) if ids is None else ids.view._replace(width=ids.length.capacity)
+        views = *(tensor.view for tensor in drawn), logits.view, names, *(tensor.view for tensor in draws)
+        self._rowwise("sampling.sample", length, calls.Sample(*views))
+        return drawn
+
+
+def _cells(rows: Rows[Tensor]) -> calls.Cells:
+    return calls.Cells(rows.slots.view, rows.cells.view, rows.horizons.view, rows.pages.view)

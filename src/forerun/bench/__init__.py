@@ -1,0 +1,1 @@
+"""Measurements, made through the same engine as `forerun run`."""

@@ -1,0 +1,53 @@
+"""One reply in the making, and the rules that end it."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from numpy.typing import NDArray
+
+from forerun.core.batch import Drawn
+from forerun.core.drafter import Decoding
+from forerun.speculation.stats import Stats
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class Logprob(NamedTuple):
+    """Under the target's own distribution, before penalties, temperature and filters."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+
+
+@dataclass(eq=False)
+class Request(Decoding):
+    longest: int
+    """Tokens, with the prompt's, at which the reply ends."""
+    stop_tokens: Collection[int]
+    watch: Callable[[int], bool] | None
+    speculate: bool
+    output: list[int] = field(default_factory=list)
+    """The generated ids. A stop token, if one came, is the last."""
+    logprobs: list[Logprob] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stats: Stats = field(default_factory=Stats)
+    first_token_time: float = 0.0
+
+    def take(self, drawn: Drawn[NDArray[Any]], row: int, vocab_size: int) -> int:
+        """Append the token of one draw, and see whether it ends the reply."""
+        token = int(drawn.tokens[row])
+        self.tokens.append(token)
+        self.output.append(token)
+        if self.sampling.logprobs is not None:
+            count = min(self.sampling.logprobs, vocab_size)
+            own, *others = drawn.logprobs[row, : 1 + count].tolist()
+            self.logprobs.append(
+                Logprob(token, own, tuple(zip(drawn.top[row, :count].tolist(), others, strict=True)))
+            )
+        if token in self.stop_tokens or (self.watch and self.watch(token)):
+            self.finish_reason = "stop"
+        elif len(self.tokens) >= self.longest:
+            self.finish_reason = "length"
+        return token

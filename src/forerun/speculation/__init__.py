@@ -1,0 +1,1 @@
+"""Drafters, the schedulers that choose among them, and the statistics of both."""

@@ -1,0 +1,55 @@
+"""What a step costs at each row count, learned from the steps themselves.
+
+A machine's speed drifts by tens of percent within seconds, while the cost of more rows relative to one hardly
+moves. So a Kalman filter tracks `log(seconds) = level + rises`, with a level that wanders quickly, and a slow
+rise between each pair of knots.
+"""
+
+import math
+
+import numpy as np
+
+KNOTS = (1, 2, 4, 6, 8, 12, 16, 17, 24, 32, 64, 128, 256, 512)
+PRIOR_RISES = (0.02, 0.04, 0.05, 0.07, 0.17, 0.18, 0.05, 0.28, 0.27, 0.65, 0.69, 0.69, 0.69)
+RISE_DOUBT = 0.06
+RISE_DRIFT = 0.002
+LEVEL_DRIFT = 0.015
+NOISE = 0.06
+LEAST_RISE = 0.004
+
+_ROWS = np.arange(KNOTS[-1] + 1)[:, None]
+_FEATURES = np.hstack([np.ones_like(_ROWS), np.clip((_ROWS - KNOTS[:-1]) / np.diff(KNOTS), 0, 1)])
+_DRIFT = np.diag([LEVEL_DRIFT**2] + [RISE_DRIFT**2] * len(PRIOR_RISES))
+
+
+class CostCurve:
+    def __init__(self) -> None:
+        self._mean = np.array([0.0, *PRIOR_RISES])
+        self._doubt = np.diag([100.0] + [RISE_DOUBT**2] * len(PRIOR_RISES))
+        self._relative: list[float] = np.exp(_FEATURES[:, 1:] @ PRIOR_RISES).tolist()
+        self.measured = False
+
+    @property
+    def step_seconds(self) -> float:
+        """The time of a one-row step, once `measured`."""
+        return math.exp(self._mean[0])
+
+    def steps(self, rows: int) -> float:
+        """The cost of `rows`, in one-row steps."""
+        return self._relative[rows] if rows <= KNOTS[-1] else self._relative[-1] * rows / KNOTS[-1]
+
+    def unsettle(self) -> None:
+        """The level may have jumped, as when another sequence with another context takes over."""
+        self._doubt[0, 0] += 0.1**2
+
+    def record(self, rows: int, seconds: float) -> None:
+        features = _FEATURES[min(rows, KNOTS[-1])]
+        self._doubt += _DRIFT
+        shared = self._doubt @ features
+        variance = features @ shared + NOISE**2
+        bound = 2 * math.sqrt(variance)  # a step that was descheduled says little about the next
+        surprise = min(max(math.log(max(seconds, 1e-9)) - features @ self._mean, -bound), bound)
+        self._mean += shared * (surprise / variance)
+        self._doubt -= np.outer(shared, shared) / variance
+        self._relative = np.exp(_FEATURES[:, 1:] @ np.maximum(self._mean[1:], LEAST_RISE)).tolist()
+        self.measured = True
