@@ -72,6 +72,8 @@ class StoredTensor:
 
         def read(start: int, stop: int) -> NDArray[np.uint8]:
             wanted = order[start:stop]
+            if not len(wanted):
+                return self.read(0, 0)
             first = int(wanted.min())
             return self.read(first, int(wanted.max()) + 1)[wanted - first]
 

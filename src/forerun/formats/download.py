@@ -107,7 +107,7 @@ class Repository:
             )
 
     def _download(self, file: _File) -> None:
-        if self._blob(file).exists():
+        if self._blob(file).exists() and _intact(self._blob(file), file):
             return
         partial = self._partial(file)
         with partial.open("ab") as stream, self._reporting(file) as report:

@@ -26,7 +26,7 @@ def open_checkpoint(
     """
     if quant is not None and quant.lower() not in QUANTS:
         raise SettingsError(f"quant must be one of {', '.join(QUANTS)}, not {quant!r}")
-    if not str(source).strip() or not str(source).replace("\t", "").isprintable():
+    if not str(source).strip() or "\0" in str(source):
         raise ModelError(f"{str(source)!r} is not a model; give a GGUF file, a folder or owner/repo")
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises on an unknown user)
     try:
@@ -51,6 +51,8 @@ def _repository(source: str) -> tuple[str, str | None]:
     match = hub.SOURCE.fullmatch(source)
     if match and not match["repo"].endswith(_FILE_SUFFIXES):
         return match["repo"], match["tag"]
+    if not source.isprintable():
+        source = repr(source)
     if "://" in source:
         raise ModelError(f"{source}: give a model on the hub as owner/repo[:QUANT], not as a URL")
     raise ModelError(f"{source}: no such file or folder (a model on the hub is written owner/repo[:QUANT])")

@@ -20,7 +20,6 @@ _EPS = (1e-30, 1.0)
 
 
 def config_from_json(family: str, config: Fields) -> LlamaConfig:
-    """An absent key means what it means to transformers."""
     config.only("hidden_act", "silu", "swish")
     config.only("is_causal", True)
     for key in ("num_experts", "num_local_experts", "attn_logit_softcapping", "final_logit_softcapping"):

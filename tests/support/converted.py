@@ -1,0 +1,43 @@
+"""The GGUFs in tests/data, which llama.cpp's converter wrote (see tools/make_gguf_fixtures.py).
+
+They are BF16, which holds the tiny models' weights exactly.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.support.tiny import tiny_folder
+
+DATA = Path(__file__).resolve().parents[1] / "data"
+
+_SMALL = {"hidden_size": 64, "intermediate_size": 64}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024, "beta_fast": 16}
+
+
+class Converted(NamedTuple):
+    family: str
+    config: dict
+    flags: tuple[str, ...] = ()
+    """For the converter."""
+
+    def folder(self, path, **config):
+        """The safetensors folder that the GGUF was made from."""
+        return tiny_folder(self.family, path, **{**_SMALL, **self.config, **config})
+
+
+CONVERTED = {
+    "llama3": Converted("llama3", {}),
+    "mistral": Converted("mistral", {}),
+    "qwen2": Converted("qwen2", {"rope_scaling": _YARN}),
+    "qwen3": Converted("qwen3", {"head_dim": 32}),
+    "llama-fused-split": Converted(
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+        ("--fuse-qkv", "--split-max-tensors", "12", "--no-tensor-first-split"),
+    ),
+}
+
+
+def converted_path(name):
+    """The file, or the last of its shards."""
+    return max(DATA.glob(f"{name}*.gguf"))

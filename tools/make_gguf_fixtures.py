@@ -1,0 +1,42 @@
+"""Regenerate tests/data/*.gguf: the tiny test models, as llama.cpp's own converter writes them.
+
+    python tools/make_gguf_fixtures.py PATH/TO/llama.cpp
+
+It needs the `test` extra, for the converter's torch and transformers.
+"""
+
+import argparse
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Regenerate tests/data/*.gguf.")
+    parser.add_argument("checkout", type=Path, help="a llama.cpp source tree")
+    checkout = parser.parse_args().checkout
+    converter = checkout / "convert_hf_to_gguf.py"
+    if not converter.is_file():
+        parser.error(f"{converter} does not exist")
+
+    from tests.support.converted import CONVERTED, DATA  # first, since gguf-py has a `tests` of its own
+
+    sys.path[:0] = [str(checkout), str(checkout / "gguf-py")]
+    from conversion.base import TextModel
+
+    # The converter knows pre-tokenizers by hashes of real vocabularies. Ours splits as SmolLM2's does.
+    with mock.patch.object(TextModel, "get_vocab_base_pre", return_value="smollm"):
+        for name, fixture in CONVERTED.items():
+            with tempfile.TemporaryDirectory() as scratch:
+                folder = fixture.folder(Path(scratch, name))
+                output = ["--outtype", "bf16", "--outfile", str(DATA / f"{name}.gguf")]
+                sys.argv = [str(converter), str(folder), *output, *fixture.flags]
+                runpy.run_path(str(converter), run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()
