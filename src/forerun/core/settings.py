@@ -1,0 +1,238 @@
+"""The one settings object. A value comes from a flag or argument, else a `FORERUN_*` variable, else
+`forerun.toml`, else its default.
+
+To add a setting, add a field to `Settings`: its flags, variable, file key and Python argument all follow.
+"""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import platformdirs
+
+from forerun.core import values
+from forerun.core.errors import SettingsError
+from forerun.core.reading import read_text
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+FILE_NAME = "forerun.toml"
+FILE_VERSION = 1
+MAX_FILE_BYTES = 1 << 20
+
+Group = Literal["Model", "Text", "Speculation", "Batching", "Report"]
+"""Commands take their flags by the group. Those of "Text" may differ from one request to the next."""
+
+
+class Row(NamedTuple):
+    """How one setting is spelled and checked."""
+
+    group: Group
+    parse: values.Parser
+    flags: tuple[str, ...]
+    """Each long flag is also a name for the setting: `--temp` gives `temp` and `FORERUN_TEMP`."""
+    metavar: str
+    """Empty for a switch."""
+    help: str
+    variables: tuple[str, ...]
+    """Other engines' variables, which count when no `FORERUN_*` one is set."""
+
+
+def _row(
+    default: Any, group: Group, parse: values.Parser, usage: str, help: str, variables: tuple[str, ...] = ()
+) -> Any:
+    """`usage` is the flags and then the name of their value, such as `-c --ctx N`."""
+    flags = tuple(word for word in usage.split() if word.startswith("-"))
+    metavar = "".join(word for word in usage.split() if word not in flags)
+    return field(default=default, metadata={"row": Row(group, parse, flags, metavar, help, variables)})
+
+
+BACKENDS = ("auto", "cpu", "cuda", "rocm", "metal", "reference")
+_FRACTION = values.number(0, 1)
+_PENALTY = values.number(-100, 100)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Make one with `Settings.resolve`, which checks every value."""
+
+    # fmt: off
+    model: str = _row(
+        DEFAULT_MODEL, "Model", values.source, "-m --model MODEL",
+        "A GGUF file, a safetensors folder, or owner/repo[:QUANT] on the Hugging Face hub.")
+    quant: str | None = _row(
+        None, "Model", values.one_of("q8_0", "q4_0", "none"), "--quant TYPE",
+        "What safetensors weights are rounded to: q8_0 (the default), q4_0 or none.")
+    context: int | None = _row(
+        None, "Model", values.whole(2), "-c --ctx N",
+        "Tokens of prompt and reply together. By default the model's own, up to 32768 and to what fits.")
+    threads: int | None = _row(
+        None, "Model", values.whole(1), "-t --threads N",
+        "CPU threads. By default, and at most, all usable cores.")
+    backend: str = _row(
+        "auto", "Model", values.one_of(*BACKENDS), "--backend NAME",
+        "auto, cpu, or reference (plain NumPy, slow).")
+
+    max_tokens: int | None = _row(
+        None, "Text", values.whole(1), "-n --tokens N",
+        "The most tokens to generate. By default, until the turn ends or the context is full.")
+    temperature: float = _row(
+        0.7, "Text", values.number(0, 1000), "--temp X",
+        "Temperature; 0 always takes the likeliest token.")
+    top_p: float = _row(
+        1.0, "Text", _FRACTION, "--top-p X",
+        "Keep the fewest tokens that have this share of the probability.")
+    top_k: int = _row(
+        0, "Text", values.whole(0), "--top-k N",
+        "Keep this many of the likeliest tokens; 0 keeps all.")
+    min_p: float = _row(
+        0.05, "Text", _FRACTION, "--min-p X",
+        "Keep tokens at least this likely, relative to the likeliest.")
+    frequency_penalty: float = _row(
+        0.0, "Text", _PENALTY, "--frequency-penalty X",
+        "Taken from a token's logit for each time it is in the reply.")
+    presence_penalty: float = _row(
+        0.0, "Text", _PENALTY, "--presence-penalty X",
+        "Taken from a token's logit once it is in the reply.")
+    repeat_penalty: float = _row(
+        1.0, "Text", values.number(0.01, 100), "--repeat-penalty X",
+        "Above 1, makes the tokens of the prompt and reply less likely.")
+    seed: int | None = _row(
+        None, "Text", values.whole(0, 2**64 - 1), "--seed N",
+        "The same seed gives the same reply. By default one is drawn, and reported.")
+    stop: tuple[str, ...] = _row(
+        (), "Text", values.texts, "--stop TEXT",
+        "End the reply before this text. May be given several times.")
+    system: str | None = _row(
+        None, "Text", values.text, "--system TEXT",
+        "The system message, for a conversation that has none.")
+    raw_prompt: bool = _row(
+        False, "Text", values.switch, "--raw-prompt",
+        "Continue the prompt as it is, without the chat template.")
+    think: bool | None = _row(
+        None, "Text", values.switch, "--think/--nothink",
+        "Whether a reasoning model thinks first. By default its template decides.")
+    ignore_eos: bool = _row(
+        False, "Text", values.switch, "--ignore-eos",
+        "Go on past the tokens that end a turn.")
+    logprobs: int | None = _row(
+        None, "Text", values.whole(0, 20), "--logprobs N",
+        "Report each token's log-probability, with the N likeliest tokens at its place.")
+
+    draft: tuple[str, ...] = _row(
+        ("auto",), "Speculation", values.some_of("lookup", "model", alone=("auto", "none")), "--draft LIST",
+        "Drafters: auto (all at hand), none, or a comma list from lookup, model.")
+    draft_model: str | None = _row(
+        None, "Speculation", values.source, "--draft-model --mtp MODEL",
+        "A small model with the same vocabulary, to draft with.")
+
+    sequences: int = _row(
+        8, "Batching", values.whole(1, 256), "--sequences N",
+        "The most requests that share a step. They share the context too.")
+
+    stats: bool = _row(
+        False, "Report", values.switch, "--stats",
+        "Print speeds and speculation statistics after each reply.")
+    # fmt: on
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any] | None = None) -> "Settings":
+        """Lay `given` over the environment and the files. Its keys are names or flags; None is not given."""
+        layers = [*map(_from_file, reversed(settings_files())), _from_environment(), _from_given(given or {})]
+        return cls(**{name: value for layer in layers for name, value in layer.items()})
+
+    def for_request(self, options: Mapping[str, Any]) -> "Settings":
+        """These settings, with some of the "Text" group changed."""
+        changes = _from_given(options)
+        for name in changes:
+            if ROWS[name].group != "Text":
+                raise SettingsError(f"{name} cannot change from one request to the next; give it to load()")
+        return replace(self, **changes)
+
+
+ROWS: dict[str, Row] = {each.name: each.metadata["row"] for each in fields(Settings)}
+
+
+def _plain(spelling: str) -> str:
+    return spelling.split("/")[0].removeprefix("--").replace("-", "_").lower()
+
+
+_NAMES = {
+    _plain(spelling): name
+    for name, row in ROWS.items()
+    for spelling in (name, *(flag for flag in row.flags if flag.startswith("--")))
+}
+
+
+def settings_files() -> list[Path]:
+    """The files that exist, the one that counts most first."""
+    places = [Path(FILE_NAME), platformdirs.user_config_path("forerun") / FILE_NAME]
+    return [path.absolute() for path in places if os.path.isfile(path)]  # noqa: PTH113 (never raises)
+
+
+def _nearest(key: str, cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(_plain(key), _NAMES, 1, cutoff)), None)
+
+
+def _parse(entries: Iterable[tuple[str, Any, str]]) -> dict[str, Any]:
+    """Check each `(key, value, where it came from)` of one layer."""
+    parsed: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for key, value, origin in entries:
+        name = _NAMES.get(_plain(key))
+        if name is None:
+            nearest = _nearest(key, 0.7)
+            raise SettingsError(f"{origin} is not a setting" + (f"; did you mean {nearest}?" * bool(nearest)))
+        if value is None:
+            continue
+        try:
+            checked = ROWS[name].parse(value)
+        except ValueError as problem:
+            raise SettingsError(f"{origin} {problem}, not {value!r:.100}") from None
+        if parsed.setdefault(name, checked) != checked:
+            raise SettingsError(f"{origins[name]} and {origin} give the same setting different values")
+        origins[name] = origin
+    return parsed
+
+
+def _from_given(given: Mapping[str, Any]) -> dict[str, Any]:
+    return _parse((key, value, key) for key, value in given.items())
+
+
+def _own_variables() -> Iterator[tuple[str, str, str]]:
+    for variable, value in os.environ.items():
+        key = variable.removeprefix("FORERUN_")
+        # Some FORERUN_ variables, such as FORERUN_CACHE_DIR, are not settings. Only a near miss is a mistake.
+        if key != variable and value and (_plain(key) in _NAMES or _nearest(key, 0.88)):
+            yield key, value, f"the variable {variable}"
+
+
+def _from_environment() -> dict[str, Any]:
+    foreign = (
+        (name, os.environ.get(variable) or None, f"the variable {variable}")
+        for name, row in ROWS.items()
+        for variable in row.variables
+    )
+    return _parse(foreign) | _parse(_own_variables())
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_FILE_BYTES, SettingsError)
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as problem:
+        raise SettingsError(f"{path} is not valid TOML: {problem}") from None
+    version = table.pop("version", FILE_VERSION)
+    if str(version) != str(FILE_VERSION):
+        raise SettingsError(f"{path} has version {version!r}, but this Forerun reads version {FILE_VERSION}")
+    for key, value in table.items():
+        if isinstance(value, dict):
+            raise SettingsError(f"{path} has the table [{key}], but settings go at the top level")
+    parsed = _parse((key, value, f"{key} in {path}") for key, value in table.items())
+    for name, value in parsed.items():
+        if ROWS[name].parse is values.source and os.path.exists(path.parent / value):  # noqa: PTH110
+            parsed[name] = str(path.parent / value)  # paths start from the file's folder
+    return parsed

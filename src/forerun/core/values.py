@@ -1,0 +1,83 @@
+"""Parsers for settings. Each takes text (a flag, a variable) or a typed value (TOML, Python), and raises
+ValueError with the rest of a sentence that starts with the setting's name."""
+
+import os
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any, TypeAlias
+
+Parser: TypeAlias = Callable[[Any], Any]
+
+_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("must be text")
+    return value
+
+
+def texts(value: Any) -> tuple[str, ...]:
+    items = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(isinstance(item, str) and item for item in items):
+        raise ValueError("must be one or more texts, none of them empty")
+    return items
+
+
+def source(value: Any) -> str:
+    """A path, or a repository's name."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+        raise ValueError("must be a file, a folder or owner/repo")
+    return os.path.expanduser(value)  # noqa: PTH111 (Path would drop the "./" that marks a local name)
+
+
+def switch(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in _TRUTH:
+        raise ValueError("must be true or false")
+    return _TRUTH[word]
+
+
+def _bounded(kind: type, convert: Parser, noun: str, low: float, high: float) -> Parser:
+    def parse(value: Any) -> Any:
+        try:
+            if isinstance(value, str | kind) and not isinstance(value, bool):
+                converted = convert(value)
+                if low <= converted <= high:
+                    return converted
+        except (ValueError, OverflowError):
+            pass
+        raise ValueError(f"must be {noun} from {low} to {high}")
+
+    return parse
+
+
+def whole(low: int, high: int = 2**31 - 1) -> Parser:
+    return _bounded(Integral, int, "a whole number", low, high)
+
+
+def number(low: float, high: float) -> Parser:
+    return _bounded(Real, float, "a number", low, high)
+
+
+def one_of(*choices: str) -> Parser:
+    def parse(value: Any) -> str:
+        word = str(value).strip().lower()
+        if word not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}")
+        return word
+
+    return parse
+
+
+def some_of(*choices: str, alone: tuple[str, ...] = ()) -> Parser:
+    """A list, or a comma list, of `choices`; or just one of `alone`."""
+
+    def parse(value: Any) -> tuple[str, ...]:
+        items = value if isinstance(value, list | tuple) else str(value).split(",")
+        words = tuple(dict.fromkeys(str(item).strip().lower() for item in items))
+        if not words or not (set(words) <= set(choices) or (len(words) == 1 and words[0] in alone)):
+            raise ValueError(f"must be {', '.join(alone)}, or a comma list from {', '.join(choices)}")
+        return words
+
+    return parse
