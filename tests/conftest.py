@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -26,4 +27,13 @@ def pytest_configure(config):
     cache = config.cache.mkdir("forerun") if hasattr(config, "cache") else scratch.name
     patch.setenv("FORERUN_CACHE_DIR", str(cache))
     for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME"):
-        patch.setenv(name, os.path.join(scratch.name, name.lower()))  # noqa: PTH118
+        patch.setenv(name, str(Path(scratch.name, name.lower())))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def away_from_the_developers_settings_file(tmp_path_factory):
+    """Forerun reads a `forerun.toml` in the working folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        if Path("forerun.toml").exists():
+            patch.chdir(tmp_path_factory.mktemp("cwd"))
+        yield

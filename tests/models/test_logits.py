@@ -1,11 +1,13 @@
 """Logits against transformers'. Run with `-s` to see the distances."""
 
 import os
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from forerun.backends.cpu import CpuBackend
 from forerun.backends.reference import ReferenceBackend
 from forerun.core.errors import ModelError
 from forerun.formats import open_checkpoint
@@ -44,6 +46,13 @@ def assert_exact(source, tokens, expected):
     error = relative_error(file_logits(ReferenceBackend(), source, tokens), expected)
     print(f"relative error {error:.1e}")
     assert error < 1e-4
+
+
+def assert_close_on_cpu(source, tokens, expected, limit, quant="none"):
+    with closing(CpuBackend(threads=2)) as backend:
+        divergence = mean_kl(file_logits(backend, source, tokens, quant), expected)
+    print(f"mean KL {divergence:.1e}")
+    assert divergence < limit
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
@@ -114,3 +123,24 @@ def test_rounding_costs_what_its_bits_suggest(tmp_path, quant, low, high):
     folder = tiny_folder("llama3", tmp_path)
     exact, rounded = (file_logits(ReferenceBackend(), folder, TOKENS, each) for each in ("none", quant))
     assert low < mean_kl(rounded, exact) < high
+
+
+@pytest.mark.parametrize(("quant", "limit"), [("none", 1e-5), ("q8_0", 5e-3)])
+def test_cpu_from_safetensors(variant, quant, limit):
+    folder, expected = variant
+    assert_close_on_cpu(folder, TOKENS, expected, limit, quant)
+
+
+def test_cpu_from_a_converted_gguf(converted):
+    path, expected = converted
+    assert_close_on_cpu(path, TOKENS, expected, 1e-5)
+
+
+@pytest.mark.parametrize(("quant", "limit"), [("none", 1e-5), ("q8_0", 1e-2)])
+def test_cpu_on_smollm2_from_safetensors(smollm, quant, limit):
+    assert_close_on_cpu(*smollm, limit, quant)
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("F16", 1e-5), ("Q8_0", 1e-2), ("Q4_K_M", 0.12)])
+def test_cpu_on_smollm2_from_a_converted_gguf(smollm, kind, limit):
+    assert_close_on_cpu(peer_gguf(kind), *smollm[1:], limit)
