@@ -1,0 +1,152 @@
+"""The target in torch, frozen: a pass over packed conversations, and a decoding step for many at once."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, scaled_dot_product_attention, silu
+
+from forerun.models import Architecture
+from forerun.train.layers import Mask, attend, fused, rms_norm, rope, span_mask, turns_at
+
+Cache: TypeAlias = list[tuple[Tensor, Tensor]]
+"""Each layer's keys and values, `[rows, kv_heads, length, head_dim]`."""
+
+
+class Projection(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Weights(NamedTuple):
+    """One layer's."""
+
+    attn_norm: Tensor
+    qkv: Projection
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    output: Projection
+    ffn_norm: Tensor
+    gate_up: Projection
+    down: Projection
+
+
+def _project(x: Tensor, projection: Projection) -> Tensor:
+    return linear(x.to(projection.weight.dtype), projection.weight, projection.bias)
+
+
+class Teacher:
+    """The residual stream is float32. On a GPU the layers multiply in bfloat16, and the head in float16."""
+
+    def __init__(self, architecture: Architecture, device: torch.device) -> None:
+        self.config = config = architecture.config
+        self.device = device
+        gpu, stored = device.type == "cuda", architecture.weights
+        self._dtype = torch.bfloat16 if gpu else torch.float32
+
+        def read(*names: str, dtype: torch.dtype = torch.float32) -> Tensor:
+            values = np.concatenate([stored[name].floats() for name in names])
+            return torch.from_numpy(values).to(device).to(dtype)
+
+        def layer(prefix: str) -> Weights:
+            def projection(*names: str) -> Projection:
+                weight = read(*(f"{prefix}{name}.weight" for name in names), dtype=self._dtype)
+                if config.biases.isdisjoint(names):
+                    return Projection(weight, None)
+                biases = [
+                    read(f"{prefix}{name}.bias")
+                    if name in config.biases
+                    else torch.zeros(stored[f"{prefix}{name}.weight"].rows, device=device)
+                    for name in names
+                ]
+                return Projection(weight, torch.cat(biases).to(self._dtype))
+
+            return Weights(
+                read(f"{prefix}attn_norm.weight"),
+                projection("attn_q", "attn_k", "attn_v"),
+                read(f"{prefix}attn_q_norm.weight") if config.qk_norm else None,
+                read(f"{prefix}attn_k_norm.weight") if config.qk_norm else None,
+                projection("attn_output"),
+                read(f"{prefix}ffn_norm.weight"),
+                projection("ffn_gate", "ffn_up"),
+                projection("ffn_down"),
+            )
+
+        self.embedding = read("token_embd.weight", dtype=torch.float16 if gpu else torch.float32)
+        self.head = self.embedding if config.tied else read("output.weight", dtype=self.embedding.dtype)
+        self._norm = read("output_norm.weight")
+        self._layers = [layer(f"blk.{index}.") for index in range(config.layers)]
+        self._frequencies = torch.tensor(config.rope.frequencies, device=device)
+        self._fused_layer = fused(self._layer, device)
+        self._fused_qkv = fused(self._qkv, device)
+        self._fused_rest = fused(self._rest, device)
+
+    @torch.no_grad()
+    def forward(self, tokens: Tensor, positions: Tensor, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The taps side by side, and the states that the head reads. Position 0 starts a conversation."""
+        rows, turns = torch.arange(len(tokens), device=self.device), self._turns(positions)
+        masks = {}
+        for window in set(self.config.windows):
+            earlier = positions.clamp(max=window - 1) if window else positions
+            masks[window] = span_mask(rows - earlier, rows, rows, 1, len(rows))
+        x, tapped = self.embedding[tokens].float(), {}
+        for index, (weights, window) in enumerate(zip(self._layers, self.config.windows, strict=True)):
+            x = self._fused_layer(x, weights, turns, masks[window])
+            if index in taps:
+                tapped[index] = x
+        return torch.cat([tapped[index] for index in taps], 1), self._final(x)
+
+    def new_cache(self, rows: int, length: int) -> Cache:
+        shape = (rows, self.config.kv_heads, length, self.config.head_dim)
+        empty = self._layers[0].qkv.weight.new_zeros
+        return [(empty(shape), empty(shape)) for _ in self._layers]
+
+    @torch.no_grad()
+    def decode(self, tokens: Tensor, positions: Tensor, cache: Cache) -> Tensor:
+        """Logits after one more token a row. Each row has a position of its own."""
+        x, turns = self.embedding[tokens].float(), self._turns(positions)
+        rows = torch.arange(len(tokens), device=self.device)
+        for weights, window, (keys, values) in zip(self._layers, self.config.windows, cache, strict=True):
+            queries, keys[rows, :, positions], values[rows, :, positions] = self._fused_qkv(x, weights, turns)
+            mixed = _attend_newest(queries, keys, values, positions, window or keys.shape[2])
+            x = self._fused_rest(x, mixed, weights)
+        return linear(self._final(x), self.head)
+
+    def _turns(self, positions: Tensor) -> Tensor:
+        return turns_at(positions, self._frequencies) * self.config.rope.magnitude
+
+    def _final(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self._norm, self.config.eps).to(self.head.dtype)
+
+    def _qkv(self, x: Tensor, weights: Weights, turns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        config = self.config
+        heads = _project(rms_norm(x, weights.attn_norm, config.eps), weights.qkv)
+        q, k, v = heads.unflatten(1, (-1, config.head_dim)).split(
+            [config.heads, config.kv_heads, config.kv_heads], 1
+        )
+        if weights.q_norm is not None and weights.k_norm is not None:
+            q, k = rms_norm(q, weights.q_norm, config.eps), rms_norm(k, weights.k_norm, config.eps)
+        return rope(q, turns).to(v.dtype), rope(k, turns).to(v.dtype), v
+
+    def _rest(self, x: Tensor, mixed: Tensor, weights: Weights) -> Tensor:
+        """A layer, from its attention's result on."""
+        x = x + _project(mixed, weights.output)
+        gate, up = _project(rms_norm(x, weights.ffn_norm, self.config.eps), weights.gate_up).chunk(2, 1)
+        return x + _project(silu(gate) * up, weights.down)
+
+    def _layer(self, x: Tensor, weights: Weights, turns: Tensor, mask: Mask) -> Tensor:
+        return self._rest(x, attend(*self._qkv(x, weights, turns), mask), weights)
+
+
+def _attend_newest(queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, window: int) -> Tensor:
+    if queries.is_cuda:
+        from forerun.train.decode_kernel import attend_newest
+
+        return attend_newest(queries, keys, values, positions, window)
+    used = int(positions.max()) + 1
+    age = positions[:, None, None, None] - torch.arange(used)
+    grouped = queries.unflatten(1, (keys.shape[1], -1))  # a K/V head's query heads act as its query rows
+    mask = (age >= 0) & (age < window)
+    return scaled_dot_product_attention(grouped, keys[:, :, :used], values[:, :, :used], mask).flatten(1)

@@ -1,0 +1,119 @@
+"""The target writes conversations, many at a time. A row that finishes one starts the next at once.
+
+Every row follows a script, and all of a step is tensor arithmetic, so a GPU replays it as one graph.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from forerun.train.corpus import Conversation
+from forerun.train.layers import fused
+from forerun.train.scripts import END, REPLY, SPANS, Scripts
+from forerun.train.teacher import Teacher
+
+REPLY_TEMPERATURES = (0.0, 0.0, 0.4, 0.7, 0.7)  # one is drawn for each conversation
+USER_TEMPERATURE = 1.0
+LOG_MIN_P = -4.5  # keeps a small model's questions coherent
+
+# A step records `token * FLAGS` plus these.
+IS_REPLY, IS_FIRST, IS_GREEDY, FLAGS = 1, 2, 4, 8
+
+
+def _draw(logits: Tensor, temperatures: Tensor) -> Tensor:
+    logits, temperatures = logits.float(), temperatures[:, None]
+    likely = logits >= logits.amax(1, True) + LOG_MIN_P * temperatures
+    gumbel = -(-torch.rand_like(logits).clamp(1e-10, 1 - 1e-7).log()).log()
+    return torch.where(likely, logits + temperatures * gumbel, -torch.inf).argmax(1)
+
+
+class Writer:
+    def __init__(self, teacher: Teacher, scripts: Scripts, rows: int, length: int) -> None:
+        """No conversation grows past `length` tokens."""
+        device = teacher.device
+        self._teacher, self._length = teacher, length
+        self._program = torch.from_numpy(scripts.program).to(device)
+        self._starts = torch.from_numpy(scripts.starts).to(device)
+        self._breaks = torch.from_numpy(scripts.breaks).to(device)
+        self._stops = torch.from_numpy(scripts.stops).to(device)
+        self._newlines = torch.from_numpy(scripts.newlines).to(device)
+        self._least = torch.tensor([span.least for span in SPANS.values()], device=device)
+        self._most = torch.tensor([span.most for span in SPANS.values()], device=device)
+        self._choices = torch.tensor(REPLY_TEMPERATURES, device=device)
+        self._draw = fused(_draw, device)
+
+        self._cache = teacher.new_cache(rows, length)
+        self._token, self._position, self._written, self._record = (
+            torch.zeros(rows, dtype=torch.int64, device=device) for _ in range(4)
+        )
+        self._pointer = torch.full_like(self._token, len(scripts.program) - 1)  # at an END
+        self._temperature = torch.zeros(rows, device=device)
+        self._open: list[NDArray[np.int64]] = [np.empty(0, np.int64)] * rows
+        self._run: Callable[[], None] = self._capture() if device.type == "cuda" else self._step
+
+    def write(self, steps: int) -> list[Conversation]:
+        """Add `steps` tokens to every row, and return the conversations that this finished."""
+        tape = self._record.new_empty(steps, len(self._record))
+        for line in tape:
+            self._run()
+            line.copy_(self._record)
+        finished = []
+        for row, records in enumerate(tape.T.cpu().numpy()):
+            *closed, self._open[row] = np.split(
+                np.concatenate([self._open[row], records]),
+                np.flatnonzero(records & IS_FIRST) + len(self._open[row]),
+            )
+            finished += closed
+        return _conversations(finished)
+
+    def unfinished(self) -> list[Conversation]:
+        return _conversations(self._open)
+
+    @torch.no_grad()
+    def _step(self) -> None:
+        logits = self._teacher.decode(self._token, self._position, self._cache)
+
+        fresh = (self._program[self._pointer] == END) | (self._position + 1 == self._length)
+        pointer = torch.where(fresh, self._any_of(self._starts), self._pointer)
+        self._temperature.copy_(torch.where(fresh, self._any_of(self._choices), self._temperature))
+        self._position.copy_(torch.where(fresh, 0, self._position + 1))
+
+        order = self._program[pointer]
+        free, replying, span = order < 0, order == REPLY, (-1 - order).clamp(min=0)
+        drawn = self._draw(logits, torch.where(replying, self._temperature, USER_TEMPERATURE))
+        written = self._written + 1
+        # The script's next token takes the place of one that ends the turn, or ends a span with a new line.
+        broke = (written >= self._least[span]) & self._breaks[span, drawn]
+        stopped = free & (self._stops[drawn] | (broke & self._newlines[drawn]))
+        done = ~free | stopped | broke | (written >= self._most[span])
+        self._token.copy_(torch.where(stopped, self._program[pointer + 1], torch.where(free, drawn, order)))
+        self._written.copy_(torch.where(done, 0, written))
+        self._pointer.copy_(pointer + done + stopped)
+        flags = replying * IS_REPLY + fresh * IS_FIRST + (self._temperature == 0) * IS_GREEDY
+        self._record.copy_(self._token * FLAGS + flags)
+
+    def _any_of(self, values: Tensor) -> Tensor:
+        return values[torch.randint_like(self._token, len(values))]
+
+    def _capture(self) -> Callable[[], None]:
+        self._step()  # compiles
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            self._step()
+        self._pointer.fill_(len(self._program) - 1)
+        return graph.replay
+
+
+def _conversations(tapes: list[NDArray[np.int64]]) -> list[Conversation]:
+    """Those with something to learn from, each cut after its last reply."""
+    conversations = []
+    for tape in tapes:
+        replies = tape & IS_REPLY > 0
+        if (replies[:-1] & replies[1:]).any():
+            stop = np.flatnonzero(replies)[-1] + 1
+            tokens = (tape[:stop] // FLAGS).astype(np.int32)
+            conversations.append(Conversation(tokens, replies[:stop], bool(tape[0] & IS_GREEDY)))
+    return conversations

@@ -1,0 +1,137 @@
+import itertools
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from forerun.api.source import Source
+from forerun.core.errors import ModelError, SettingsError
+from forerun.train import corpus
+from forerun.train.acceptance import replay
+from forerun.train.export import read_export
+from forerun.train.learner import Learner
+from forerun.train.run import Job, Run
+from forerun.train.saved import WEIGHTS
+from forerun.train.scripts import Material
+from forerun.train.teacher import Teacher
+from forerun.train.team import Team
+from tests.support.tiny import tiny_folder
+
+TEAM = Team(torch.device("cpu"))
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    small = {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 3,
+        "max_position_embeddings": 256,
+    }
+    return Source(str(tiny_folder("qwen2", folder, **small)), "none")
+
+
+def make_run(source, output, report=lambda line: None, minutes=3, **options):
+    """Its clock advances a second at each look, which is about once a step."""
+    job = Job(output, minutes, **{"layers": 1, **options})
+    return Run(job, source.checkpoint, source.tokenizer, TEAM, report, itertools.count().__next__)
+
+
+@pytest.fixture(scope="module")
+def trained(source, tmp_path_factory):
+    lines = []
+    run = make_run(source, tmp_path_factory.mktemp("run") / "d.gguf", lines.append, 5, keep_checkpoint=True)
+    return run, run.train(), lines
+
+
+def test_a_short_run_raises_acceptance(trained):
+    _, outcome, lines = trained
+    assert outcome.before < 1.1
+    assert outcome.after > outcome.before + 0.25
+    assert "5 minutes on the CPU buy about" in lines[0]
+
+
+def test_held_out_acceptance_is_that_of_drafting_with_the_export(source, trained):
+    run, outcome, _ = trained
+    network, teacher = read_export(run.job.output).network, Teacher(source.architecture, TEAM.device)
+    _, held_out = corpus.split(run.saved.read_conversations()[0], run.plan.held_out)
+    gains = []
+    for each in held_out:
+        tokens, replies = torch.from_numpy(each.tokens).long(), [*each.replies, False]
+        taps, _ = teacher.forward(tokens, torch.arange(len(tokens)), network.shape.taps)
+        row = 0
+        while row < len(tokens):
+            gained = 1
+            if replies[row] and replies[row + 1]:
+                draft = network.draft(taps[:row], int(tokens[row]), teacher.embedding, teacher.head).tokens
+                while gained <= 7 and replies[row + gained + 1] and draft[gained - 1] == tokens[row + gained]:
+                    gained += 1
+                gains.append(gained)
+            row += gained
+    assert np.mean(gains) == pytest.approx(outcome.after, abs=0.01)
+
+    learner = Learner(network, teacher, run.plan, np.zeros(288, np.int64), TEAM)
+    [only_one] = replay(learner, held_out, [torch.tensor([0])])
+    assert only_one.tokens_per_cycle < 1.05
+
+
+@pytest.mark.parametrize("stop_at", ["wrote", "loss"])
+def test_an_interrupted_run_resumes_from_its_checkpoint(source, tmp_path, stop_at):
+    def interrupt(line):
+        if stop_at in line:
+            raise KeyboardInterrupt
+
+    output = tmp_path / "d.gguf"
+    first = make_run(source, output, interrupt, 2, checkpoint_seconds=20)
+    with pytest.raises(KeyboardInterrupt):
+        first.train()
+    assert not output.exists()
+    written, saved = len(first.saved.read_conversations()[0]), first.saved.read(WEIGHTS)
+    assert written
+
+    lines = []
+    outcome = make_run(source, output, lines.append, 2).train()
+    log = "\n".join(lines)
+    assert "Resuming" in log
+    if saved:
+        assert f"step {saved['learner']['steps']}:" in log
+        assert "wrote" not in log
+    else:
+        assert int(re.search(r"wrote (\d+)", log)[1]) > written
+    assert 78 <= outcome.steps <= 84  # 70% of 120 ticks, however the run was split
+    assert list(tmp_path.iterdir()) == [output]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [({"layers": 2}, "--layers"), ({"material": Material(("Hi",))}, "--prompts")]
+)
+def test_another_runs_checkpoint_is_refused(source, trained, options, cause):
+    with pytest.raises(SettingsError, match=f"different {cause}"):
+        make_run(source, trained[0].job.output, **options).train()
+
+
+def test_another_models_checkpoint_is_refused(trained, tmp_path):
+    with pytest.raises(SettingsError, match="different model"):
+        make_run(Source(str(tiny_folder("llama", tmp_path, seed=1))), trained[0].job.output).train()
+
+
+def test_a_damaged_or_newer_checkpoint_is_named_and_kept(source, trained, tmp_path):
+    run = make_run(source, tmp_path / "d.gguf")
+    path = run.saved.folder / "conversations.pt"
+    path.parent.mkdir()
+    path.write_bytes((trained[0].saved.folder / path.name).read_bytes()[:500])
+    with pytest.raises(SettingsError, match=r"conversations\.pt is damaged"):
+        run.train()
+    torch.save({"version": 2, "identity": {}, "content": {}}, path)
+    with pytest.raises(SettingsError, match="has format 2"):
+        run.train()
+    assert path.exists()
+
+
+def test_a_model_without_a_chat_template_is_refused(tmp_path):
+    folder = tiny_folder("llama", tmp_path / "model")
+    (folder / "tokenizer_config.json").write_text("{}")
+    with pytest.raises(ModelError, match="no chat template"):
+        make_run(Source(str(folder)), tmp_path / "d.gguf")
