@@ -2,6 +2,7 @@
 time and size, so that a runaway template ends in an error."""
 
 import functools
+import math
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -69,9 +70,7 @@ def _check_growth(name: str, arguments: list[Any]) -> None:
         lists = [argument for argument in arguments if isinstance(argument, list | tuple)]
         for items in lists:
             _check(sum(len(item) for item in items if isinstance(item, str)))
-        if len(texts) + len(lists) == 2:
-            first, second = *texts, *lists
-            _check(len(first) * len(second))
+        _check(math.prod(map(len, texts)) * math.prod(map(len, lists)))  # a separator for each item
     elif name in ("format", "%") and texts and _HUGE_WIDTH.search(texts[0]):
         _check(MAX_SIZE + 1)
 
@@ -110,7 +109,7 @@ class _GenerationTag(Extension):
 
 class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
-    concat = staticmethod(_join)  # type: ignore[assignment]
+    concat = staticmethod(_join)
 
     def __init__(self, filters: Mapping[str, Any], functions: Mapping[str, Any]) -> None:
         # Not optimised: folding constants would run parts of the template before any clock is set.
@@ -132,7 +131,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         finally:
             _deadline.reset(before)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         owner = getattr(getattr(function, "__wrapped__", function), "__self__", None)
         if isinstance(owner, str):
             _check_growth(function.__name__, [owner, *args, *kwargs.values()])

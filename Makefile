@@ -1,0 +1,44 @@
+# Needs only make and Python 3.11 or newer. Each target installs what it needs into $(VENV).
+
+PYTHON ?= python3
+VENV ?= .venv
+PROMPT ?= Explain in a few sentences why the sky is blue.
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint format clean
+
+demo: export DEMO_PROMPT = $(PROMPT)
+demo: $(VENV)/.base
+	$(BIN)/forerun run --temp 0 --tokens 256 --stats -p "$$DEMO_PROMPT"
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest $(ARGS)
+
+# Type checking reads the test extra's packages too: the trainer imports torch.
+lint: $(VENV)/.test $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+	$(BIN)/lint-imports
+
+format: $(VENV)/.lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+clean:
+	rm -rf .venv dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Forerun needs Python 3.11 or newer: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --disable-pip-version-check --editable .
+	@touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --disable-pip-version-check --editable '.[$*]'
+	@touch $@
+
+# The targets share one environment, so they must not install into it at the same time.
+.NOTPARALLEL:

@@ -1,0 +1,76 @@
+"""The `forerun` command. Modules here import the engine inside their commands, so that `--help` is quick."""
+
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+import forerun
+from forerun.cli import bench, inspect, run, terminal, train
+from forerun.core.errors import ForerunError
+
+INTERRUPTED = 130
+BROKEN_PIPE = 141
+
+app = typer.Typer(
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("run")(run.run)
+app.command("inspect")(inspect.inspect)
+app.add_typer(bench.app, name="bench")
+app.command("train")(train.train)
+
+
+@app.callback(invoke_without_command=True)
+def _start(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+) -> None:
+    """Local LLM inference, with speculation that changes no token."""
+    if version:
+        print(f"forerun {forerun.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def _fail(message: str, status: int = 1) -> int:
+    terminal.note(f"error: {message}")
+    return status
+
+
+def _execute(arguments: list[str]) -> int:
+    """Parse and invoke by hand, so that every way to end passes through the handlers here."""
+    command = typer.main.get_command(app)
+    try:
+        try:
+            with command.make_context("forerun", arguments) as context:
+                command.invoke(context)
+        finally:
+            sys.stdout.flush()
+    except typer.Exit as early:
+        return early.exit_code
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except ForerunError as error:
+        return _fail(str(error))
+    except MemoryError:
+        return _fail("out of memory; lower the context (--ctx) or use a smaller model")
+    except OSError as error:
+        # Output that could not be written would fail again, noisily, as Python exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE if isinstance(error, BrokenPipeError) else _fail(str(error))
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # a usage error; its class differs between Typer's versions
+            raise
+        return _fail(f"{error.format_message().rstrip('.')} (see --help)", 2)
+    return 0
+
+
+def main() -> NoReturn:
+    terminal.prepare()
+    sys.exit(_execute(sys.argv[1:]))

@@ -1,0 +1,87 @@
+"""Turns the rows of `Settings` into flags, so that every command spells and checks them alike."""
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from forerun.core import values
+from forerun.core.errors import SettingsError
+from forerun.core.settings import BACKENDS, ROWS, Group, Row, Settings
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON lines, and nothing else, on stdout.")]
+
+_BACKEND_SWITCHES = {f"use_{name}": name for name in BACKENDS if name not in ("auto", "reference")}
+
+
+def typed_text(argument: str, flag: str) -> str:
+    """An argument that the locale could not decode is read as UTF-8."""
+    try:
+        argument.encode()
+    except UnicodeEncodeError:
+        try:
+            return os.fsencode(argument).decode()
+        except UnicodeError:
+            raise SettingsError(f"{flag} is not valid text, in this locale or in UTF-8") from None
+    return argument
+
+
+def _parameter(name: str, kind: Any, option: Any) -> inspect.Parameter:
+    annotation = Annotated[kind | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _flag(name: str, row: Row) -> inspect.Parameter:
+    """Typer hands over plain text, and the row's own parser checks it."""
+    default = getattr(Settings, name)
+    shown = ",".join(default) if isinstance(default, tuple) else default
+    suffix = f" Default: {shown}." if row.metavar and shown not in (None, "") else ""
+    option = typer.Option(*row.flags, metavar=row.metavar or None, help=row.help + suffix, show_default=False)
+    kind = list[str] if row.parse is values.texts else str if row.metavar else bool
+    return _parameter(name, kind, option)
+
+
+def _given(arguments: dict[str, Any], rows: dict[str, Row]) -> dict[str, Any]:
+    """Take the settings out of `arguments`, keyed by flag so that errors name what was typed."""
+    given = {}
+    for name, row in rows.items():
+        flag, value = next(flag for flag in row.flags if flag.startswith("--")), arguments.pop(name)
+        if row.parse is values.texts:
+            value = [typed_text(each, flag) for each in value or ()] or None
+        elif row.parse is values.text and value:
+            value = typed_text(value, flag)
+        given[flag] = value
+    switched = [backend for switch, backend in _BACKEND_SWITCHES.items() if arguments.pop(switch, None)]
+    if switched:
+        if len(asked := {*switched, given["--backend"]} - {None}) > 1:
+            raise SettingsError(f"choose one backend, not {' and '.join(sorted(asked))}")
+        given["--backend"] = switched[0]
+    return given
+
+
+def with_settings(*groups: Group) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the flags of these groups. It receives them as its first argument, `settings`."""
+    rows = {name: row for name, row in ROWS.items() if row.group in groups}
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        def command(**arguments: Any) -> None:
+            settings = Settings.resolve(_given(arguments, rows))
+            function(settings, **arguments)
+
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+        for name, row in rows.items():
+            parameters.append(_flag(name, row))
+            if name == "backend":
+                for switch, backend in _BACKEND_SWITCHES.items():
+                    option = typer.Option(
+                        f"--{backend}", help=f"--backend {backend}", hidden=backend != "cpu"
+                    )
+                    parameters.append(_parameter(switch, bool, option))
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        command.__name__, command.__doc__ = function.__name__, function.__doc__
+        return command
+
+    return decorate

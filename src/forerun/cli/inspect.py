@@ -1,0 +1,152 @@
+"""`forerun inspect`."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from forerun.cli import terminal
+from forerun.cli.flags import Json, with_settings
+from forerun.core import values
+from forerun.core.errors import ModelError, SettingsError
+from forerun.core.settings import Settings
+
+if TYPE_CHECKING:
+    from forerun.api.plan import Plan
+    from forerun.api.source import Source
+
+MAX_DISTINCT = 7
+
+
+@with_settings("Model", "Speculation")
+def inspect(
+    settings: Settings,
+    named: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as -m.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Describe a model and its memory needs, without loading it."""
+    from forerun.api.plan import Plan
+
+    if named is not None:
+        try:
+            settings = replace(settings, model=values.source(named))
+        except ValueError as problem:
+            raise SettingsError(f"the model {problem}, not {named!r}") from None
+    with terminal.ProgressDisplay() as progress:
+        report = _report(Plan(settings, progress))
+    if as_json:
+        terminal.write_json(report)
+    else:
+        terminal.write_table(_lines(report), "<<")
+
+
+def _summary(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Flat. What is given for each layer shows as its distinct values, and longer tables not at all."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _summary(value, f"{prefix}{key}.")
+        elif not isinstance(value, tuple | list | frozenset):
+            yield prefix + key, value
+        elif len(set(value)) <= MAX_DISTINCT:
+            yield prefix + key, sorted(set(value))
+
+
+def _tokenizer(source: "Source") -> dict[str, Any]:
+    try:
+        tokenizer = source.tokenizer
+    except ModelError as error:
+        return {"error": str(error)}
+    return {
+        "kind": tokenizer.kind,
+        "tokens": tokenizer.size,
+        "adds_bos": tokenizer.add_bos,
+        "stop_tokens": [
+            {"id": token, "text": tokenizer.decode([token], controls=True)}
+            for token in sorted(tokenizer.stop_ids)
+        ],
+        "chat_template": tokenizer.chat_template is not None,
+    }
+
+
+def _memory(plan: "Plan") -> dict[str, Any]:
+    """For the context that `run` would use. What `run` would refuse is still described."""
+    from forerun.core import memory
+
+    trained, available = plan.source.architecture.max_context, memory.available_memory()
+    default = memory.default_context(trained)
+    context = plan.settings.context or memory.largest_context(plan.needs, available, default) or default
+    needs = plan.needs(context)
+    return {
+        "context": context,
+        **asdict(needs),
+        "total": needs.total,
+        "available": available,
+        "fits": needs.total <= available,
+        "largest_context": memory.largest_context(plan.needs, available, trained),
+    }
+
+
+def _report(plan: "Plan") -> dict[str, Any]:
+    source = plan.source
+    architecture, checkpoint = source.architecture, source.checkpoint
+    tensors: Counter[str] = Counter()
+    sizes: Counter[str] = Counter()
+    for tensor in architecture.weights.values():
+        tensors[tensor.kind] += 1
+        sizes[tensor.kind] += tensor.nbytes
+    return {
+        "name": source.name,
+        "path": str(checkpoint.path),
+        "format": checkpoint.format,
+        "architecture": architecture.name,
+        "parameters": sum(math.prod(tensor.shape) for tensor in architecture.weights.values()),
+        "vocab_size": architecture.vocab_size,
+        "max_context": architecture.max_context,
+        "config": dict(_summary(asdict(architecture.config))),
+        "rounded_to": checkpoint.quant,
+        "types": {kind: {"tensors": tensors[kind], "bytes": size} for kind, size in sizes.most_common()},
+        "tokenizer": _tokenizer(source),
+        "memory": _memory(plan),
+    }
+
+
+def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
+    from forerun.core.memory import format_bytes
+
+    tokenizer, memory = report["tokenizer"], report["memory"]
+    lines = [
+        ("Model", report["name"]),
+        ("  path", report["path"]),
+        ("  format", report["format"]),
+        ("Architecture", report["architecture"]),
+        ("  parameters", f"{report['parameters']:,}"),
+        *((f"  {key}", str(value)) for key, value in report["config"].items() if value not in (None, [])),
+        ("Weights", f"rounded to {report['rounded_to']}" if report["rounded_to"] else "as stored"),
+        *(
+            (f"  {kind}", f"{format_bytes(each['bytes'])} in {each['tensors']} tensors")
+            for kind, each in report["types"].items()
+        ),
+    ]
+    if "error" in tokenizer:
+        lines.append(("Tokenizer", tokenizer["error"]))
+    else:
+        lines += [
+            ("Tokenizer", f"{tokenizer['kind']}, {tokenizer['tokens']} tokens"),
+            ("  adds BOS", "yes" if tokenizer["adds_bos"] else "no"),
+            ("  stops at", ", ".join(f"{each['text']} ({each['id']})" for each in tokenizer["stop_tokens"])),
+            ("  chat template", "yes" if tokenizer["chat_template"] else "none (use --raw-prompt)"),
+        ]
+    parts = {"weights": "weights", "key_values": "K/V", "drafter": "drafter", "scratch": "scratch"}
+    return [
+        *lines,
+        ("Memory", f"{format_bytes(memory['total'])} with a full context of {memory['context']}"),
+        *((f"  {label}", format_bytes(memory[key])) for key, label in parts.items() if memory[key]),
+        (
+            "  available",
+            f"{format_bytes(memory['available'])}: {'fits' if memory['fits'] else 'does not fit'}",
+        ),
+        ("  largest context", f"{memory['largest_context']} of the {report['max_context']} trained"),
+    ]
