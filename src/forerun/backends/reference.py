@@ -75,6 +75,16 @@ class ReferenceOps:
     def add(self, x: Floats, y: Floats) -> Floats:
         return x + y
 
+    def multiply(self, x: Floats, y: Floats) -> Floats:
+        return x * y
+
+    def sigmoid(self, x: Floats) -> Floats:
+        with np.errstate(over="ignore"):  # an infinite denominator gives the right limit
+            return _stack((1 / (1 + np.exp(-row)) for row in x), x.shape[1])
+
+    def tanh(self, x: Floats) -> Floats:
+        return _stack(map(np.tanh, x), x.shape[1])
+
     def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
         def normalise(row: Floats) -> NDArray[Any]:
             runs = row.reshape(-1, len(weight)).astype(np.float64)
@@ -140,6 +150,10 @@ class ReferenceOps:
             with np.errstate(over="ignore"):
                 path = draws.history[start:end]
                 scores = _penalise(given, tokens, path, path[reply - start :], *penalties)
+                if len(mask := draws.allowed[slice(*draws.masks[row])]):
+                    allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
+                    finite = np.maximum(scores, np.float32(-1e30))  # so that an allowed token always wins
+                    scores = np.where(np.isin(tokens, allowed), finite, np.float32(-np.inf))
                 if temperature > 0:
                     scores = scores / temperature
                     kept = _filter(scores, top_k, top_p, min_p)

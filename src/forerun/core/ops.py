@@ -52,6 +52,15 @@ class Ops(Protocol):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """`x + y`. `y` may be a constant vector, which is added to every row."""
 
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        """`x * y`. `y` may be a constant vector, as for `add`."""
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        """`1 / (1 + exp(-x))`."""
+
+    def tanh(self, x: Tensor) -> Tensor:
+        """The hyperbolic tangent."""
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalise each run of `len(weight)` columns (the row, or each head), then multiply by `weight`."""
 
@@ -85,8 +94,9 @@ class Ops(Protocol):
     def sample(self, logits: Tensor, draws: Draws[Tensor], ids: Tensor | None = None) -> Drawn[Tensor]:
         """Draw one token a row. Ties go to the lower column throughout, and NaN counts as -inf.
 
-        1. Penalties. A token anywhere on the path has its logit divided by the repeat penalty if positive,
-           else multiplied. One that is `n > 0` times in the reply then loses `n * frequency + presence`.
+        1. A token that the row's mask does not allow, or does not reach, counts as -inf. A mask allows some.
+           Then penalties: a token anywhere on the path has its logit divided by the repeat penalty if
+           positive, else multiplied. One that is `n > 0` times in the reply loses `n * frequency + presence`.
         2. At temperature 0, take the largest. Otherwise divide by the temperature and go on.
         3. Keep the top-k; of those, the fewest whose share of their probability reaches top-p, with any that
            tie the last; of those, the ones with at least min-p times the largest probability.
