@@ -10,7 +10,7 @@ from torch import Tensor
 
 from forerun.train.scripts import Turns
 
-LONG_SHARE = 0.3  # of the batches open with one long conversation, made by joining short ones
+LONG_SHARE = 0.5  # of the batches open with one long conversation, made by joining short ones
 LONGEST = 8192
 
 

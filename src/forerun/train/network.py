@@ -111,7 +111,7 @@ class Network(nn.Module):
         shape, device = self.shape, taps.device
         tokens = torch.full((len(anchors), shape.block), shape.mask_token, device=device)
         tokens[:, 0] = anchor_tokens
-        # Asking for its gradient makes the first layer's input like the others', so one compilation serves all.
+        # With a gradient, the first layer's input is like the others', so one compilation serves all.
         x = embedding[tokens.flatten()].float().requires_grad_(torch.is_grad_enabled())
 
         rows = torch.arange(len(x), device=device)

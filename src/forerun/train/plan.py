@@ -83,9 +83,9 @@ def make_plan(architecture: Architecture, shape: Shape, device: torch.device) ->
         )
     tokens = min(16384 if gpu else 512, int(room / token) // (4 * TILE) * 4 * TILE)
     return Plan(
-        rows=min(1024 if gpu else 32, int(room / row)),
+        rows=min(2048 if gpu else 32, int(room / row)),
         length=length,
-        scripts=40000 if gpu else 2000,
+        scripts=60000 if gpu else 2000,
         tokens=tokens,
         anchors=tokens // 4,
         columns=columns,

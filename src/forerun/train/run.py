@@ -128,8 +128,9 @@ class Run:
         written, steps = forecast(self._architecture, self.shape, self.plan, device, self._seconds)
         self._report(
             f"{self.job.minutes:g} minutes on {name}{f' ({size} processes)' if size > 1 else ''} buy about "
-            f"{_rough(written * size)} tokens written by {self._checkpoint.name}, then {_rough(steps)} steps of "
-            f"{self.plan.anchors * size:,} drafts for a drafter of {drafter_weights(self.shape) / 1e6:.1f}M weights."
+            f"{_rough(written * size)} tokens written by {self._checkpoint.name}, "
+            f"then {_rough(steps)} steps of {self.plan.anchors * size:,} drafts "
+            f"for a drafter of {drafter_weights(self.shape) / 1e6:.1f}M weights."
         )
         if steps < USEFUL_STEPS:
             self._report(f"Expect a weak drafter: a useful one takes {USEFUL_STEPS:,} steps or more.")
@@ -151,7 +152,7 @@ class Run:
         torch.manual_seed(seed)
         scripts = make_scripts(self._tokenizer, self.shape.vocab_size, own, self.plan.scripts, seed)
         writer = Writer(teacher, scripts, self.plan.rows, self.plan.length)
-        stride, steps = 64 if teacher.device.type == "cuda" else 8, 0
+        stride, steps = 128 if teacher.device.type == "cuda" else 8, 0
         saved_at, done = spent, False
         while not done:
             conversations += self._team.pool(writer.write(stride))
@@ -247,8 +248,8 @@ class Run:
         export.write_export(self.job.output, result, tensors, self._checkpoint, self._architecture)
         self._report(
             f"Wrote {self.job.output} ({self.job.output.stat().st_size / 2**20:.1f} MiB), which drafts from "
-            f"{sizes[best]:,} tokens: {cycles.tokens_per_cycle:.2f} tokens a cycle and a calibration error of "
-            f"{error:.3f} on {len(held_out):,} held-out conversations."
+            f"{sizes[best]:,} tokens: {cycles.tokens_per_cycle:.2f} tokens a cycle and a calibration error "
+            f"of {error:.3f} on {len(held_out):,} held-out conversations."
         )
         return cycles.tokens_per_cycle
 

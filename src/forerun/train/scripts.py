@@ -104,7 +104,7 @@ def own_openings(tokenizer: Tokenizer, material: Material, room: int) -> tuple[l
     tasks = ["Explain this.", "Summarize this.", "Improve this, and show all of it.", "Continue this."]
     prompts = list(material.prompts)
     for text in material.texts:
-        size = min(EXCERPT_CHARACTERS, room)
+        size = min(EXCERPT_CHARACTERS, room * 3 // 4)  # fits even at a token a character
         for excerpt in re.findall(rf"(?s).{{1,{size}}}(?:\n|\Z)|.{{{size}}}", text):
             if excerpt.strip():
                 prompts.append(f"{excerpt.strip(chr(10))}\n\n{tasks[len(prompts) % len(tasks)]}")
