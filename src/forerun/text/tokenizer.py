@@ -3,14 +3,14 @@
 import re
 import secrets
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from forerun.core.errors import ModelError, PromptError
+from forerun.core.errors import ContextError, ModelError, PromptError
 from forerun.text.disguise import ControlText, Disguise
 from forerun.text.folder_vocabulary import read_folder_vocabulary
 from forerun.text.gguf_vocabulary import read_gguf_vocabulary
@@ -31,6 +31,12 @@ END_NAMES = (
 
 MAX_UNSHARED = 1024
 """How many ids may have a token in only one of two vocabularies that count as the same."""
+
+SLICE = 1 << 15
+"""Characters of a very long text that are counted at a time."""
+
+LONG_TEXT = 4096
+"""Characters that take a few milliseconds to encode."""
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -94,31 +100,63 @@ class Tokenizer:
         *,
         add_generation_prompt: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        prefill: str = "",
+        context: int | None = None,
         **variables: Any,
     ) -> list[int]:
-        """A conversation, through the chat template. Only the template can make control tokens, BOS too."""
-        template = (self._templates.get("tool_use") if tools else None) or self.chat_template
+        """A conversation, through the chat template. Only the template can make control tokens, BOS too.
+
+        `prefill` is the start of the reply. With a `context`, the text goes through `refuse_overlong`.
+        """
+        template = self._template(bool(tools))
         if template is None:
             raise PromptError(
                 f"{self.name} has no chat template; use --raw-prompt to have it continue plain text"
             )
-        disguise = Disguise(self._control_text, (list(messages), tools, variables), template.source)
-        messages, tools, variables = disguise.hidden
+        disguise = Disguise(self._control_text, (list(messages), tools, prefill, variables), template.source)
+        messages, tools, prefill, variables = disguise.hidden
         text = template.render(
             messages, add_generation_prompt=add_generation_prompt, tools=tools, **variables
         )
+        text += prefill
+        if context:
+            self.refuse_overlong(text, context)
         encoding = self._encode(text, controls=True)
         return self._encode_revealed(text, encoding, disguise) if disguise else encoding.ids
+
+    def refuse_overlong(self, text: str, context: int) -> None:
+        """Raise ContextError, with an estimated count, for text far beyond the context. Encoding all of it
+        could take seconds and gigabytes."""
+        if len(text) < 8 * context + SLICE:
+            return
+        count = 0
+        for start in range(0, len(text), SLICE):
+            count += len(self._encode(text[start : start + SLICE], controls=True))
+            if count > context * 1.05 + 64:  # each cut may have added a token or two
+                raise ContextError(max(count, count * len(text) // (start + SLICE)), context)
+
+    def template_source(self, with_tools: bool) -> str:
+        template = self._template(with_tools)
+        return template.source if template else ""
+
+    def named_controls(self, names: Collection[str]) -> frozenset[int]:
+        return frozenset(token for token in self.control_ids if self._added[token] in names)
 
     def decode(self, ids: Iterable[int], *, controls: bool = False) -> str:
         """The text of `ids`; of the control tokens among them only if asked."""
         detokenizer = self.detokenizer(controls=controls)
         return "".join(map(detokenizer.push, ids)) + detokenizer.flush()
 
-    def detokenizer(self, *, controls: bool = False, continuing: bool = False) -> Detokenizer:
-        """`continuing` is for tokens that follow other text, where a leading space is a real one."""
+    def detokenizer(
+        self, *, controls: bool = False, continuing: bool = False, shown: Collection[str] = ()
+    ) -> Detokenizer:
+        """`continuing` is for tokens that follow other text, where a leading space is a real one.
+
+        `shown` names control tokens to spell out even without `controls`.
+        """
+        hidden = frozenset() if controls else self.control_ids - self.named_controls(shown)
         return Detokenizer(
-            self.piece if controls else lambda token: b"" if token in self.control_ids else self.piece(token),
+            lambda token: b"" if token in hidden else self.piece(token),
             strip_space=self._vocabulary.space_prefix and not continuing,
         )
 
@@ -154,6 +192,9 @@ class Tokenizer:
             return f"{self.name} has {self.size} tokens but {other.name} has {other.size}"
         return None
 
+    def _template(self, with_tools: bool) -> ChatTemplate | None:
+        return (self._templates.get("tool_use") if with_tools else None) or self.chat_template
+
     @cached_property
     def _control_text(self) -> ControlText:
         return ControlText([self._added[token] for token in self.control_ids])
@@ -168,6 +209,8 @@ class Tokenizer:
         with self._lock:
             self._codec.encode_special_tokens = not controls
             try:
+                if len(text) > LONG_TEXT:  # unlike `encode`, this lets other threads run meanwhile
+                    return self._codec.encode_batch([text], add_special_tokens=False)[0]
                 return self._codec.encode(text, add_special_tokens=False)
             except Exception as problem:  # the library raises nothing more specific
                 raise ModelError(f"{self.name}: the tokenizer fails on this text: {problem}") from None
