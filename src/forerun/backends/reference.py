@@ -43,6 +43,17 @@ class _State:
             cache.keys[target] = cache.keys[source]
             cache.values[target] = cache.values[source]
 
+    def read_page(self, page: int) -> bytes:
+        return b"".join(part.tobytes() for part in self._page(page))
+
+    def write_page(self, page: int, data: bytes) -> None:
+        values = np.frombuffer(data, np.float32)
+        for part in self._page(page):
+            part.flat, values = values[: part.size], values[part.size :]
+
+    def _page(self, page: int) -> list[Floats]:
+        return [array[page] for cache in self.caches for array in (cache.keys, cache.values)]
+
 
 def _stack(rows: Iterable[NDArray[Any]], width: int) -> Floats:
     """`[rows, width]`, even of no rows."""

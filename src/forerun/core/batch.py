@@ -38,6 +38,10 @@ class Draws(NamedTuple, Generic[T]):
     """`[draws, 2]` int32: top-k (0 keeps all), and how many top logprobs (-1: no logprob at all)."""
     spans: T
     """`[draws, 3]` int32: where in `history` the row's path starts, its reply starts, and it ends."""
+    masks: T
+    """`[draws, 2]` int32: where in `allowed` the row's mask starts and ends. An empty one allows all."""
+    allowed: T
+    """`[any]` int32: bit `token % 32` of a mask's word `token // 32` is set if the token may be drawn."""
     history: T
     """`[any]` int32: the token ids that penalties count."""
 

@@ -115,6 +115,11 @@ class State(Protocol):
 
     def copy_page(self, source: int, target: int) -> None: ...
 
+    def read_page(self, page: int) -> bytes:
+        """`Backend.page_bytes` bytes, in a layout of the backend's own."""
+
+    def write_page(self, page: int, data: bytes) -> None: ...
+
 
 Program: TypeAlias = Callable[[Any], Any]
 """A compiled step: host arrays in, host arrays out. The results are valid until its next call."""

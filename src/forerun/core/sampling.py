@@ -95,6 +95,8 @@ class Path(NamedTuple):
     prompt_length: int
     draft: Sequence[int] = ()
     draws: int = 1
+    masks: Sequence[NDArray[np.int32]] = ()
+    """If given, the tokens that each draw may take, as in `Draws.allowed`."""
 
 
 def plan_draws(paths: Sequence[Path]) -> Draws[NDArray[np.generic]]:
@@ -104,7 +106,9 @@ def plan_draws(paths: Sequence[Path]) -> Draws[NDArray[np.generic]]:
     counts: list[tuple[int, int]] = []
     spans: list[tuple[int, int, int]] = []
     history: list[int] = []
-    for s, tokens, prompt_length, draft, count in paths:
+    masks: list[tuple[int, int]] = []
+    allowed, words = [np.zeros(0, np.int32)], 0
+    for s, tokens, prompt_length, draft, count, bits in paths:
         last = len(tokens) + len(draft)
         positions = range(last - count + 1, last + 1)
         temperature = s.temperature if s.temperature >= MIN_TEMPERATURE else 0.0
@@ -119,15 +123,23 @@ def plan_draws(paths: Sequence[Path]) -> Draws[NDArray[np.generic]]:
             history += [*tokens, *draft]
         else:
             spans += [(0, 0, 0)] * count
+        for mask in bits:
+            masks.append((words, words := words + len(mask)))
+            allowed.append(mask)
+        masks += [(0, 0)] * (count - len(bits))
     return Draws(
         np.array(keys, np.uint64).view(np.int32).reshape(-1, 2),
         np.array(shaping, np.float32).reshape(-1, 6),
         np.array(counts, np.int32).reshape(-1, 2),
         np.array(spans, np.int32).reshape(-1, 3),
+        np.array(masks, np.int32).reshape(-1, 2),
+        np.concatenate(allowed),
         np.array(history, np.int32),
     )
 
 
-def largest_draws(draws: int, history: int) -> Draws[NDArray[np.generic]]:
-    """Sampler inputs of the given capacity, for `Backend.compile`."""
-    return plan_draws([Path(Sampling(), (), 0, draws=draws)])._replace(history=np.zeros(history, np.int32))
+def largest_draws(draws: int, history: int, masked_tokens: int = 0) -> Draws[NDArray[np.generic]]:
+    """Sampler inputs of the given capacity, for `Backend.compile`. A mask may cover `masked_tokens` ids."""
+    return plan_draws([Path(Sampling(), (), 0, draws=draws)])._replace(
+        allowed=np.zeros(draws * -(-masked_tokens // 32), np.int32), history=np.zeros(history, np.int32)
+    )

@@ -58,6 +58,11 @@ class Take(NamedTuple):
     rows: Ints
 
 
+class Map(NamedTuple):
+    out: Floats
+    x: Floats
+
+
 class Pair(NamedTuple):
     out: Floats
     x: Floats
@@ -84,19 +89,26 @@ class Stage(NamedTuple):
     steps: int
 
 
+class Weights(NamedTuple):
+    """A matrix in the layout of `layout.py`."""
+
+    data: BytePointer
+    stream_bytes: int
+    tiles: int
+    blocks: int
+    """In one tile."""
+
+
 class Product(NamedTuple):
     out: Floats
     staged: BytePointer
-    weights: BytePointer
-    tiles: int
-    blocks: int
+    weights: Weights
 
 
 class Embed(NamedTuple):
     out: Floats
     ids: Ints
-    weights: BytePointer
-    blocks: int
+    weights: Weights
 
 
 class Pages(NamedTuple):
@@ -153,6 +165,8 @@ class Sample(NamedTuple):
     shaping: Floats
     counts: Ints
     spans: Ints
+    masks: Ints
+    allowed: Ints
     history: Ints
 
 

@@ -20,6 +20,8 @@ class Isa:
     """LLVM's names for the CPU features that this path uses."""
     rows: int
     """Rows that share one pass over a weight tile."""
+    together: tuple[int, int]
+    """Of those rows, and of the tile's halves, how many have their integer sums in registers at once."""
     queries: int
     """Queries that share one pass over a page of keys or values."""
     span: int
@@ -35,10 +37,12 @@ class Isa:
 
 _AVX2 = ("avx2", "fma", "f16c")
 PATHS = (
-    Isa("avx512-vnni", (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"), 16, 6, 4),
-    Isa("avx2", _AVX2, 8, 6, 1),
-    Isa("arm-dot", ("neon", "dotprod"), 8, 3, 2),
-    Isa("portable", (), 4, 2, 1),
+    Isa(
+        "avx512-vnni", (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"), 16, (8, 2), 6, 4
+    ),
+    Isa("avx2", _AVX2, 8, (4, 1), 6, 1),
+    Isa("arm-dot", ("neon", "dotprod"), 8, (4, 1), 3, 2),
+    Isa("portable", (), 4, (2, 1), 2, 1),
 )
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")

@@ -1,12 +1,15 @@
 """The kernels' weight layout, and the lossless repacking into it.
 
-A *tile* is 16 output rows, one to a vector lane, so that a product needs no horizontal sums. A matrix is
-its tiles in order, and a tile is its blocks in order, so a product reads memory strictly forwards.
+A *tile* is 32 output rows in two *halves*, one row to a vector lane, so that a product needs no horizontal
+sums. A *unit* is the weights of one half for one *step* of 32 columns:
 
-    float block      32 columns x [16 lanes]
-    quantized block  [16 lanes] F16 scales, then as many minimums if the type has them
-                     the second-level scales, as planes, if the type has them
-                     for each 32 columns: the codes, as planes
+    float unit      32 columns x [16 lanes]
+    quantized unit  the codes, as planes
+
+Units are numbered by tile, then step, then half, and dealt round-robin to `STREAMS` runs of memory, because a
+core reads several runs at once faster than it reads one. The *headers* follow as one more run, by tile, then
+block, then half: [16 lanes] F16 scales; as many minimums, if the type has them; then any second-level scales,
+as planes.
 
 *Planes* hold n values a lane in 64-byte vectors of [16 lanes, 4 bytes]. Values 4j to 4j+3 of every lane
 make *quad* j, which is what one int8 dot-product instruction takes. A value's bits are split into fields
@@ -17,10 +20,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forerun.backends.cpu.memory import round_up
+from forerun.backends.cpu.memory import LINE, round_up
 from forerun.core.quant import TYPES, Bytes, WeightType
 
 LANES = 16
+HALVES = 2
+TILE = HALVES * LANES
+STREAMS = 8
 STEP = 32
 """Columns that a kernel takes at a time, which also share one activation scale."""
 
@@ -62,18 +68,27 @@ class Layout:
         return self.factor_bytes + LANES * self.subscales * self.subbits // 8
 
     @property
-    def step_bytes(self) -> int:
+    def unit_bytes(self) -> int:
         return LANES * STEP * self.type.bits // 8
-
-    @property
-    def block_bytes(self) -> int:
-        return self.header_bytes + self.block // STEP * self.step_bytes
 
     def blocks(self, columns: int) -> int:
         return -(-columns // self.block)
 
-    def nbytes(self, rows: int, columns: int) -> int:
-        return -(-rows // LANES) * self.blocks(columns) * self.block_bytes
+    def units(self, tiles: int, columns: int) -> int:
+        return tiles * self.blocks(columns) * (self.block // STEP) * HALVES
+
+    def stream_bytes(self, tiles: int, columns: int) -> int:
+        """The distance between streams. It is never a multiple of 4 KiB, or they would share cache sets."""
+        size = -(-self.units(tiles, columns) // STREAMS) * self.unit_bytes
+        return size + (9 * LINE - size) % 4096
+
+    def nbytes(self, tiles: int, columns: int) -> int:
+        headers = tiles * self.blocks(columns) * HALVES * self.header_bytes
+        return STREAMS * self.stream_bytes(tiles, columns) + round_up(headers, LINE)
+
+
+def tiles_for(rows: int) -> int:
+    return -(-rows // TILE)
 
 
 def _planes(values: Bytes, bits: int) -> Bytes:
@@ -92,25 +107,32 @@ def _planes(values: Bytes, bits: int) -> Bytes:
     return np.concatenate(planes, axis=-1).view(np.uint8)
 
 
-def _interleave(values: Bytes, tiles: int, blocks: int, unit: int) -> Bytes:
-    """`[tiles, 16 lanes, blocks, n]` to `[tiles, blocks, 16 n]`, taking `unit` bytes from each lane in turn."""
-    words = np.ascontiguousarray(values).view(f"u{unit}").reshape(tiles, LANES, blocks, -1)
-    return np.ascontiguousarray(words.transpose(0, 2, 3, 1)).view(np.uint8).reshape(tiles, blocks, -1)
+def _interleave(values: Bytes, tiles: int, groups: int, word: int) -> Bytes:
+    """`[tiles, halves, lanes, groups, n]` to `[tiles * groups * halves, 16 n]`, a `word` from each lane in turn."""
+    words = np.ascontiguousarray(values).view(f"u{word}").reshape(tiles, HALVES, LANES, groups, -1)
+    lanes_last = np.ascontiguousarray(words.transpose(0, 3, 1, 4, 2))
+    return lanes_last.view(np.uint8).reshape(tiles * groups * HALVES, -1)
 
 
-def repack(layout: Layout, stored: Bytes, columns: int) -> Bytes:
-    """`[rows, row_bytes]` as GGUF stores them, to whole tiles. Missing rows and columns weigh nothing."""
-    kind = layout.type
-    rows, blocks = round_up(len(stored), LANES), layout.blocks(columns)
-    padding = (0, rows - len(stored)), (0, kind.row_bytes(blocks * layout.block) - stored.shape[1])
+def repack(layout: Layout, stored: Bytes, columns: int, matrix: Bytes, tiles: int, first_tile: int) -> None:
+    """Write `[rows, row_bytes]`, as GGUF stores them, into a matrix of `tiles`. Missing weights are zero."""
+    kind, blocks, count = layout.type, layout.blocks(columns), tiles_for(len(stored))
+    steps = blocks * layout.block // STEP
+    padding = (0, count * TILE - len(stored)), (0, kind.row_bytes(steps * STEP) - stored.shape[1])
     if padding != ((0, 0), (0, 0)):
         stored = np.pad(stored, padding)
-    tiles = rows // LANES
+    stride = layout.stream_bytes(tiles, columns)
     if kind.unpack is None:
-        return _interleave(stored, tiles, blocks, kind.block_bytes).ravel()
-    codes, factors, subscales = kind.unpack(stored.reshape(-1, kind.block_bytes))
-    pieces = [_interleave(factors, tiles, blocks, 2)]
-    if subscales is not None:
-        pieces.append(_interleave(_planes(subscales, layout.subbits), tiles, blocks, 4))
-    pieces.append(_interleave(_planes(codes.reshape(-1, STEP), kind.bits), tiles, blocks, 4))
-    return np.concatenate(pieces, axis=-1).ravel()
+        units = _interleave(stored, count, steps, kind.block_bytes)
+    else:
+        codes, factors, subscales = kind.unpack(stored.reshape(-1, kind.block_bytes))
+        units = _interleave(_planes(codes.reshape(-1, STEP), kind.bits), count, steps, 4)
+        headers = _interleave(factors, count, blocks, 2)
+        if subscales is not None:
+            headers = np.hstack([headers, _interleave(_planes(subscales, layout.subbits), count, blocks, 4)])
+        start = STREAMS * stride + first_tile * blocks * HALVES * layout.header_bytes
+        matrix[start : start + headers.size] = headers.ravel()
+    for offset in range(STREAMS):
+        place, stream = divmod(layout.units(first_tile, columns) + offset, STREAMS)
+        dealt, start = units[offset::STREAMS], stream * stride + place * layout.unit_bytes
+        matrix[start : start + dealt.size].reshape(dealt.shape)[:] = dealt

@@ -39,6 +39,7 @@ def symbol(name: str) -> str:
 def target_machine(isa: Isa) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     return target.create_target_machine(isa.cpu, isa.features, opt=3, codemodel="jitdefault", jit=True)
 
@@ -90,15 +91,7 @@ class Library:
                     progress("Compiling kernels", done, len(missing))
 
     def _path(self, name: str) -> Path:
-        key = repr(
-            (
-                _source_digest(),
-                self._isa,
-                llvm.get_process_triple(),
-                llvmlite.__version__,
-                [kv for kv in os.environ.items() if kv[0].startswith("X_")] if "product." in name else 0,
-            )
-        )
+        key = repr((_source_digest(), self._isa, llvm.get_process_triple(), llvmlite.__version__))
         return cache_folder() / "kernels" / f"{name}-{xxhash.xxh3_64_hexdigest(key.encode())}.kernel"
 
     def _link(self, name: str, code: bytes) -> None:

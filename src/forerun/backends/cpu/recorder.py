@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from forerun.backends.cpu import calls
-from forerun.backends.cpu.layout import LANES, STEP
+from forerun.backends.cpu.layout import LANES, STEP, TILE
 from forerun.backends.cpu.memory import Buffer, Place, round_up
 from forerun.backends.cpu.tensor import Length, Tensor
 from forerun.backends.cpu.weights import PackedMatrix
@@ -58,6 +58,11 @@ class Recorder:
     def _need_scratch(self, floats: int) -> None:
         self.scratch_floats = max(self.scratch_floats, floats)
 
+    def _map(self, kernel: str, x: Tensor) -> Tensor:
+        out = Tensor.new(x.length, x.width)
+        self._rowwise(kernel, x.length, calls.Map(out.view, x.view))
+        return out
+
     def _pair(self, kernel: str, x: Tensor, y: Tensor) -> Tensor:
         assert x.width == y.width
         out = Tensor.new(x.length, x.width)
@@ -67,7 +72,7 @@ class Recorder:
     def embed(self, table: PackedMatrix, ids: Tensor) -> Tensor:
         (slab,) = table.slabs
         out = Tensor.new(ids.length, table.columns)
-        arguments = calls.Embed(out.view, ids.view, Place(slab.buffer), slab.layout.blocks(table.columns))
+        arguments = calls.Embed(out.view, ids.view, slab.weights)
         self._rowwise(f"products.embed.{slab.layout.kind}", ids.length, arguments)
         return out
 
@@ -90,6 +95,15 @@ class Recorder:
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._pair("rowwise.add", x, y)
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._pair("rowwise.multiply", x, y)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return self._map("rowwise.sigmoid", x)
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return self._map("rowwise.tanh", x)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return self._pair("rowwise.swiglu", gate, up)
@@ -117,14 +131,13 @@ class Recorder:
         }
         results = []
         for slab in matrix.slabs:
-            layout, out = slab.layout, Tensor.new(x.length, slab.tiles * LANES)
-            shape = slab.tiles, layout.blocks(x.width)
-            arguments = calls.Product(out.view, staged[layout.quantized], Place(slab.buffer), *shape)
+            layout, out = slab.layout, Tensor.new(x.length, slab.tiles * TILE)
+            arguments = calls.Product(out.view, staged[layout.quantized], slab.weights)
             self._alone(f"products.product.{layout.kind}", arguments)
             start = 0
             for part in slab.parts:
                 results.append(out.columns(start, part.rows))
-                start += round_up(part.rows, LANES)
+                start += round_up(part.rows, TILE)
         return results
 
     def _stage(self, x: Tensor, as_int8: bool) -> Place:

@@ -95,3 +95,9 @@ class PagedState:
 
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source]
+
+    def read_page(self, page: int) -> bytes:
+        return bytes(self._pages[page].data)
+
+    def write_page(self, page: int, data: bytes) -> None:
+        self._pages[page] = np.frombuffer(data, np.uint8)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
@@ -10,37 +9,31 @@ import xxhash
 
 from forerun.backends.cpu import layout as layout_module
 from forerun.backends.cpu import sealed
-from forerun.backends.cpu.layout import LANES, Layout, repack
-from forerun.backends.cpu.memory import LINE, Buffer, allocate, round_up
+from forerun.backends.cpu.calls import Weights
+from forerun.backends.cpu.layout import TILE, Layout, repack, tiles_for
+from forerun.backends.cpu.memory import Buffer, Place, allocate
 from forerun.core import quant
 from forerun.core.files import cache_folder
 from forerun.core.ops import Progress
 from forerun.core.stored import StoredTensor
 
 
-@dataclass(frozen=True)
 class Slab:
     """Neighbouring parts of one type, which one kernel call multiplies. Each part starts a tile."""
 
-    layout: Layout
-    parts: tuple[StoredTensor, ...]
-    buffer: Buffer
-
-    @property
-    def tiles(self) -> int:
-        return sum(-(-part.rows // LANES) for part in self.parts)
+    def __init__(self, layout: Layout, parts: Sequence[StoredTensor]) -> None:
+        self.layout, self.parts = layout, parts
+        self.tiles, columns = sum(tiles_for(part.rows) for part in parts), parts[0].columns
+        self.buffer = Buffer(layout.nbytes(self.tiles, columns))
+        stream_bytes = layout.stream_bytes(self.tiles, columns)
+        self.weights = Weights(Place(self.buffer), stream_bytes, self.tiles, layout.blocks(columns))
 
 
 class PackedMatrix:
     def __init__(self, parts: Sequence[StoredTensor]) -> None:
         self.columns = parts[0].columns
         assert all(part.columns == self.columns for part in parts), "parts must share their input"
-        self.widths = [part.rows for part in parts]
-        self.slabs: list[Slab] = []
-        for kind, run in groupby(parts, lambda part: part.kind):
-            layout, neighbours = Layout(kind), tuple(run)
-            size = sum(layout.nbytes(part.rows, self.columns) for part in neighbours)
-            self.slabs.append(Slab(layout, neighbours, Buffer(round_up(size, LINE))))
+        self.slabs = [Slab(Layout(kind), list(run)) for kind, run in groupby(parts, lambda part: part.kind)]
 
 
 def load(slabs: Sequence[Slab], threads: int, progress: Progress | None) -> None:
@@ -77,13 +70,12 @@ def _cache_path(slabs: Sequence[Slab]) -> Path:
 
 def _chunks(slabs: Sequence[Slab]) -> Iterator[tuple[Slab, StoredTensor, int, int, int]]:
     for slab in slabs:
-        offset = 0
+        first_tile = 0
         for part in slab.parts:
-            for start, stop in part.chunks(LANES):
-                yield slab, part, start, stop, offset
-                offset += slab.layout.nbytes(stop - start, part.columns)
+            for start, stop in part.chunks(TILE):
+                yield slab, part, start, stop, first_tile
+                first_tile += tiles_for(stop - start)
 
 
-def _repack_chunk(slab: Slab, part: StoredTensor, start: int, stop: int, offset: int) -> None:
-    packed = repack(slab.layout, part.read(start, stop), part.columns)
-    slab.buffer.bytes[offset : offset + len(packed)] = packed
+def _repack_chunk(slab: Slab, part: StoredTensor, start: int, stop: int, first_tile: int) -> None:
+    repack(slab.layout, part.read(start, stop), part.columns, slab.buffer.bytes, slab.tiles, first_tile)

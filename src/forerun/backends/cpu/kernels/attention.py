@@ -9,7 +9,7 @@ from numba import types
 
 from forerun.backends.cpu.calls import ATTENTION_ROWS, SPLIT, STRIP, Attend, Cells, Pages, Store
 from forerun.backends.cpu.kernels import ir
-from forerun.backends.cpu.kernels.ir import F32, FLOATS, HALVES, Value
+from forerun.backends.cpu.kernels.ir import F16S, F32, FLOATS, Value
 from forerun.backends.cpu.kernels.language import Pointer, generated, helper, kernel
 from forerun.backends.cpu.kernels.target import ISA
 from forerun.backends.cpu.kernels.vectors import (
@@ -90,9 +90,7 @@ def _accumulator(row_stride: int) -> object:
                     if first == 0:
                         ir.prefetch(upcoming, k * (2 * LINE), 2)
                         ir.prefetch(upcoming, k * (2 * LINE) + LINE, 2)
-                    bits = {
-                        v: ir.load(HALVES, page, (k * row_stride + vector_stride * v) * 2) for v in vectors
-                    }
+                    bits = {v: ir.load(F16S, page, (k * row_stride + vector_stride * v) * 2) for v in vectors}
                     cells = {v: ir.widen_halves(half) for v, half in bits.items()}
                     factors = [ir.load(F32, x, (x_stride * q + k) * 4) for q in range(queries)]
                     for (q, v), partial in sums.items():

@@ -4,7 +4,8 @@ Each multiplies a *quad* of weights, `[16 lanes, 4]` unsigned codes, by four sig
 lanes share, and adds the four products into the lane.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 import llvmlite.binding as llvm
 from llvmlite.ir import Constant, VectorType
@@ -14,12 +15,12 @@ from forerun.backends.cpu.kernels.ir import BYTES, I8, I16, I32, INTS, SHORTS, V
 from forerun.backends.cpu.kernels.target import ISA
 from forerun.backends.cpu.layout import LANES
 
+Sums = list[list[Value]]  # by row, then half
+Quads = Iterable[Sequence[Value]]  # by column, then half
+
 
 class Dot:
     """The portable path, on codes of `bits` bits that stand for `code - zero`; `zero` is 0 or half the range."""
-
-    together = 2
-    """Rows whose instructions are interleaved, to hide latency."""
 
     def __init__(self, bits: int, zero: int) -> None:
         self.bits, self.zero = bits, zero
@@ -38,13 +39,13 @@ class Dot:
         pairs = (evens + w.shift_signed(8) * x.shift_signed(8)).bits_as(INTS)
         return sums + (pairs << 16).shift_signed(16) + pairs.shift_signed(16)
 
-    def add_all(
-        self, sums: list[Value], weights: Sequence[Value], rows: Sequence[Value], offset: int
-    ) -> list[Value]:
-        """Add several quads to several rows' sums. Each row's activations start `offset` bytes past its pointer."""
-        for index, quad in enumerate(weights):
+    def add_all(self, sums: Sums, weights: Quads, rows: Sequence[Value], offset: int) -> Sums:
+        """Multiply every half's quads by every row's activations, which start `offset` bytes past its pointer."""
+        for index, quads in enumerate(weights):
+            prepared = [self.prepare(quad) for quad in quads]
             sums = [
-                self.add(s, quad, _shared(x, offset + 4 * index)) for s, x in zip(sums, rows, strict=True)
+                [self.add(total, quad, x) for total, quad in zip(totals, prepared, strict=True)]
+                for totals, x in zip(sums, _shared(rows, offset + 4 * index), strict=True)
             ]
         return sums
 
@@ -65,8 +66,8 @@ class Dot:
         return found.bits_as(INTS)
 
 
-def _shared(pointer: Value, offset: int) -> Value:
-    return ir.like(ir.load(I32, pointer, offset), INTS).bits_as(BYTES)
+def _shared(rows: Sequence[Value], offset: int) -> Iterator[Value]:
+    return (ir.like(ir.load(I32, row, offset), INTS).bits_as(BYTES) for row in rows)
 
 
 class _UnsignedDot(Dot):
@@ -80,13 +81,11 @@ class _UnsignedDot(Dot):
 
 
 class Vnni(_UnsignedDot):
-    together = 4
-
     def add(self, sums: Value, weights: Value, activations: Value) -> Value:
         operand = BYTES if llvm.llvm_version_info[0] >= 22 else INTS
-        return ir.call(
-            "llvm.x86.avx512.vpdpbusd.512", INTS, sums, weights.bits_as(operand), activations.bits_as(operand)
-        )
+        operands = weights.bits_as(operand), activations.bits_as(operand)
+        # Left alone, LLVM finishes one sum before it starts the next, and each instruction waits for the last.
+        return ir.pinned(ir.call("llvm.x86.avx512.vpdpbusd.512", INTS, sums, *operands))
 
     def look_up(self, table: Sequence[int], quad: Value) -> Value:
         return self._shuffle_bytes("llvm.x86.avx512.pshuf.b.512", 512, table, quad)
@@ -104,16 +103,19 @@ def _widen_pairs(shorts: Value) -> Value:
 class Avx2Narrow(_UnsignedDot):
     """Codes of up to 6 bits: several quads' products fit in 16 bits before they must be widened."""
 
-    def add_all(
-        self, sums: list[Value], weights: Sequence[Value], rows: Sequence[Value], offset: int
-    ) -> list[Value]:
+    def add(self, sums: Value, weights: Value, activations: Value) -> Value:
+        return sums + _avx2("pmadd.ub.sw", I16, weights, activations)
+
+    def add_all(self, sums: Sums, weights: Quads, rows: Sequence[Value], offset: int) -> Sums:
         run = 2 ** (7 - self.bits)
-        for first in range(0, len(weights), run):
-            shorts = [ir.like(0, SHORTS)] * len(rows)
-            for index, quad in enumerate(weights[first : first + run], first):
-                products = [_avx2("pmadd.ub.sw", I16, quad, _shared(x, offset + 4 * index)) for x in rows]
-                shorts = [s + p for s, p in zip(shorts, products, strict=True)]
-            sums = [s + _widen_pairs(pairs) for s, pairs in zip(sums, shorts, strict=True)]
+        remaining = iter(weights)
+        while some := list(islice(remaining, run)):
+            shorts = super().add_all([[ir.like(0, SHORTS)] * len(row) for row in sums], some, rows, offset)
+            offset += 4 * run
+            sums = [
+                [total + _widen_pairs(pairs) for total, pairs in zip(*row, strict=True)]
+                for row in zip(sums, shorts, strict=True)
+            ]
         return sums
 
 

@@ -17,7 +17,7 @@ from forerun.backends.cpu.layout import LANES
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
 FLOATS, INTS, MASK = (ir.VectorType(element, LANES) for element in (F32, I32, ir.IntType(1)))
-HALVES = ir.VectorType(I16, LANES)
+F16S = ir.VectorType(I16, LANES)
 SHORTS = ir.VectorType(I16, 2 * LANES)
 BYTES = ir.VectorType(I8, 4 * LANES)
 
@@ -79,6 +79,10 @@ class Value:
 
     def lane(self, index: "Value | int") -> "Value":
         return Value(builder().extract_element(self.llvm, like(index, I64).llvm))
+
+    def fields(self) -> list["Value"]:
+        """The members of a record."""
+        return [Value(builder().extract_value(self.llvm, i)) for i in range(len(self.type.elements))]
 
     def shuffle(self, order: Iterable[int], other: "Value | None" = None) -> "Value":
         lanes = list(order)
@@ -157,9 +161,15 @@ def prefetch(pointer: Value, offset: Value | int, level: int = 1) -> None:
     call("llvm.prefetch.p0", ir.VoidType(), at(pointer, offset), *flags)
 
 
+def _stack_slot(kind: Any) -> Any:
+    """Not cleared, unlike Numba's: a product has many, and a task uses few."""
+    with builder().goto_entry_block():
+        return builder().alloca(kind)
+
+
 def local(vectors: int) -> Value:
     """Room for vectors on the stack."""
-    return Value(cgutils.alloca_once(builder(), ir.ArrayType(FLOATS, vectors)))
+    return Value(_stack_slot(ir.ArrayType(FLOATS, vectors)))
 
 
 def widen_halves(bits: Value) -> Value:
@@ -175,12 +185,26 @@ def widen_halves(bits: Value) -> Value:
 def narrow_to_halves(x: Value) -> Value:
     """Floats within F16's range to F16 bit patterns, rounded to even."""
     if not ISA.portable:
-        return Value(builder().fptrunc(x.llvm, ir.VectorType(ir.HalfType(), LANES))).bits_as(HALVES)
+        return Value(builder().fptrunc(x.llvm, ir.VectorType(ir.HalfType(), LANES))).bits_as(F16S)
     size = x.bits_as(INTS) & 0x7FFFFFFF
     normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13
     subnormal = (size.bits_as(FLOATS) + 0.5).bits_as(INTS) & 0x7FF  # at 0.5, a float's last bit is 2**-24
     bits = select(size.compare("<", 113 << 23), subnormal, normal) | x.bits_as(INTS) >> 16 & 0x8000
-    return Value(builder().trunc(bits.llvm, HALVES))
+    return Value(builder().trunc(bits.llvm, F16S))
+
+
+# Holding the optimiser back, where its idea of a good order is slower
+
+
+def pinned(vector: Value) -> Value:
+    """An AVX-512 register whose value is computed here, in program order with the other pinned ones."""
+    signature = ir.FunctionType(vector.type, [vector.type])
+    return Value(builder().asm(signature, "", "=v,0", [vector.llvm], True))
+
+
+def forget_memory() -> None:
+    """Load anew after this point, rather than keep values in registers."""
+    builder().asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
 
 
 # Control flow
@@ -189,9 +213,11 @@ def narrow_to_halves(x: Value) -> Value:
 class Variable:
     """A value that changes inside a loop."""
 
-    def __init__(self, initial: Value) -> None:
-        self._slot = cgutils.alloca_once(builder(), initial.type)
-        self.value = initial
+    def __init__(self, initial: Value | None = None, home: Value | None = None) -> None:
+        """It lives in a register, unless it is the vector of floats at `home`."""
+        self._slot = home.bits_as(FLOATS.as_pointer()).llvm if home else _stack_slot(initial and initial.type)
+        if initial:
+            self.value = initial
 
     @property
     def value(self) -> Value:

@@ -1,6 +1,6 @@
 """Kernels in which a task is one row, and reads nothing of any other row but constants."""
 
-from forerun.backends.cpu.calls import Copy, Norm, Pair, Rope, Take
+from forerun.backends.cpu.calls import Copy, Map, Norm, Pair, Rope, Take
 from forerun.backends.cpu.kernels.language import Pointer, kernel
 from forerun.backends.cpu.kernels.vectors import (
     exp,
@@ -35,6 +35,27 @@ def add(a: Pair, task: int, _scratch: Pointer) -> None:
     out, x, y = row(a.out, task), row(a.x, task), row(a.y, task)
     for i in range(0, a.out.width, LANES):
         store(out, i, load(x, i) + load(y, i))
+
+
+@kernel(Pair)
+def multiply(a: Pair, task: int, _scratch: Pointer) -> None:
+    out, x, y = row(a.out, task), row(a.x, task), row(a.y, task)
+    for i in range(0, a.out.width, LANES):
+        store(out, i, load(x, i) * load(y, i))
+
+
+@kernel(Map)
+def sigmoid(a: Map, task: int, _scratch: Pointer) -> None:
+    out, x = row(a.out, task), row(a.x, task)
+    for i in range(0, a.out.width, LANES):
+        store(out, i, 1 / (1 + exp(0 - load(x, i))))
+
+
+@kernel(Map)
+def tanh(a: Map, task: int, _scratch: Pointer) -> None:
+    out, x = row(a.out, task), row(a.x, task)
+    for i in range(0, a.out.width, LANES):
+        store(out, i, 1 - 2 / (1 + exp(2 * load(x, i))))
 
 
 @kernel(Pair)

@@ -50,7 +50,12 @@ def _best(scores: Pointer, width: int) -> int:
     for i in range(0, width, LANES):
         columns = where_ints(load(scores, i) > best, spread_int(i), columns)
         best = maximum(load(scores, i), best)
-    return least(where_ints(best == peak(best), columns + count_from(0), width))
+    return least(where_ints(best == peak(best), columns + count_from(0), width - 1))
+
+
+@helper
+def _token_of(a: Sample, column: int) -> int:
+    return a.ids.data[column] if a.ids.width else column
 
 
 @helper
@@ -82,6 +87,16 @@ def _penalise(a: Sample, task: int, scores: Pointer, met: Pointer) -> None:
         if i >= span[1]:
             scores[column] -= frequency if met[column] == 2 else frequency + presence
             met[column] = 2
+
+
+@helper
+def _forbid(a: Sample, task: int, scores: Pointer) -> None:
+    start, end = row(a.masks, task)[0], row(a.masks, task)[1]
+    for column in range(a.logits.width):
+        token = _token_of(a, column)
+        word = start + (token >> 5)
+        if word >= end or not a.allowed.data[word] >> (token & 31) & 1:
+            scores[column] = -INFINITY
 
 
 @helper
@@ -166,11 +181,6 @@ def _draw(a: Sample, task: int, scores: Pointer, spare: Pointer) -> int:
 
 
 @helper
-def _token_of(a: Sample, column: int) -> int:
-    return a.ids.data[column] if a.ids.width else column
-
-
-@helper
 def _report(a: Sample, task: int, drawn: int, scores: Pointer) -> None:
     width, logprobs = a.logits.width, row(a.logprobs, task)
     _read(scores, row(a.logits, task), width)
@@ -196,6 +206,8 @@ def sample(a: Sample, task: int, scratch: Pointer) -> None:
     _read(scores, row(a.logits, task), width)
     if row(a.spans, task)[0] < row(a.spans, task)[2]:
         _penalise(a, task, scores, as_ints(spare))
+    if row(a.masks, task)[0] < row(a.masks, task)[1]:
+        _forbid(a, task, scores)
     column = _draw(a, task, scores, spare)
     row(a.tokens, task)[0] = _token_of(a, column)
     if row(a.counts, task)[1] >= 0:

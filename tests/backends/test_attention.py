@@ -1,0 +1,93 @@
+"""Paged attention against the reference backend, and its bits however the rows are grouped."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from forerun.core.batch import PAGE, Rows
+from forerun.core.ops import KeyValues
+from tests.support.ops import assert_conforms, assert_same_bits, compiled, ints, normal
+
+LENGTHS = (600, 70, 1)
+PAGES = -(-max(LENGTHS) // PAGE)
+TABLE = ints(np.random.default_rng(0).permutation(len(LENGTHS) * PAGES).reshape(-1, PAGES))
+SLOTS = ints(np.repeat(range(len(LENGTHS)), LENGTHS))
+CELLS = ints(np.concatenate([np.arange(length) for length in LENGTHS]))
+
+
+def rows_of(chosen, horizons=CELLS + 1):
+    return Rows(CELLS[chosen], CELLS[chosen], SLOTS[chosen], CELLS[chosen], horizons[chosen], TABLE)
+
+
+def halves(*shape, seed=0):
+    """Values that a cache of any precision holds exactly."""
+    return np.float32(np.float16(normal(*shape, seed=seed)))
+
+
+def attention(heads, head_dim, window, states=None):
+    def declare(backend):
+        state = backend.state((KeyValues(1, 8), KeyValues(heads, head_dim)), TABLE.size)
+        if states is not None:
+            states.append(state)
+
+        def step(ops, q, k, v, rows):
+            ops.store(state.caches[1], k, v, rows)
+            return [ops.attention(q, state.caches[1], rows, 2 * head_dim**-0.5, window)]
+
+        return step
+
+    return declare
+
+
+def inputs(heads, group, head_dim):
+    keys = len(CELLS), heads * head_dim
+    return halves(len(CELLS), heads * group * head_dim), halves(*keys, seed=1), halves(*keys, seed=2)
+
+
+@pytest.mark.parametrize(
+    ("heads", "group", "head_dim", "window"),
+    [(2, 3, 64, 0), (3, 1, 18, 0), (1, 7, 128, 0), (1, 2, 80, 100), (2, 2, 256, 1), (1, 1, 32, 300)],
+)
+def test_causal_rows(backend, heads, group, head_dim, window):
+    declare = attention(heads, head_dim, window)
+    assert_conforms(backend, declare, *inputs(heads, group, head_dim), rows_of(slice(None)))
+
+
+@pytest.mark.parametrize("window", [0, 20])
+def test_rows_that_see_their_whole_block(backend, window):
+    horizons = np.minimum(CELLS // 7 * 7 + 7, ints(LENGTHS)[SLOTS])
+    assert_conforms(backend, attention(2, 32, window), *inputs(2, 2, 32), rows_of(slice(None), horizons))
+
+
+@pytest.mark.parametrize("window", [0, 270])
+def test_any_choice_of_rows_gives_the_same_bits(backend, window):
+    tensors = inputs(2, 3, 64)
+    step = compiled(backend, attention(2, 64, window), *tensors, rows_of(slice(None)))
+    [whole] = step(*tensors, rows_of(slice(None)))
+
+    @settings(max_examples=25)
+    @given(st.lists(st.tuples(st.integers(0, len(CELLS) - 1), st.integers(1, 20)), max_size=3))
+    def check(runs):
+        chosen = ints(sorted({i for start, n in runs for i in range(start, min(start + n, len(CELLS)))}))
+        assert_same_bits(step(*(tensor[chosen] for tensor in tensors), rows_of(chosen))[0], whole[chosen])
+
+    check()
+
+
+def test_what_a_rejected_draft_left_behind_is_never_seen(backend):
+    q, k, v = inputs(1, 2, 64)
+    step = compiled(backend, attention(1, 64, 0), q, k, v, rows_of(slice(None)))
+    [whole] = step(q, k, v, rows_of(slice(None)))
+    later = slice(41, 60)
+    step(q[later], np.full_like(k[later], np.inf), np.full_like(v[later], np.nan), rows_of(later))
+    assert_same_bits(step(q[40:41], k[40:41], v[40:41], rows_of(slice(40, 41)))[0], whole[40:41])
+
+
+def test_a_copied_page_reads_the_same(backend):
+    states, tensors, last = [], inputs(2, 1, 32), slice(50, 51)
+    step = compiled(backend, attention(2, 32, 0, states), *tensors, rows_of(slice(None)))
+    [whole] = step(*tensors, rows_of(slice(None)))
+    states[0].copy_page(int(TABLE[0, 0]), int(TABLE[2, 0]))
+    moved = rows_of(last)._replace(slots=ints([2]))
+    assert_same_bits(step(*(tensor[last] for tensor in tensors), moved)[0], whole[last])
