@@ -30,7 +30,7 @@ def test_later_backends_say_so(folder, backend):
     ("draft", "with_model", "expected"),
     [
         ("auto", False, ("lookup",)),
-        ("auto", True, ("lookup", "model")),
+        ("auto", True, ("model", "lookup")),
         ("model", True, ("model",)),
         ("lookup", True, ("lookup",)),
         ("none", False, ()),
@@ -123,7 +123,7 @@ def test_the_manuals_python_examples_run(folder, monkeypatch, capsys):
 
 
 def test_the_manual_lists_every_setting():
-    manual = (DOCS / "usage.md").read_text(encoding="utf-8")
+    manual = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
     for name, row in ROWS.items():
         assert f"`{name}`" in manual
         assert row.group == "Batching" or all(flag in manual for flag in row.flags)

@@ -2,16 +2,19 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from queue import Empty
 from typing import Any, Self
 
+from forerun.api.drafting import choose_drafters
 from forerun.api.plan import Plan
 from forerun.api.prompts import Prompt, Tools, encode_prompt
 from forerun.api.reply import WAKE_SECONDS, Completion, Reply
 from forerun.api.worker import Worker
 from forerun.core.errors import PromptError
 from forerun.core.ops import Progress
+from forerun.core.policy import Policy
 from forerun.core.settings import Settings
 from forerun.text import Tokenizer
 
@@ -39,8 +42,17 @@ class LLM:
         """The most tokens that a prompt and its reply can have together."""
         self._source = plan.source
         self._tokenizer = plan.source.tokenizer if plan.source.has_tokenizer else None
-        self._worker = Worker(plan.load(progress))
+        self.drafters = plan.drafters
+        """The names of those that are loaded."""
+        loaded = plan.load(progress)
+        self._backend_name = loaded.backend.name
+        self._worker = Worker(loaded)
         self._close = weakref.finalize(self, self._worker.close)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Without one, prompts must be token ids."""
+        return self._tokenizer is not None
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -75,6 +87,17 @@ class LLM:
         """Start a reply, and return its text in pieces as they come."""
         return Stream(self, self._prepare(prompt, self.settings.for_request(options), tools, speculate))
 
+    def configure(self, **options: Any) -> None:
+        """Change the defaults for the requests that start from now on."""
+        settings = self.settings.for_request(options)
+        self.policy(settings)
+        self.settings = settings
+
+    def policy(self, settings: Settings | None = None) -> Policy:
+        """How a request with these settings speculates, with the backend's defaults filled in."""
+        settings = settings or self.settings
+        return settings.policy(self._backend_name, choose_drafters(settings, self.drafters))
+
     def close(self) -> None:
         """Cancel the running requests, stop the threads and free the weights."""
         self._close()
@@ -87,7 +110,8 @@ class LLM:
 
     def _prepare(self, prompt: Prompt, settings: Settings, tools: Tools | None, speculate: bool) -> Reply:
         ids = encode_prompt(self._source, prompt, settings, self.context, tools)
-        return Reply(ids, settings, self._tokenizer, settings.raw_prompt, speculate)
+        policy = self.policy(settings if speculate else replace(settings, draft=("none",)))
+        return Reply(ids, settings, self._tokenizer, settings.raw_prompt, policy)
 
 
 class Stream:

@@ -6,14 +6,17 @@ from contextlib import closing
 from functools import cached_property, partial
 from typing import NamedTuple
 
+from forerun.api.drafting import Drafting, choose_drafters
 from forerun.api.source import Source
 from forerun.core import memory
-from forerun.core.errors import BackendError, ModelError, SettingsError
+from forerun.core.drafter import Drafter
+from forerun.core.errors import BackendError
 from forerun.core.memory import MemoryNeeds
 from forerun.core.ops import Backend, Progress
 from forerun.core.settings import Settings
 from forerun.engine import Engine
-from forerun.speculation.cost import CostScheduler
+from forerun.models.dspark_files import DSparkFile
+from forerun.speculation.block import BlockDrafter
 from forerun.speculation.draft_model import ModelDrafter
 from forerun.speculation.lookup import LookupDrafter
 from forerun.state.pages import pool_pages
@@ -39,16 +42,6 @@ def choose_backend(settings: Settings) -> Callable[[], Backend]:
     raise BackendError(f"the {settings.backend} backend is not available in this version; use --backend cpu")
 
 
-def _choose_drafters(settings: Settings) -> tuple[str, ...]:
-    if settings.draft == ("auto",):
-        return ("lookup", "model") if settings.draft_model else ("lookup",)
-    if "model" in settings.draft and not settings.draft_model:
-        raise SettingsError("--draft model needs a model to draft with: name one with --draft-model")
-    if settings.draft_model and "model" not in settings.draft:
-        _log.warning("the draft model is not used, because of --draft %s", ",".join(settings.draft))
-    return tuple(name for name in settings.draft if name != "none")
-
-
 class Footprint(NamedTuple):
     """What one model takes on a backend, in bytes."""
 
@@ -71,6 +64,24 @@ class Footprint(NamedTuple):
                 4 * architecture.vocab_size * LOGIT_ROWS,
             )
 
+    @classmethod
+    def measure_block(
+        cls, block: DSparkFile, source: Source, new_backend: Callable[[], Backend], sequences: int
+    ) -> "Footprint":
+        """What a block drafter adds to its target, from which it may borrow."""
+        config = block.config
+        with closing(new_backend()) as backend:
+            target = source.architecture.build(backend, 2)
+            before = backend.weight_bytes()
+            block.build(backend, target, 2)
+            columns = config.trunk.vocab_size if block.vocabulary is None else len(block.vocabulary)
+            return cls(
+                backend.weight_bytes() - before,
+                backend.page_bytes(config.trunk.state),
+                4 * (config.trunk.head_dim + 1 + sequences),
+                4 * columns * sequences * (config.block + 4),
+            )
+
     def key_values(self, context: int) -> int:
         return self.page * pool_pages(context)
 
@@ -90,23 +101,22 @@ class Plan:
 
     def __init__(self, settings: Settings, progress: Progress | None = None) -> None:
         self.settings = settings
-        self.drafters = _choose_drafters(settings)
         self._new_backend = choose_backend(settings)
         self.source = Source(settings.model, settings.quant, progress)
-        self.draft_source: Source | None = None
-        if settings.draft_model and "model" in self.drafters:
-            self.draft_source = Source(settings.draft_model, progress=progress)
-            difference = self.source.tokenizer.difference(self.draft_source.tokenizer)
-            if difference:
-                raise ModelError(f"the draft model has another vocabulary than the model: {difference}")
+        self.drafting = Drafting(settings, self.source, progress)
+        self.drafters = self.drafting.names
+        small, block = self.drafting.small, self.drafting.block
         self._footprint = Footprint.measure(self.source, self._new_backend)
-        self._draft_footprint = self.draft_source and Footprint.measure(self.draft_source, self._new_backend)
+        self._small_footprint = small and Footprint.measure(small, self._new_backend)
+        self._block_footprint = block and Footprint.measure_block(
+            block, self.source, self._new_backend, settings.sequences
+        )
 
     def needs(self, context: int) -> MemoryNeeds:
-        drafter = 0
-        if draft := self._draft_footprint:
-            length = self._draft_context(context)
-            drafter = draft.weights + draft.key_values(length) + draft.scratch(length)
+        drafters = (self._small_footprint, self._small_context(context)), (self._block_footprint, context)
+        drafter = sum(
+            each.weights + each.key_values(length) + each.scratch(length) for each, length in drafters if each
+        )
         own = self._footprint
         histories = 4 * self.settings.sequences * context  # the token ids that penalties count
         scratch = RUNTIME_BYTES + own.scratch(context) + histories
@@ -125,35 +135,43 @@ class Plan:
         try:
             self._announce(backend)
             model = self.source.architecture.build(backend, context)
-            length = self._draft_context(context)
-            small = self.draft_source and self.draft_source.architecture.build(backend, length)
+            small, block, length = self.drafting.small, self.drafting.block, self._small_context(context)
+            network = block and block.build(backend, model, context)
+            small_model = small and small.architecture.build(backend, length)
             backend.load(progress)
-            drafters = [
-                *([LookupDrafter()] if "lookup" in self.drafters else []),
-                *([ModelDrafter(backend, small, context=length, sequences=sequences)] if small else []),
-            ]
-            engine = Engine(
-                backend,
-                model,
-                context=context,
-                drafters=drafters,
-                scheduler=CostScheduler(),
-                sequences=sequences,
-            )
+            drafters: list[Drafter] = [LookupDrafter()] if "lookup" in self.drafters else []
+            if network:
+                drafters.append(BlockDrafter(backend, network, context=context, sequences=sequences))
+            if small_model:
+                drafters.append(ModelDrafter(backend, small_model, context=length, sequences=sequences))
+            engine = Engine(backend, model, context=context, drafters=drafters, sequences=sequences)
         except BaseException:
             backend.close()
             raise
         return Loaded(backend, engine)
 
-    def _draft_context(self, context: int) -> int:
-        return min(context, self.draft_source.architecture.max_context) if self.draft_source else 0
+    def _small_context(self, context: int) -> int:
+        small = self.drafting.small
+        return min(context, small.architecture.max_context) if small else 0
 
     def _announce(self, backend: Backend) -> None:
-        drafting = " + ".join(self.drafters) or "off"
+        policy = self.settings.policy(backend.name, choose_drafters(self.settings, self.drafters))
+        drafting = (
+            f"{' + '.join(policy.drafters)} ({policy.scheduler} scheduler)" if policy.drafters else "off"
+        )
         _log.info(
             "%s on %s; context %d; drafting %s", self.source.name, backend.describe(), self.context, drafting
         )
         if quant := self.source.checkpoint.quant:
             _log.info("weights rounded to %s (--quant none keeps them as they are)", quant)
-        if self.draft_source and (quant := self.draft_source.checkpoint.quant):
-            _log.info("draft model %s rounded to %s", self.draft_source.name, quant)
+        if (small := self.drafting.small) and (quant := small.checkpoint.quant):
+            _log.info("draft model %s rounded to %s", small.name, quant)
+        if block := self.drafting.block:
+            config = block.config
+            _log.info(
+                "drafter %s: %d drafts a block; Markov head: %s; confidence: %s",
+                self.drafting.block_name,
+                config.block - config.first_row,
+                config.markov,
+                "yes" if config.confident else "no",
+            )

@@ -3,11 +3,13 @@
 import secrets
 import threading
 from dataclasses import dataclass, fields
+from itertools import chain, repeat
 from queue import SimpleQueue
 
+from forerun.core.policy import Policy
 from forerun.core.sampling import Sampling
 from forerun.core.settings import Settings
-from forerun.engine import Engine, Logprob, Request
+from forerun.engine import Cycle, Engine, Logprob, Request
 from forerun.speculation.stats import Stats
 from forerun.text import StopStrings, Tokenizer
 
@@ -31,6 +33,15 @@ class Completion:
     logprobs: list[Logprob] | None
     """For each token, if asked for: its id, its log-probability, and the likeliest `(id, logprob)` pairs."""
     stats: Stats
+    cycles: list[Cycle] | None
+    """With `verbose`: each cycle's draft, how much of it was verified and accepted, and its tokens."""
+
+
+class Piece(str):
+    """Text from a `verbose` stream."""
+
+    source: str
+    """The drafter that guessed it; empty for the model's own."""
 
 
 def _sampling(settings: Settings) -> Sampling:
@@ -49,19 +60,20 @@ class Reply:
         settings: Settings,
         tokenizer: Tokenizer | None,
         continuing: bool,
-        speculate: bool,
+        policy: Policy,
     ) -> None:
         self.pieces: SimpleQueue[str | None] = SimpleQueue()
         """New text after each cycle that made any, and None at the end."""
         self._ids = ids
         self._max_tokens = settings.max_tokens
         self._sampling = _sampling(settings)
-        self._speculate = speculate
+        self._policy = policy
         self._stop_ids = tokenizer.stop_ids if tokenizer and not settings.ignore_eos else frozenset()
         self._detokenizer = tokenizer.detokenizer(continuing=continuing) if tokenizer else None
         self._stops = StopStrings(settings.stop)
         self._text: list[str] = []
         self._sent = 0
+        self._sources, self._traced = [""], 0  # for each token, and the cycles that they cover
         self._done = threading.Event()
         self._outcome: Completion | BaseException
 
@@ -72,7 +84,7 @@ class Reply:
             max_tokens=self._max_tokens,
             stop_tokens=self._stop_ids,
             watch=self._watch,
-            speculate=self._speculate,
+            policy=self._policy,
         )
 
     def _watch(self, token: int) -> bool:
@@ -80,16 +92,26 @@ class Reply:
             self._text.append(self._stops.push(self._detokenizer.push(token)))
         return self._stops.met is not None
 
-    def publish(self) -> None:
-        piece, self._sent = "".join(self._text[self._sent :]), len(self._text)
-        if piece:
-            self.pieces.put(piece)
+    def publish(self, request: Request) -> None:
+        texts, start, self._sent = self._text[self._sent :], self._sent, len(self._text)
+        if not self._policy.trace:
+            if text := "".join(texts):
+                self.pieces.put(text)
+            return
+        for cycle in request.cycles[self._traced :]:
+            guessed = cycle.proposal.draft.sources[: cycle.accepted]
+            self._sources += [*guessed, ""][: len(cycle.tokens)]
+        self._traced = len(request.cycles)
+        for text, source in zip(texts, chain(self._sources[start:], repeat("")), strict=False):
+            if piece := Piece(text):
+                piece.source = source
+                self.pieces.put(piece)
 
     def finish(self, request: Request) -> None:
         assert request.finish_reason
         if self._detokenizer:
             self._text += [self._stops.push(self._detokenizer.flush()), self._stops.flush()]
-        self.publish()
+        self.publish(request)
         self.end(
             Completion(
                 text="".join(self._text),
@@ -99,6 +121,7 @@ class Reply:
                 seed=self._sampling.seed,
                 logprobs=None if self._sampling.logprobs is None else list(request.logprobs),
                 stats=request.stats,
+                cycles=request.cycles if self._policy.trace else None,
             )
         )
 

@@ -2,15 +2,23 @@
 
 from functools import cached_property
 
+from forerun.core.errors import ModelError
 from forerun.core.ops import Progress
-from forerun.formats import open_checkpoint
-from forerun.models import read_architecture
+from forerun.formats import Checkpoint, open_checkpoint
+from forerun.models import read_architecture, vet_config
+from forerun.models.dspark_layouts import is_block_drafter
 from forerun.text import Tokenizer
 
 
 class Source:
-    def __init__(self, model: str, quant: str | None = None, progress: Progress | None = None) -> None:
-        self.checkpoint = open_checkpoint(model, quant=quant, progress=progress)
+    def __init__(
+        self, model: str | Checkpoint, quant: str | None = None, progress: Progress | None = None
+    ) -> None:
+        if isinstance(model, str):
+            model = open_checkpoint(model, quant=quant, progress=progress, vet=vet_config)
+        if is_block_drafter(model.metadata):
+            raise ModelError(f"{model.path}: this is a drafter; give it with --mtp, and its target with -m")
+        self.checkpoint = model
         self.architecture = read_architecture(self.checkpoint)
         self.name = self.checkpoint.name
 

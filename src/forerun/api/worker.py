@@ -79,7 +79,7 @@ class Worker:
                 reply.finish(request)
                 del self._running[reply]
             else:
-                reply.publish()
+                reply.publish(request)
 
     def _fail(self, failure: BaseException) -> None:
         """A step that broke off leaves the engine in no known state, so it serves nothing more."""

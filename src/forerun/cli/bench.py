@@ -54,7 +54,9 @@ def rows(
     from forerun.api.plan import Plan
     from forerun.bench.rows import measure_rows
 
-    settings = replace(settings, context=settings.context or needed, draft=("none",), draft_model=None)
+    settings = replace(
+        settings, context=settings.context or needed, draft=("none",), draft_model=None, dspark=False
+    )
     with terminal.ProgressDisplay() as progress:
         backend, engine = Plan(settings, progress).load(progress)
     with closing(backend):

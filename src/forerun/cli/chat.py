@@ -53,8 +53,7 @@ def _reply(llm: LLM, messages: list[dict[str, str]], text: str) -> None:
     replies.write_logprobs(llm, completion)
     if replies.filled_context(llm, completion):
         terminal.note(f"the context is full ({llm.context} tokens); /clear starts a new conversation")
-    if llm.settings.stats:
-        replies.note_stats(completion)
+    replies.note_reports(llm, completion)
 
 
 def chat(llm: LLM) -> None:

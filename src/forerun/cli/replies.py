@@ -1,12 +1,17 @@
 """Prints a reply: as streamed text, or as a JSON record."""
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from forerun.cli import terminal
 
 if TYPE_CHECKING:
     from forerun.api import LLM, Completion, Stream
+    from forerun.engine import Cycle
+
+COLOURS = {"dspark": "32", "lookup": "36", "model": "33"}
+"""Green, cyan and yellow."""
 
 
 def write_stream(stream: "Stream") -> "Completion":
@@ -14,7 +19,7 @@ def write_stream(stream: "Stream") -> "Completion":
     piece = ""
     try:
         for piece in stream:
-            terminal.write(piece)
+            terminal.write(piece, COLOURS.get(getattr(piece, "source", ""), ""))
     finally:
         stream.close()
         if not piece.endswith("\n"):
@@ -50,10 +55,16 @@ def as_record(completion: "Completion") -> dict[str, Any]:
     return record
 
 
-def write_logprobs(llm: "LLM", completion: "Completion") -> None:
-    def spelled(token: int) -> str:
-        return repr(llm.tokenizer.piece(token).decode(errors="backslashreplace"))
+def _spelled(llm: "LLM", token: int) -> str:
+    return (
+        repr(llm.tokenizer.piece(token).decode(errors="backslashreplace"))
+        if llm.has_tokenizer
+        else str(token)
+    )
 
+
+def write_logprobs(llm: "LLM", completion: "Completion") -> None:
+    spelled = partial(_spelled, llm)
     if completion.logprobs:
         rows = [("id", "token", "logprob", "likeliest")]
         for each in completion.logprobs:
@@ -66,7 +77,29 @@ def filled_context(llm: "LLM", completion: "Completion") -> bool:
     return completion.finish_reason == "length" and len(completion.tokens) != llm.settings.max_tokens
 
 
-def note_stats(completion: "Completion") -> None:
+def note_reports(llm: "LLM", completion: "Completion") -> None:
+    """What `--verbose` and `--stats` ask for."""
+    for number, cycle in enumerate(completion.cycles or (), 1):
+        terminal.note(f"cycle {number}: {_cycle_line(llm, cycle)}")
+    if llm.settings.stats:
+        _note_stats(completion)
+
+
+def _cycle_line(llm: "LLM", cycle: "Cycle") -> str:
+    """Each guess is marked + (accepted), - (rejected) or ? (not verified)."""
+    (draft, length, skipped), accepted = cycle.proposal, cycle.accepted
+    words, source = [], ""
+    for k, (token, rating) in enumerate(zip(draft.tokens, draft.confidences or draft.chances, strict=True)):
+        if draft.sources[k] != source:
+            words.append(source := draft.sources[k])
+        words.append(
+            f"{'+' if k < accepted else '-' if k < length else '?'}{_spelled(llm, token)} {rating:.2f}"
+        )
+    words.append(f"({accepted} of {length} accepted)" if length else f"({skipped or 'no draft'})")
+    return " ".join([*words, *(f"then {_spelled(llm, token)}" for token in cycle.tokens[accepted:])])
+
+
+def _note_stats(completion: "Completion") -> None:
     stats = completion.stats
     terminal.note(
         f"prompt {completion.prompt_tokens} tokens ({stats.cached_tokens} cached) "
@@ -75,3 +108,17 @@ def note_stats(completion: "Completion") -> None:
         f"{stats.cycles} cycles, {stats.tokens_per_cycle:.2f} tokens a cycle, "
         f"{stats.accepted_draft} of {stats.proposed} drafts accepted; seed {completion.seed}"
     )
+    report = stats.as_dict()
+    counts = "proposed accepted_draft full partial miss_first no_draft scheduler_skips tail_skips"
+    words = [
+        f"cycles={stats.cycles - stats.tail_skips}",  # as ds4 counts them
+        f"accept_rate={stats.accept_rate:.2f}% avg_accept={stats.avg_accept:.3f}",
+        *(f"{key}={report[key]}" for key in counts.split()),
+        "time_ms",
+        *(f"{key.removesuffix('_ms')}={value:.1f}" for key, value in report.items() if key.endswith("_ms")),
+        *(
+            f"{key}={','.join(f'{length}:{count}' for length, count in report[key].items()) or 'none'}"
+            for key in ("draft_len_hist", "accepted_len_hist")
+        ),
+    ]
+    terminal.note(f"speculation: {' '.join(words)}")

@@ -109,5 +109,4 @@ def _answer(llm: "LLM", prompts: list[list[int]], as_json: bool) -> None:
             terminal.note(
                 f"note: the reply was cut off, because the context of {llm.context} is full (--ctx)"
             )
-        if llm.settings.stats:
-            replies.note_stats(completion)
+        replies.note_reports(llm, completion)

@@ -22,6 +22,12 @@ def neutralise(text: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def paint(text: str, colour: str) -> str:
+    """For a terminal. `colour` is an SGR code, such as `32` for green, or empty."""
+    wanted = colour and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return f"\x1b[{colour}m{text}\x1b[0m" if wanted else text
+
+
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(("note: " if record.levelno >= logging.WARNING else "") + record.getMessage())
@@ -41,9 +47,9 @@ def prepare() -> None:
     logger.propagate = False
 
 
-def write(text: str) -> None:
+def write(text: str, colour: str = "") -> None:
     """To stdout, at once. Only a terminal needs protecting; a pipe gets the text as it is."""
-    sys.stdout.write(neutralise(text) if sys.stdout.isatty() else text)
+    sys.stdout.write(paint(neutralise(text), colour) if sys.stdout.isatty() else text)
     sys.stdout.flush()
 
 

@@ -5,9 +5,12 @@ Neither can change a token. A guess is accepted only when it equals what the tar
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
+from forerun.core.batch import Rows
+from forerun.core.ops import Cache, Ops, StateSpec, Tensor
+from forerun.core.policy import Policy
 from forerun.core.sampling import Sampling
 
 MAX_DRAFT = 31
@@ -20,34 +23,85 @@ class Decoding:
     tokens: list[int]
     prompt_length: int
     sampling: Sampling
+    longest: int
+    """Tokens, with the prompt's, at which the reply ends."""
+    policy: Policy
+    drafters: Sequence["Drafter"]
+    """Those that the policy allows, the preferred first."""
+    pages: Sequence[int] = field(default=(), kw_only=True)
+    """Its line of the page table, as of this cycle. The cells from the anchor's on are free to write."""
 
 
 class Draft(NamedTuple):
-    """Guesses for the tokens after the anchor."""
+    """Guesses for the tokens after the anchor. The fields have an entry a token."""
 
     tokens: Sequence[int] = ()
     chances: Sequence[float] = ()
-    """For each token, the probability that it is right if those before it are."""
-    source: str = ""
+    """The probability that the token is right if those before it are."""
+    sources: Sequence[str] = ()
+    """The name of the drafter that guessed it."""
+    confidences: Sequence[float] = ()
+    """What a threshold is compared with. Empty if the drafter has nothing made for that."""
 
     def cut(self, length: int) -> "Draft":
-        return Draft(self.tokens[:length], self.chances[:length], self.source)
+        if length >= len(self.tokens):
+            return self
+        return Draft(*(entries[:length] for entries in self))  # type: ignore[arg-type]
+
+
+class Hint(Protocol):
+    """A free guess at the next token, which can be followed along any path."""
+
+    @property
+    def token(self) -> int | None: ...
+
+    @property
+    def chance(self) -> float: ...
+
+    def after(self, token: int) -> "Hint":
+        """The guess that follows, if `token` comes here."""
+
+
+class Passenger(Protocol):
+    """Rides in the target's step: reads its states for every row, and keeps K/V in the target's pages.
+
+    So prefix reuse, preemption, rejected rows and pauses need nothing of it.
+    """
+
+    @property
+    def taps(self) -> Sequence[int]: ...
+
+    @property
+    def state(self) -> StateSpec: ...
+
+    def board(self, caches: Sequence[Cache]) -> None:
+        """Take the storage for `state`. Called once, after the weights are loaded and before any step."""
+
+    def absorb(self, ops: Ops, rows: Rows[Tensor], taps: Sequence[Tensor]) -> None:
+        """Part of the target's recorded step: store what these rows add."""
 
 
 class Drafter(ABC):
     name: str
     pace: Literal["free", "token", "block"]
     """What `propose` costs beside a step: nothing, something for each token, or the same for any length."""
+    passenger: Passenger | None = None
+    reach: int = 0
+    """Cells, from the anchor's on, that `propose` wants in the sequence's pages."""
 
     def observe(self, sequence: Decoding) -> None:  # noqa: B027
         """The sequence has new committed tokens. Called after each step, also while drafting is paused."""
 
     @abstractmethod
     def propose(self, sequences: Sequence[Decoding], limits: Sequence[int], floor: float) -> list[Draft]:
-        """A draft for each sequence, at most its limit long, perhaps empty.
+        """A draft for each sequence, perhaps empty. Tokens beyond its limit, which is at least 1, are no use.
 
-        A token whose chance of being accepted is below `floor` is not worth any work.
+        Nor is a token whose chance of being accepted is below `floor` worth any work.
         """
+
+    def hint(self, sequence: Decoding) -> Hint | None:
+        """A free drafter's guess after the anchor, with which others' drafts are checked and continued."""
+        return None
 
     def backlog(self, sequence: Decoding) -> int:
         """Observed tokens that `propose` would first have to work through."""
@@ -63,27 +117,52 @@ class Room(NamedTuple):
     limits: Sequence[int]
     """The longest draft for each sequence."""
     rows: int
-    """Rows that the step has before any draft: anchors and prefill."""
+    """Rows that the step already has: anchors, prefill, and another scheduler's drafts."""
+    anchors: int
+    """Sequences that get a token from the step, those that are not drafted for included."""
     spare: int
     """Draft rows in all."""
 
 
-class Verdict(NamedTuple):
-    """How a step went. `drafts` and `accepted` follow the sequences given to `Scheduler.plan`."""
+class Proposal(NamedTuple):
+    """What a scheduler chose for one sequence."""
 
-    sequences: Sequence[Decoding]
-    drafts: Sequence[Draft]
-    accepted: Sequence[int]
-    rows: int
-    prefill_rows: int
-    seconds: float
+    draft: Draft = Draft()
+    length: int = 0
+    """How many of the draft's tokens get a row."""
+    skipped: Literal["", "pause", "tail"] = ""
+    """Why no drafter was asked."""
+
+    @property
+    def tokens(self) -> Sequence[int]:
+        return self.draft.tokens[: self.length]
+
+
+class Verdict(NamedTuple):
+    """How a cycle went for one sequence. The times are those of the whole step."""
+
+    proposal: Proposal
+    accepted: int
+    propose_seconds: float
+    verify_seconds: float
+    plain_seconds: float
+    """What the step would have taken without any draft."""
+
+    @property
+    def extra_seconds(self) -> float:
+        rows = max(0.0, self.verify_seconds - self.plain_seconds) if self.proposal.length else 0.0
+        return self.propose_seconds + rows
+
+    @property
+    def saved_seconds(self) -> float:
+        return self.accepted * self.plain_seconds
 
 
 class Scheduler(Protocol):
-    def plan(self, drafters: Sequence[Drafter], sequences: Sequence[Decoding], room: Room) -> list[Draft]:
+    def plan(self, sequences: Sequence[Decoding], room: Room) -> list[Proposal]:
         """Ask whichever drafters are worth it, and return what to verify for each sequence."""
 
-    def review(self, verdict: Verdict) -> None:
-        """Learn from the step that followed `plan`. Its tokens are already in the sequences."""
+    def review(self, sequence: Decoding, verdict: Verdict) -> None:
+        """Learn from the step that followed `plan`. Its tokens are already in the sequence."""
 
     def forget(self, sequence: Decoding) -> None: ...

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from forerun.core.batch import Rows
-from forerun.core.ops import Cache, Ops, StateSpec, Tensor
+from forerun.core.ops import Cache, Matrix, Ops, StateSpec, Tensor
 
 
 class Forward(NamedTuple):
@@ -22,6 +22,13 @@ class Model(Protocol):
 
     @property
     def state(self) -> StateSpec: ...
+
+    @property
+    def embedding(self) -> Matrix:
+        """The table of token embeddings. A drafter may borrow it, and the head."""
+
+    @property
+    def head(self) -> Matrix: ...
 
     def forward(
         self, ops: Ops, rows: Rows[Tensor], caches: Sequence[Cache], taps: Sequence[int] = ()

@@ -16,6 +16,7 @@ import platformdirs
 
 from forerun.core import values
 from forerun.core.errors import SettingsError
+from forerun.core.policy import DEFAULT_RULES, Policy, Rules
 from forerun.core.reading import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -24,7 +25,7 @@ FILE_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
 
 Group = Literal["Model", "Text", "Speculation", "Batching", "Report"]
-"""Commands take their flags by the group. Those of "Text" may differ from one request to the next."""
+"""Commands take their flags by the group."""
 
 
 class Row(NamedTuple):
@@ -48,6 +49,12 @@ def _row(
     flags = tuple(word for word in usage.split() if word.startswith("-"))
     metavar = "".join(word for word in usage.split() if word not in flags)
     return field(default=default, metadata={"row": Row(group, parse, flags, metavar, help, variables)})
+
+
+def _rule(ds4_name: str, flag: str, help: str) -> Any:
+    """A count of the `threshold` scheduler's, whose default depends on the backend."""
+    variables = (f"DS4_DSPARK_SCHEDULER_{ds4_name}",)
+    return _row(None, "Speculation", values.whole(0), f"{flag} N", help, variables)
 
 
 BACKENDS = ("auto", "cpu", "cuda", "rocm", "metal", "reference")
@@ -123,11 +130,59 @@ class Settings:
         "Report each token's log-probability, with the N likeliest tokens at its place.")
 
     draft: tuple[str, ...] = _row(
-        ("auto",), "Speculation", values.some_of("lookup", "model", alone=("auto", "none")), "--draft LIST",
-        "Drafters: auto (all at hand), none, or a comma list from lookup, model.")
+        ("auto",), "Speculation", values.some_of("dspark", "model", "lookup", alone=("auto", "none")),
+        "--draft LIST", "Drafters: auto (all at hand), none, or a comma list from dspark, model, lookup.")
     draft_model: str | None = _row(
         None, "Speculation", values.source, "--draft-model --mtp MODEL",
-        "A small model with the same vocabulary, to draft with.")
+        "A DSpark or DFlash drafter, or a small model with the same vocabulary.")
+    dspark: bool = _row(
+        False, "Speculation", values.switch, "--dspark",
+        "Draft as ds4 does: with the DSpark drafter, and the threshold scheduler.")
+    scheduler: str | None = _row(
+        None, "Speculation", values.one_of("cost", "threshold"), "--scheduler NAME",
+        "cost or threshold. By default cost, unless --dspark or a setting below is given.")
+    dspark_confidence: float | None = _row(
+        None, "Speculation", _FRACTION, "--dspark-confidence X",
+        "Cut a draft before its first confidence below this; 0 keeps whole blocks.")
+    pauses: bool | None = _row(
+        None, "Speculation", values.switch, "--pauses/--no-pauses",
+        "Whether the rules below apply, or only the cut.", ("DS4_DSPARK_SCHEDULER",))
+    no_draft_skip: int | None = _rule(
+        "NO_DRAFT_SKIP", "--no-draft-skip",
+        "Cycles to pause after an empty draft; 0 also turns off the next two.")
+    short_accept_no_draft_skip: int | None = _rule(
+        "SHORT_ACCEPT_NO_DRAFT_SKIP", "--short-accept-no-draft-skip",
+        "That pause, while no cycle has accepted more than two drafts.")
+    cold_low_confidence_skip: int | None = _rule(
+        "COLD_LOW_CONFIDENCE_SKIP", "--cold-low-confidence-skip",
+        "That pause, while none has been accepted and confidence is low.")
+    cold_low_confidence_milli: int | None = _rule(
+        "COLD_LOW_CONFIDENCE_MILLI", "--cold-low-confidence-milli",
+        "The highest confidence logit that is low, in thousandths.")
+    tail_min_tokens: int | None = _rule(
+        "TAIL_MIN_TOKENS", "--tail-min-tokens",
+        "No drafts when fewer tokens remain.")
+    review_window: int | None = _rule(
+        "WINDOW", "--review-window",
+        "Attempted cycles from one review to the next.")
+    min_avg_milli: int | None = _rule(
+        "MIN_AVG_MILLI", "--min-avg-milli",
+        "A review fails below this many accepted drafts a cycle, in thousandths.")
+    review_skip: int | None = _rule(
+        "SKIP", "--review-skip",
+        "Cycles to pause after a failed review.")
+    slow_skip: int | None = _rule(
+        "SLOW_SKIP", "--slow-skip",
+        "The longer pause, after many empty drafts or a failed timing rule.")
+    max_ms_per_accept_milli: int | None = _rule(
+        "MAX_MS_PER_ACCEPT_MILLI", "--max-ms-per-accept-milli",
+        "Timing rule: the most extra microseconds for each accepted draft; 0 is off.")
+    max_extra_saved_ratio_milli: int | None = _rule(
+        "MAX_EXTRA_SAVED_RATIO_MILLI", "--max-extra-saved-ratio-milli",
+        "Timing rule: the most extra time, in thousandths of the time saved; 0 is off.")
+    break_even_window: int | None = _rule(
+        "BREAK_EVEN_WINDOW", "--break-even-window",
+        "Apply that rule after this many cycles, without waiting for a review; 0 is off.")
 
     sequences: int = _row(
         8, "Batching", values.whole(1, 256), "--sequences N",
@@ -135,7 +190,10 @@ class Settings:
 
     stats: bool = _row(
         False, "Report", values.switch, "--stats",
-        "Print speeds and speculation statistics after each reply.")
+        "Print speeds and speculation statistics after each reply.", ("DS4_DSPARK_STATS",))
+    verbose: bool = _row(
+        False, "Report", values.switch, "--verbose",
+        "Show each cycle's drafts, confidences and verdicts, and colour text by its source.")
     # fmt: on
 
     @classmethod
@@ -145,12 +203,28 @@ class Settings:
         return cls(**{name: value for layer in layers for name, value in layer.items()})
 
     def for_request(self, options: Mapping[str, Any]) -> "Settings":
-        """These settings, with some of the "Text" group changed."""
+        """These settings, with changes to those that do not decide what is loaded."""
         changes = _from_given(options)
         for name in changes:
-            if ROWS[name].group != "Text":
+            if ROWS[name].group in ("Model", "Batching") or name == "draft_model":
                 raise SettingsError(f"{name} cannot change from one request to the next; give it to load()")
+        if changes.get("dspark") or not changes.keys().isdisjoint(Rules._fields):
+            changes.setdefault("scheduler", "threshold")
         return replace(self, **changes)
+
+    @property
+    def given_rules(self) -> dict[str, Any]:
+        """The `threshold` scheduler's settings that are not left to the backend."""
+        return {name: value for name in Rules._fields if (value := getattr(self, name)) is not None}
+
+    def policy(self, backend: str, drafters: tuple[str, ...]) -> Policy:
+        threshold = self.scheduler == "threshold" if self.scheduler else self.dspark or self.given_rules
+        return Policy(
+            drafters=drafters[:1] if threshold else drafters,
+            scheduler="threshold" if threshold else "cost",
+            rules=DEFAULT_RULES[backend]._replace(**self.given_rules),
+            trace=self.verbose,
+        )
 
 
 ROWS: dict[str, Row] = {each.name: each.metadata["row"] for each in fields(Settings)}

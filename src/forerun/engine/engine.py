@@ -8,21 +8,26 @@ from typing import Any
 from numpy.typing import NDArray
 
 from forerun.core.batch import PAGE, Drawn
-from forerun.core.drafter import MAX_DRAFT, Draft, Drafter, Room, Scheduler, Verdict
+from forerun.core.drafter import MAX_DRAFT, Drafter, Proposal, Room, Scheduler, Verdict
 from forerun.core.errors import ContextError, PromptError, SettingsError
 from forerun.core.model import Model
 from forerun.core.ops import Backend
+from forerun.core.policy import Policy
 from forerun.core.sampling import Path, Sampling
 from forerun.engine.admission import Admission
-from forerun.engine.request import Request
+from forerun.engine.request import Cycle, Request
 from forerun.speculation.cost import CostScheduler
+from forerun.speculation.curve import CostCurve
 from forerun.speculation.stats import Stats
+from forerun.speculation.threshold import ThresholdScheduler
 from forerun.state.runner import Runner, Span
 
 PREFILL_CHUNK = 128
 """Prompt tokens in one step: enough to hide the weights' read, few enough to keep other replies flowing."""
 
 DRAFT_ROWS = 56
+
+DEFAULT_POLICY = Policy()
 
 
 class Engine:
@@ -35,18 +40,30 @@ class Engine:
         *,
         context: int,
         drafters: Sequence[Drafter] = (),
-        scheduler: Scheduler | None = None,
         sequences: int = 8,
         chunk: int = PREFILL_CHUNK,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.max_draws = sequences + DRAFT_ROWS
-        rows = chunk + self.max_draws
         self.runner = Runner(
-            backend, model, context=context, sequences=sequences, rows=rows, draws=self.max_draws
+            backend,
+            model,
+            context=context,
+            sequences=sequences,
+            rows=chunk + self.max_draws,
+            draws=self.max_draws,
+            passengers=[drafter.passenger for drafter in drafters if drafter.passenger],
         )
         self.stats = Stats()
         """The sum over finished requests."""
-        self._drafters, self._scheduler, self._chunk = drafters, scheduler or CostScheduler(), chunk
+        self._drafters = {drafter.name: drafter for drafter in drafters}
+        self._chunk, self._clock = chunk, clock
+        self._curve = CostCurve()
+        # Thresholds go first, so that their drafts do not depend on what the clock made the other take.
+        self._schedulers: dict[str, Scheduler] = {
+            "threshold": ThresholdScheduler(),
+            "cost": CostScheduler(self._curve, clock),
+        }
         self._queue = Admission(self.runner.pool, sequences, self._forget)
 
     @property
@@ -60,9 +77,9 @@ class Engine:
         max_tokens: int | None = None,
         stop_tokens: Collection[int] = frozenset(),
         watch: Callable[[int], bool] | None = None,
-        speculate: bool = True,
+        policy: Policy = DEFAULT_POLICY,
     ) -> Request:
-        """Queue a prompt. `watch` sees each token but a stop token as it is committed; True ends the reply."""
+        """Queue a prompt. `watch` sees each committed token but a stop token; True ends the reply."""
         context = self.runner.context
         if len(prompt) >= context:
             raise ContextError(len(prompt), context)
@@ -70,8 +87,11 @@ class Engine:
             raise SettingsError(f"max_tokens must not be negative, but is {max_tokens}")
         tokens = self._checked(prompt)
         longest = context if max_tokens is None else min(context, len(tokens) + max_tokens)
-        speculate = speculate and bool(self._drafters)
-        request = Request(tokens, len(tokens), sampling, longest, stop_tokens, watch, speculate)
+        names = self._drafters if policy.drafters is None else policy.drafters
+        if missing := [name for name in names if name not in self._drafters]:
+            raise SettingsError(f"the drafter {missing[0]} is not loaded")
+        drafters = [self._drafters[name] for name in names]
+        request = Request(tokens, len(tokens), sampling, longest, policy, drafters, stop_tokens, watch)
         if max_tokens == 0:
             request.finish_reason = "length"
         else:
@@ -85,46 +105,44 @@ class Engine:
             self._retire(request)
 
     def step(self) -> None:
-        started = time.perf_counter()
+        started = self._clock()
         self._queue.refresh(self._chunk)
         slots = self._queue.running
         if not slots:
             return
         decoding = [request for request in slots if request.output and self._queue.unfed(request) == 1]
         spans = self._prefill_spans([request for request in slots if request not in decoding])
-        prefill_rows = sum(len(span.tokens) for span in spans.values())
+        plain_rows = len(decoding) + sum(len(span.tokens) for span in spans.values())
 
-        drafting = [request for request in decoding if request.speculate]
-        drafts = self._draft(drafting, prefill_rows + len(decoding))
-        for request in decoding:
-            guesses = drafts.setdefault(request, Draft()).tokens
+        proposals = self._draft(decoding, plain_rows)
+        for request, proposal in proposals.items():
+            guesses = proposal.tokens
             path = Path(request.sampling, request.tokens, request.prompt_length, guesses, 1 + len(guesses))
             spans[request] = Span(slots[request], [request.tokens[-1], *guesses], path)
 
-        drafted = time.perf_counter()
+        drafted = self._clock()
         drawn = self.runner.run(list(spans.values()))
-        verified = time.perf_counter()
+        verified = self._clock()
 
-        accepted, row = {}, 0
+        rows = plain_rows + sum(proposal.length for proposal in proposals.values())
+        if len(spans) == len(decoding) and self._drafters:
+            self._curve.record(rows, verified - drafted)
+        plain_seconds = (verified - drafted) * self._curve.steps(plain_rows) / self._curve.steps(rows)
+        row = 0
         for request, span in spans.items():
-            draft, before = drafts.get(request), len(request.tokens)
-            accepted[request] = self._commit(request, span, drawn, row)
+            before = len(request.tokens)
+            accepted = self._commit(request, span, drawn, row)
             row += span.path.draws if span.path else 0
-            stats = request.stats
-            if draft is not None:
-                stats.count_cycle(draft, accepted[request], len(request.tokens) - before)
-                stats.propose_seconds += drafted - started
-                stats.verify_seconds += verified - drafted
-                stats.gen_seconds = verified - request.first_token_time
+            if request in proposals:
+                proposing = drafted - started if request.drafters else 0.0
+                verdict = Verdict(proposals[request], accepted, proposing, verified - drafted, plain_seconds)
+                self._review(request, verdict, request.tokens[before:])
+                request.stats.gen_seconds = verified - request.first_token_time
             elif before == request.prompt_length:
-                stats.prefill_tokens += len(span.tokens)
-                stats.prefill_seconds += verified - started
+                request.stats.prefill_tokens += len(span.tokens)
+                request.stats.prefill_seconds += verified - started
                 request.first_token_time = verified
-
-        if drafting:
-            rows = sum(len(span.tokens) for span in spans.values())
-            outcomes = [drafts[request] for request in drafting], [accepted[request] for request in drafting]
-            self._scheduler.review(Verdict(drafting, *outcomes, rows, prefill_rows, verified - drafted))
+                self._curve.unsettle()
         for request in spans:
             if request.finish_reason:
                 self._retire(request)
@@ -154,25 +172,31 @@ class Engine:
                 left -= len(tokens)
         return spans
 
-    def _draft(self, requests: Sequence[Request], rows: int) -> dict[Request, Draft]:
-        if not requests:
-            return {}
-        room = Room([self._draft_limit(request) for request in requests], rows, DRAFT_ROWS)
-        drafts = {}
-        for request, draft in zip(
-            requests, self._scheduler.plan(self._drafters, requests, room), strict=True
-        ):
-            # A drafter with a longer vocabulary may guess an id that the target cannot be fed.
-            foreign = (i for i, token in enumerate(draft.tokens) if not 0 <= token < self.runner.vocab_size)
-            drafts[request] = draft.cut(next(foreign, len(draft.tokens)))
-        return drafts
+    def _draft(self, requests: Sequence[Request], rows: int) -> dict[Request, Proposal]:
+        proposals, spare = dict.fromkeys(requests, Proposal()), DRAFT_ROWS
+        for name, scheduler in self._schedulers.items():
+            if own := [each for each in requests if each.drafters and each.policy.scheduler == name]:
+                room = Room([*map(self._make_room, own)], rows + DRAFT_ROWS - spare, len(requests), spare)
+                for request, proposal in zip(own, scheduler.plan(own, room), strict=True):
+                    proposals[request] = self._feedable(proposal)
+                    spare -= proposals[request].length
+        return proposals
 
-    def _draft_limit(self, request: Request) -> int:
-        """A cycle yields one token more than it accepts. Drafts get pages only if some are to spare."""
+    def _make_room(self, request: Request) -> int:
+        """The longest draft. A cycle yields a token more than it accepts; drafts get only spare pages."""
         slot, length = self._queue.running[request], len(request.tokens)
         limit = min(MAX_DRAFT, request.longest - length - 1)
-        self.runner.pool.reserve(slot, length + limit)
+        reach = max(drafter.reach for drafter in request.drafters)
+        self.runner.pool.reserve(slot, length + max(limit, reach - 1))
+        request.pages = slot.pages
         return min(limit, len(slot.pages) * PAGE - length)
+
+    def _feedable(self, proposal: Proposal) -> Proposal:
+        """A drafter with a longer vocabulary may guess an id that the target cannot be fed."""
+        for length, token in enumerate(proposal.tokens):
+            if not 0 <= token < self.runner.vocab_size:
+                return proposal._replace(length=length)
+        return proposal
 
     def _commit(self, request: Request, span: Span, drawn: Drawn[NDArray[Any]], row: int) -> int:
         """Take draws for as long as they confirm the draft, and return how many did."""
@@ -187,15 +211,22 @@ class Engine:
             if request.finish_reason:
                 break
         self.runner.pool.commit(span.slot, request.tokens, len(request.tokens) - 1)
-        if request.speculate:
-            for drafter in self._drafters:
-                drafter.observe(request)
+        for drafter in request.drafters:
+            drafter.observe(request)
         return accepted
+
+    def _review(self, request: Request, verdict: Verdict, tokens: Sequence[int]) -> None:
+        request.stats.count_cycle(verdict, len(tokens))
+        if request.drafters:
+            self._schedulers[request.policy.scheduler].review(request, verdict)
+        if request.policy.trace:
+            request.cycles.append(Cycle(verdict.proposal, verdict.accepted, tokens))
 
     def _retire(self, request: Request) -> None:
         self._queue.remove(request)
         self.stats.add(request.stats)
 
     def _forget(self, request: Request) -> None:
-        for party in (*self._drafters, self._scheduler):
-            party.forget(request)
+        for drafter in request.drafters:
+            drafter.forget(request)
+        self._schedulers[request.policy.scheduler].forget(request)

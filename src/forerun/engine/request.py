@@ -1,13 +1,13 @@
 """One reply in the making, and the rules that end it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 
 from forerun.core.batch import Drawn
-from forerun.core.drafter import Decoding
+from forerun.core.drafter import Decoding, Proposal
 from forerun.speculation.stats import Stats
 
 FinishReason = Literal["stop", "length", "cancelled"]
@@ -21,16 +21,24 @@ class Logprob(NamedTuple):
     top: tuple[tuple[int, float], ...]
 
 
+class Cycle(NamedTuple):
+    """One step of a reply, as `--verbose` shows it."""
+
+    proposal: Proposal
+    accepted: int
+    tokens: Sequence[int]
+    """The accepted drafts, then the target's own token, unless the reply ended first."""
+
+
 @dataclass(eq=False)
 class Request(Decoding):
-    longest: int
-    """Tokens, with the prompt's, at which the reply ends."""
     stop_tokens: Collection[int]
     watch: Callable[[int], bool] | None
-    speculate: bool
     output: list[int] = field(default_factory=list)
     """The generated ids. A stop token, if one came, is the last."""
     logprobs: list[Logprob] = field(default_factory=list)
+    cycles: list[Cycle] = field(default_factory=list)
+    """Kept if the policy asks for a trace."""
     finish_reason: FinishReason | None = None
     stats: Stats = field(default_factory=Stats)
     first_token_time: float = 0.0

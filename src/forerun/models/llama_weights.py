@@ -13,7 +13,7 @@ from forerun.models.weights import Inventory, rounded, split_pairs
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def _layer_tensors(config: LlamaConfig) -> list[tuple[str, str, tuple[int, ...]]]:
+def layer_tensors(config: LlamaConfig) -> list[tuple[str, str, tuple[int, ...]]]:
     """Each tensor of a layer: its GGUF name, its transformers name, and its shape."""
     width, ffn = config.width, config.ffn_width
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
@@ -59,7 +59,7 @@ def gather_weights(family: str, config: LlamaConfig, checkpoint: Checkpoint) -> 
     for index in range(config.layers):
         block = f"blk.{index}."
         _unfuse(inventory, config, block)
-        for ours, theirs, shape in _layer_tensors(config):
+        for ours, theirs, shape in layer_tensors(config):
             take(block + ours, f"model.layers.{index}.{theirs}", *shape)
             if gguf and family == "llama" and ours.startswith(("attn_q.", "attn_k.")):
                 weights[block + ours] = split_pairs(weights[block + ours], config.head_dim)

@@ -11,7 +11,8 @@ import numpy as np
 
 KNOTS = (1, 2, 4, 6, 8, 12, 16, 17, 24, 32, 64, 128, 256, 512)
 PRIOR_RISES = (0.02, 0.04, 0.05, 0.07, 0.17, 0.18, 0.05, 0.28, 0.27, 0.65, 0.69, 0.69, 0.69)
-RISE_DOUBT = 0.06
+RISE_DOUBT = 0.04
+STEEPNESS_DOUBT = 0.3  # of the exponent in `rows ** exponent`: machines differ in all their rises at once
 RISE_DRIFT = 0.002
 LEVEL_DRIFT = 0.015
 NOISE = 0.06
@@ -19,6 +20,7 @@ LEAST_RISE = 0.004
 
 _ROWS = np.arange(KNOTS[-1] + 1)[:, None]
 _FEATURES = np.hstack([np.ones_like(_ROWS), np.clip((_ROWS - KNOTS[:-1]) / np.diff(KNOTS), 0, 1)])
+_WIDTHS = np.array([0.0, *np.diff(np.log(KNOTS)) * (np.array(KNOTS[:-1]) < 32)])
 _DRIFT = np.diag([LEVEL_DRIFT**2] + [RISE_DRIFT**2] * len(PRIOR_RISES))
 
 
@@ -26,6 +28,7 @@ class CostCurve:
     def __init__(self) -> None:
         self._mean = np.array([0.0, *PRIOR_RISES])
         self._doubt = np.diag([100.0] + [RISE_DOUBT**2] * len(PRIOR_RISES))
+        self._doubt += STEEPNESS_DOUBT**2 * np.outer(_WIDTHS, _WIDTHS)
         self._relative: list[float] = np.exp(_FEATURES[:, 1:] @ PRIOR_RISES).tolist()
         self.measured = False
 

@@ -68,7 +68,7 @@ class ModelDrafter(Drafter):
             active = [
                 s for s in active if len(tokens[s]) < lengths[s] and math.prod(chances[s]) * 0.7 >= floor
             ]
-        return [Draft(tokens[sequence], chances[sequence], self.name) for sequence in sequences]
+        return [Draft(tokens[s], chances[s], [self.name] * len(tokens[s]), chances[s]) for s in sequences]
 
     def _prepare(self, sequence: Decoding, limit: int) -> int:
         """Feed all but the sequence's last two tokens. Returns how many drafts there is room for."""

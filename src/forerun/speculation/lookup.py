@@ -6,77 +6,124 @@ every generated token, drafted or not, by the length of the match and by how uni
 
 from collections import defaultdict
 from collections.abc import Sequence
-from heapq import nlargest
-from typing import NamedTuple
+from typing import TypeAlias
 
-from forerun.core.drafter import Decoding, Draft, Drafter
+from forerun.core.drafter import Decoding, Draft, Drafter, Hint
+from forerun.speculation.blend import blend
 
 LONGEST = 24  # a longer match says no more
-RECENT = 24  # occurrences of a token, and of a pair, that are considered
-VOTERS = 12
+RECENT = 8  # occurrences of a token, or of a pair, that may start a match
+VOTERS = 16
 LENGTH_CLASS = (0, 0, 1, 2, 3, 4, 4, *[5] * 3, *[6] * 6, *[7] * 9)
 PRIOR = (0.18, 0.36, 0.5, 0.6, 0.68, 0.78, 0.86, 0.94)  # by length class, for a vote of one
+UNITY_ODDS = (0.4, 0.8, 1, 2.5)
 PRIOR_WEIGHT = 6.0
 MEMORY = 0.99  # of each situation's counts, at each new one
 
-Matches = dict[int, int]
-"""For each place whose preceding tokens equal the sequence's last ones: how many do."""
+Matches: TypeAlias = dict[int, int]
+"""For each place whose preceding tokens equal the sequence's last ones, how many do. Longest first."""
+
+Situation: TypeAlias = tuple[int, int, bool]
+"""The length class of the best match, the vote's unity, and whether that match is in the prompt.
+
+Unity is 0: outvoted by all others together; 1: a majority; 2: a single voter; 3: several, and nearly all.
+"""
 
 
-class Situation(NamedTuple):
-    length_class: int
-    unity: int
-    """0: outvoted by all others together; 1: a majority; 2: a single voter; 3: several, and nearly all."""
-    in_prompt: bool
+class _Record:
+    """How often votes have won, in each situation."""
+
+    def __init__(self) -> None:
+        self._counts: dict[Situation, tuple[float, float]] = {}  # wins and votes
+
+    def add(self, situation: Situation, won: bool) -> None:
+        wins, votes = self._counts.get(situation, (0.0, 0.0))
+        self._counts[situation] = wins * MEMORY + won, votes * MEMORY + 1
+
+    def chance(self, situation: Situation) -> float:
+        prior = PRIOR[situation[0]]
+        odds = prior / (1 - prior) * UNITY_ODDS[situation[1]]
+        wins, votes = self._counts.get(situation, (0.0, 0.0))
+        return (wins + PRIOR_WEIGHT * odds / (1 + odds)) / (votes + PRIOR_WEIGHT)
 
 
 class _Index:
     """One sequence's tokens, indexed as they arrive."""
 
-    def __init__(self, sequence: Decoding) -> None:
-        self.tokens, self._prompt_length = sequence.tokens, sequence.prompt_length
-        self.length = 0
-        self.matches: Matches = {}
+    def __init__(self, sequence: Decoding, record: _Record) -> None:
+        self.tokens, self.record, self._prompt_length = sequence.tokens, record, sequence.prompt_length
         self._after: dict[int | tuple[int, int], list[int]] = defaultdict(list)
+        self._after[self.tokens[0]].append(1)
+        self.matches: Matches = {}
+        self._length = max(1, sequence.prompt_length - LONGEST)  # earlier matches need no following
+        for place in range(2, self._length + 1):
+            self._file(place)
 
-    def skip_to(self, length: int) -> None:
-        """Index tokens without following their matches."""
+    def catch_up(self) -> None:
         tokens = self.tokens
-        for place in range(self.length + 1, length + 1):
-            self._after[tokens[place - 1]].append(place)
-            self._after[tokens[place - 2], tokens[place - 1]].append(place)
-        self.length = length
+        for place in range(self._length, len(tokens)):
+            if place >= self._prompt_length and self.matches:
+                token, situation = self.vote(self.matches)
+                self.record.add(situation, token == tokens[place])
+            self.matches = self.extended(self.matches, tokens[place - 1], tokens[place])
+            self._length += 1
+            self._file(self._length)
 
-    def advance(self) -> None:
-        self.matches = self.extended(self.matches, self.tokens[self.length - 1], self.tokens[self.length])
-        self.skip_to(self.length + 1)
+    def _file(self, place: int) -> None:
+        self._after[self.tokens[place - 1]].append(place)
+        self._after[self.tokens[place - 2], self.tokens[place - 1]].append(place)
 
     def extended(self, matches: Matches, previous: int, token: int) -> Matches:
-        """The matches once `token` follows `previous`."""
-        tokens, end = self.tokens, len(self.tokens)
-        longer = dict.fromkeys(self._after.get(token, ())[-RECENT:], 1)
-        longer |= dict.fromkeys(self._after.get((previous, token), ())[-RECENT:], 2)
-        for place, length in matches.items():
-            if place < end and tokens[place] == token:
-                longer[place + 1] = min(length + 1, LONGEST)
+        """The matches once `token` follows `previous`. One token alone counts only if no pair matches."""
+        tokens = self.tokens
+        longer = {place + 1: length + 1 for place, length in matches.items() if tokens[place] == token}
+        if len(longer) < VOTERS - RECENT:
+            for place in self._after.get((previous, token), ())[: -RECENT - 1 : -1]:
+                longer.setdefault(place, 2)
+        longer.pop(len(tokens), None)  # nothing follows it yet
+        if not longer:
+            longer = dict.fromkeys(self._after.get(token, ())[: -RECENT - 1 : -1], 1)
+            longer.pop(len(tokens), None)
         return longer
 
-    def vote(self, matches: Matches, draft: Sequence[int] = ()) -> tuple[int, Situation] | None:
-        voters = nlargest(
-            VOTERS, ((length, place) for place, length in matches.items() if place < len(self.tokens))
-        )
-        if not voters:
-            return None
-        weights: dict[int, float] = defaultdict(float)
-        for length, place in voters:
-            weights[self.tokens[place]] += length**3
+    def vote(self, matches: Matches) -> tuple[int, Situation]:
+        tokens = self.tokens
+        if len(matches) == 1:
+            [(place, length)] = matches.items()
+            return tokens[place], (LENGTH_CLASS[min(length, LONGEST)], 2, place < self._prompt_length)
+        weights: dict[int, float] = {}
+        best: dict[int, int] = {}
+        for place, length in matches.items():
+            token = tokens[place]
+            weights[token] = weights.get(token, 0) + min(length, LONGEST) ** 3
+            best.setdefault(token, place)
         token = max(weights, key=weights.__getitem__)
-        backers = [(length, place) for length, place in voters if self.tokens[place] == token]
-        length, place = backers[0]
-        share = weights[token] / sum(weights.values())
-        peers = sum(2 * other >= length for other, _ in backers)
-        unity = 0 if share <= 0.5 else 1 if share < 0.85 else 2 if peers == 1 else 3
-        return token, Situation(LENGTH_CLASS[length], unity, place < self._prompt_length)
+        length, share = min(matches[best[token]], LONGEST), weights[token] / sum(weights.values())
+        unity = 0 if share <= 0.5 else 1 if share < 0.85 else 2 if weights[token] < 1.125 * length**3 else 3
+        return token, (LENGTH_CLASS[length], unity, best[token] < self._prompt_length)
+
+
+class _Hint:
+    """A `core.drafter.Hint`. The path of its own guesses is walked twice a cycle, so it is remembered."""
+
+    __slots__ = ("_index", "_matches", "_next", "_previous", "chance", "token")
+
+    def __init__(self, index: _Index, matches: Matches, previous: int) -> None:
+        self._index, self._matches, self._previous = index, matches, previous
+        self._next: _Hint | None = None
+        self.token: int | None = None
+        self.chance = 0.0
+        if matches:
+            self.token, situation = index.vote(matches)
+            self.chance = index.record.chance(situation)
+
+    def after(self, token: int) -> "_Hint":
+        if token == self.token and self._next:
+            return self._next
+        hint = _Hint(self._index, self._index.extended(self._matches, self._previous, token), token)
+        if token == self.token:
+            self._next = hint
+        return hint
 
 
 class LookupDrafter(Drafter):
@@ -84,49 +131,24 @@ class LookupDrafter(Drafter):
     pace = "free"
 
     def __init__(self) -> None:
+        self._record = _Record()
         self._indexes: dict[Decoding, _Index] = {}
-        self._counts: dict[Situation, tuple[float, float]] = {}  # wins and votes
+        self._hints: dict[Decoding, _Hint] = {}
 
     def observe(self, sequence: Decoding) -> None:
-        index = self._indexes.get(sequence)
-        if index is None:
-            index = self._indexes[sequence] = _Index(sequence)
-            index.skip_to(max(1, len(sequence.tokens) - LONGEST))
-        while index.length < len(sequence.tokens):
-            if index.length >= sequence.prompt_length and (vote := index.vote(index.matches)):
-                token, situation = vote
-                wins, votes = self._counts.get(situation, (0.0, 0.0))
-                self._counts[situation] = (
-                    wins * MEMORY + (token == sequence.tokens[index.length]),
-                    votes * MEMORY + 1,
-                )
-            index.advance()
+        if (index := self._indexes.get(sequence)) is None:
+            index = self._indexes[sequence] = _Index(sequence, self._record)
+        index.catch_up()
+        self._hints[sequence] = _Hint(index, index.matches, sequence.tokens[-1])
 
     def propose(self, sequences: Sequence[Decoding], limits: Sequence[int], floor: float) -> list[Draft]:
-        return [
-            self._draft(self._indexes[s], limit, floor) for s, limit in zip(sequences, limits, strict=True)
-        ]
+        pairs = zip(sequences, limits, strict=True)
+        drafts = [blend(Draft(), self._hints[s], self.name, limit, floor) for s, limit in pairs]
+        return [Draft(tokens, chances, sources, chances) for tokens, chances, sources, _ in drafts]
+
+    def hint(self, sequence: Decoding) -> Hint:
+        return self._hints[sequence]
 
     def forget(self, sequence: Decoding) -> None:
         self._indexes.pop(sequence, None)
-
-    def _draft(self, index: _Index, limit: int, floor: float) -> Draft:
-        tokens: list[int] = []
-        chances: list[float] = []
-        matches, previous, survival = index.matches, index.tokens[-1], 1.0
-        while len(tokens) < limit and survival >= floor and (vote := index.vote(matches)):
-            token, situation = vote
-            tokens.append(token)
-            chances.append(self._chance(situation))
-            survival *= chances[-1]
-            matches, previous = index.extended(matches, previous, token), token
-        return Draft(tokens, chances, self.name)
-
-    def _chance(self, situation: Situation) -> float:
-        odds = (
-            PRIOR[situation.length_class]
-            / (1 - PRIOR[situation.length_class])
-            * (0.4, 0.8, 1, 2.5)[situation.unity]
-        )
-        wins, votes = self._counts.get(situation, (0.0, 0.0))
-        return (wins + PRIOR_WEIGHT * odds / (1 + odds)) / (votes + PRIOR_WEIGHT)
+        self._hints.pop(sequence, None)

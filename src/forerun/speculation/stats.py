@@ -4,11 +4,15 @@ from collections import Counter
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from forerun.core.drafter import Draft
+from forerun.core.drafter import Verdict
 
 
 def _ratio(top: float, bottom: float) -> float:
     return top / bottom if bottom else 0.0
+
+
+def _histogram(counts: Counter[int]) -> dict[str, int]:
+    return {str(length): count for length, count in sorted(counts.items())}
 
 
 @dataclass
@@ -21,24 +25,52 @@ class Stats:
     prefill_seconds: float = 0.0
     cycles: int = 0
     cycle_tokens: int = 0
+    full: int = 0
+    """Cycles whose whole draft was accepted."""
+    partial: int = 0
+    miss_first: int = 0
+    no_draft: int = 0
+    """Cycles without a draft: paused ones too, but not tail skips."""
+    scheduler_skips: int = 0
+    tail_skips: int = 0
     gen_seconds: float = 0.0
     """Wall clock from the first token to the last."""
     propose_seconds: float = 0.0
     verify_seconds: float = 0.0
+    extra_seconds: float = 0.0
+    """Proposing, and what the drafts' rows added to the steps."""
+    saved_seconds: float = 0.0
+    """A plain step for each accepted draft."""
     proposed_by: Counter[str] = field(default_factory=Counter)
     """Draft tokens that were given a row, by drafter."""
     accepted_by: Counter[str] = field(default_factory=Counter)
     draft_lengths: Counter[int] = field(default_factory=Counter)
     accepted_lengths: Counter[int] = field(default_factory=Counter)
 
-    def count_cycle(self, draft: Draft, accepted: int, tokens: int) -> None:
+    def count_cycle(self, verdict: Verdict, tokens: int) -> None:
+        (draft, length, skipped), accepted = verdict.proposal, verdict.accepted
         self.cycles += 1
         self.cycle_tokens += tokens
-        self.draft_lengths[len(draft.tokens)] += 1
+        self.draft_lengths[length] += 1
         self.accepted_lengths[accepted] += 1
-        if draft.tokens:
-            self.proposed_by[draft.source] += len(draft.tokens)
-            self.accepted_by[draft.source] += accepted
+        self.propose_seconds += verdict.propose_seconds
+        self.verify_seconds += verdict.verify_seconds
+        self.extra_seconds += verdict.extra_seconds
+        self.saved_seconds += verdict.saved_seconds
+        if skipped == "tail":
+            self.tail_skips += 1
+        elif not length:
+            self.no_draft += 1
+            self.scheduler_skips += skipped == "pause"
+        elif accepted == length:
+            self.full += 1
+        elif accepted:
+            self.partial += 1
+        else:
+            self.miss_first += 1
+        for k, source in enumerate(draft.sources[:length]):
+            self.proposed_by[source] += 1
+            self.accepted_by[source] += k < accepted
 
     def add(self, other: "Stats") -> None:
         for name in (entry.name for entry in fields(self)):
@@ -58,6 +90,20 @@ class Stats:
         return _ratio(self.cycle_tokens, self.cycles)
 
     @property
+    def accept_rate(self) -> float:
+        """In percent."""
+        return 100 * _ratio(self.accepted_draft, self.proposed)
+
+    @property
+    def avg_accept(self) -> float:
+        """As ds4 counts: without the target's own token, and without the tail skips."""
+        return _ratio(self.accepted_draft, self.cycles - self.tail_skips)
+
+    @property
+    def net_saved_seconds(self) -> float:
+        return self.saved_seconds - self.extra_seconds
+
+    @property
     def prefill_tps(self) -> float:
         return _ratio(self.prefill_tokens, self.prefill_seconds)
 
@@ -67,21 +113,18 @@ class Stats:
 
     def as_dict(self) -> dict[str, Any]:
         """Ready for JSON."""
+        plain = (
+            "cycles proposed accepted_draft tokens_per_cycle accept_rate avg_accept full partial miss_first "
+            "no_draft scheduler_skips tail_skips prefill_tokens cached_tokens"
+        )
+        times = "propose", "verify", "extra", "saved", "net_saved"
         return {
-            "cycles": self.cycles,
-            "proposed": self.proposed,
-            "accepted_draft": self.accepted_draft,
-            "tokens_per_cycle": self.tokens_per_cycle,
-            "prefill_tokens": self.prefill_tokens,
-            "cached_tokens": self.cached_tokens,
-            "propose_ms": 1000 * self.propose_seconds,
-            "verify_ms": 1000 * self.verify_seconds,
+            **{name: getattr(self, name) for name in plain.split()},
+            **{f"{name}_ms": 1000 * getattr(self, f"{name}_seconds") for name in times},
             "drafters": {
                 name: {"proposed": count, "accepted": self.accepted_by[name]}
                 for name, count in self.proposed_by.items()
             },
-            "draft_len_hist": {str(length): count for length, count in sorted(self.draft_lengths.items())},
-            "accepted_len_hist": {
-                str(length): count for length, count in sorted(self.accepted_lengths.items())
-            },
+            "draft_len_hist": _histogram(self.draft_lengths),
+            "accepted_len_hist": _histogram(self.accepted_lengths),
         }

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.core.batch import Drawn, Draws, Rows
-from forerun.core.drafter import MAX_DRAFT
+from forerun.core.drafter import MAX_DRAFT, Passenger
 from forerun.core.model import Model
 from forerun.core.ops import Backend, Ops, Tensor
 from forerun.core.sampling import Path, largest_draws, plan_draws
@@ -51,15 +51,33 @@ def largest_rows(rows: int, sequences: int, context: int) -> Rows[Ints]:
 
 class Runner:
     def __init__(
-        self, backend: Backend, model: Model, *, context: int, sequences: int, rows: int, draws: int
+        self,
+        backend: Backend,
+        model: Model,
+        *,
+        context: int,
+        sequences: int,
+        rows: int,
+        draws: int,
+        passengers: Sequence[Passenger] = (),
     ) -> None:
-        state = backend.state(model.state, pool_pages(context))
-        self.pool = PagePool(pool_pages(context), state.copy_page)
+        spec = (*model.state, *(layer for passenger in passengers for layer in passenger.state))
+        self.state = backend.state(spec, pool_pages(context))
+        """A page holds the model's K/V, and then each passenger's."""
+        self.pool = PagePool(pool_pages(context), self.state.copy_page)
         self.context, self.vocab_size = context, model.vocab_size
+        unclaimed = iter(self.state.caches)
+        caches = [next(unclaimed) for _ in model.state]
+        for passenger in passengers:
+            passenger.board([next(unclaimed) for _ in passenger.state])
+        taps = [tap for passenger in passengers for tap in passenger.taps]
 
         def step(ops: Ops, inputs: tuple[Rows[Tensor], Tensor, Draws[Tensor]]) -> Drawn[Tensor]:
             fed, wanted, how = inputs
-            hidden = model.forward(ops, fed, state.caches).hidden
+            hidden, tapped = model.forward(ops, fed, caches, taps)
+            unread = iter(tapped)
+            for passenger in passengers:
+                passenger.absorb(ops, fed, [next(unread) for _ in passenger.taps])
             return ops.sample(model.logits(ops, ops.take(hidden, wanted)), how)
 
         history = sequences * (context + MAX_DRAFT)
@@ -71,7 +89,7 @@ class Runner:
         self._step = backend.compile(step, largest)
 
     def run(self, spans: Sequence[Span]) -> Drawn[NDArray[Any]]:
-        """One forward pass. It commits nothing. The draws follow the spans' order, and last until the next."""
+        """One forward pass, which commits nothing. Draws follow the spans' order, and last until the next."""
         wanted: list[int] = []
         end = 0
         for span in spans:

@@ -1,0 +1,16 @@
+"""Between probabilities and log odds. Drafters' claims are added and scaled as the latter."""
+
+import math
+
+_LEAST = 1e-3
+
+
+def log_odds(chance: float) -> float:
+    """Bounded, and NaN counts as unlikely."""
+    chance = 1 - _LEAST if chance > 1 - _LEAST else chance if chance > _LEAST else _LEAST
+    return math.log(chance / (1 - chance))
+
+
+def chance_of(odds: float) -> float:
+    """The inverse. NaN gives 0."""
+    return 1 / (1 + math.exp(-odds)) if odds > -30 else 0.0

@@ -1,0 +1,90 @@
+"""Engines around tiny or scripted models, and drafters whose guesses a test decides."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from forerun.backends.reference import ReferenceBackend
+from forerun.core.batch import Drawn
+from forerun.core.drafter import Draft, Drafter
+from forerun.core.policy import Policy, Rules
+from forerun.core.sampling import Sampling
+from forerun.engine import Engine
+
+GREEDY = Sampling()
+PLAIN = Policy(drafters=())
+EVERYTHING = Policy(scheduler="threshold", rules=Rules(dspark_confidence=0, pauses=False))
+"""Verifies whatever the first drafter proposes."""
+
+
+def new_backend(name):
+    if name == "reference":
+        return ReferenceBackend()
+    from forerun.backends.cpu import CpuBackend
+
+    return CpuBackend(1)
+
+
+def random_tokens(length, seed=0, vocabulary=288):
+    return np.random.default_rng(seed).integers(3, vocabulary, length).tolist()
+
+
+def drain(engine):
+    while not engine.idle:
+        engine.step()
+
+
+def answer(engine, prompt, sampling=GREEDY, max_tokens=None, **options):
+    request = engine.submit(prompt, sampling, max_tokens, **options)
+    drain(engine)
+    return request
+
+
+class Clock:
+    def __init__(self):
+        self.now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+class Oracle(Drafter):
+    """Knows each sequence's `text`, and spoils the guesses for which `wrong(position, k)` holds."""
+
+    name, pace = "oracle", "free"
+
+    def __init__(self, text=(), wrong=lambda position, k: False, length=7, chance=0.9):
+        self.text, self.wrong, self.length, self.chance = text, wrong, length, chance
+        self.calls = 0
+
+    def propose(self, sequences, limits, floor):
+        self.calls += 1
+        return [self.draft(len(sequence.tokens)) for sequence in sequences]
+
+    def draft(self, start):
+        truth = self.text[start : start + self.length]
+        tokens = [token ^ bool(self.wrong(start + k, k)) for k, token in enumerate(truth)]
+        chances = [self.chance] * len(tokens)
+        return Draft(tokens, chances, [self.name] * len(tokens), chances)
+
+
+class ScriptedEngine(Engine):
+    """Its model answers with `text`, whatever it is fed, and a step moves `clock` on by `seconds(rows)`."""
+
+    def __init__(self, text, seconds, clock, drafters=(), context=8192, **options):
+        self.text, self.row_counts = text, []
+
+        def program(inputs):
+            rows, wanted, _ = inputs
+            self.row_counts.append(len(rows.tokens))
+            clock.now += seconds(len(rows.tokens))
+            return Drawn(
+                [self.text[position + 1] for position in rows.positions[wanted].tolist()], None, None
+            )
+
+        backend = SimpleNamespace(
+            state=lambda spec, pages: SimpleNamespace(caches=[], copy_page=lambda source, target: None),
+            compile=lambda step, largest: program,
+        )
+        model = SimpleNamespace(state=(), vocab_size=1 << 20)
+        super().__init__(backend, model, context=context, drafters=drafters, clock=clock, **options)
