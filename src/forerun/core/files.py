@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import platformdirs
 
@@ -24,3 +25,8 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def owner_only(path: Path) -> BinaryIO:
+    """Create a file that no other user can read, even for a moment."""
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
