@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from forerun.cli import terminal
+from forerun.cli import bench_spec, terminal
 from forerun.cli.flags import Json, with_settings
 from forerun.core import values
 from forerun.core.errors import SettingsError
@@ -22,6 +22,9 @@ def _start(context: typer.Context) -> None:
     """Measure speed on this machine."""
     if context.invoked_subcommand is None:
         print(context.get_help())
+
+
+app.command("spec")(bench_spec.spec)
 
 
 def _row_counts(text: str) -> list[int]:

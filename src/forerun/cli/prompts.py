@@ -3,10 +3,13 @@
 import json
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from forerun.core.errors import PromptError
 from forerun.core.reading import read_stream, read_text
+
+if TYPE_CHECKING:
+    from forerun.api.plan import Plan
 
 MAX_BYTES = 64 << 20
 STDIN = Path("-")
@@ -17,6 +20,8 @@ class Entry(NamedTuple):
     """Text, messages or token ids, still to be checked."""
     place: str = ""
     """The file and line, for error messages."""
+    family: str = ""
+    """What a benchmark groups it under."""
 
 
 def _name(path: Path) -> str:
@@ -59,14 +64,23 @@ def _parse_line(line: str, place: str) -> Entry:
     if len(prompts) != 1:
         keys = ", ".join(map(repr, record)) or "none"
         raise PromptError(f'{place}: needs either "prompt" or "messages" (its keys: {keys:.200})')
-    return Entry(prompts[0], place)
+    return Entry(prompts[0], place, str(record.get("family") or ""))
 
 
 def read_prompts(path: Path) -> list[Entry]:
-    """JSON Lines. Blank lines, and keys other than `prompt` and `messages`, are skipped."""
+    """JSON Lines. Blank lines, and unknown keys, are skipped."""
     # Not splitlines(), which would also split at the U+2028 that a JSON string may hold.
     lines = (line.lstrip("\ufeff").strip() for line in _read(path).split("\n"))  # joined files keep marks
     entries = [_parse_line(line, f"{_name(path)}, line {n}") for n, line in enumerate(lines, 1) if line]
     if not entries:
         raise PromptError(f"{_name(path)} holds no prompts")
     return entries
+
+
+def encode_entry(plan: "Plan", entry: Entry) -> list[int]:
+    from forerun.api.prompts import encode_prompt
+
+    try:
+        return encode_prompt(plan.source, entry.prompt, plan.settings, plan.context)
+    except PromptError as error:
+        raise (PromptError(f"{entry.place}: {error}") if entry.place else error) from None

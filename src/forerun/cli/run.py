@@ -10,16 +10,15 @@ import typer
 
 from forerun.cli import replies, terminal
 from forerun.cli.flags import Json, typed_text, with_settings
-from forerun.cli.prompts import STDIN, Entry, read_prompt, read_prompts
+from forerun.cli.prompts import STDIN, Entry, encode_entry, read_prompt, read_prompts
 from forerun.core.errors import PromptError, SettingsError
 from forerun.core.settings import Settings
 
 if TYPE_CHECKING:
     from forerun.api import LLM
-    from forerun.api.plan import Plan
 
 
-@with_settings("Model", "Text", "Speculation", "Report")
+@with_settings("Model", "Text", "Speculation", "Cache", "Report")
 def run(
     settings: Settings,
     prompt: Annotated[str | None, typer.Option("-p", "--prompt", metavar="TEXT", help="The prompt.")] = None,
@@ -54,7 +53,7 @@ def run(
     with terminal.ProgressDisplay() as progress:
         plan = Plan(settings, progress)
         # Every prompt is checked before the slow part. A chat is checked on a prompt of its own.
-        encoded = [_encode(plan, entry) for entry in entries or [Entry("?")]]
+        encoded = [encode_entry(plan, entry) for entry in entries or [Entry("?")]]
         if not as_json:
             _ = plan.source.tokenizer  # replies to token ids need it too
         llm = LLM(plan, progress)
@@ -84,15 +83,6 @@ def _gather(
     if prompt_file is None and sys.stdin and sys.stdin.isatty():
         return []
     return [read_prompt(STDIN if prompt_file is None else Path(prompt_file), settings.raw_prompt)]
-
-
-def _encode(plan: "Plan", entry: Entry) -> list[int]:
-    from forerun.api.prompts import encode_prompt
-
-    try:
-        return encode_prompt(plan.source, entry.prompt, plan.settings, plan.context)
-    except PromptError as error:
-        raise (PromptError(f"{entry.place}: {error}") if entry.place else error) from None
 
 
 def _answer(llm: "LLM", prompts: list[list[int]], as_json: bool) -> None:

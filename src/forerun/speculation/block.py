@@ -25,6 +25,12 @@ SAMPLED = (0.0, 0.6, 0.4)
 Inputs = tuple[Rows[Tensor], Tensor, Draws[Tensor]]
 
 
+def chances(confidence_odds: Sequence[float], probabilities: Sequence[float], sampled: bool) -> list[float]:
+    shift, by_head, by_token = SAMPLED if sampled else GREEDY
+    pairs = zip(confidence_odds, probabilities, strict=True)
+    return [chance_of(shift + by_head * head + by_token * log_odds(own)) for head, own in pairs]
+
+
 class BlockDrafter(Drafter):
     """It is its own `Passenger`: the target's steps keep its context, so it has no state of a sequence's."""
 
@@ -98,17 +104,12 @@ class BlockDrafter(Drafter):
 
     def _draft(self, guesses: Sequence[Guess[NDArray[Any]]], number: int, sampled: bool) -> Draft:
         tokens = [guess.tokens.item(number) for guess in guesses]
-        chances = [math.exp(guess.logprobs.item(number, 0)) for guess in guesses]
+        own = [math.exp(guess.logprobs.item(number, 0)) for guess in guesses]
         sources = [self.name] * len(tokens)
         if not self._config.confident:
-            return Draft(tokens, chances, sources)
+            return Draft(tokens, own, sources)
         odds = [
             guess.confidence[0].item(number, 0) / temperature + bias
             for guess, (temperature, bias) in zip(guesses, self._config.calibration, strict=True)
         ]
-        shift, by_head, by_token = SAMPLED if sampled else GREEDY
-        chances = [
-            chance_of(shift + by_head * head + by_token * log_odds(own))
-            for head, own in zip(odds, chances, strict=True)
-        ]
-        return Draft(tokens, chances, sources, [*map(chance_of, odds)])
+        return Draft(tokens, chances(odds, own, sampled), sources, [*map(chance_of, odds)])

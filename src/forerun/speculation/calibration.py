@@ -20,6 +20,10 @@ class Calibration:
         self._doubt = (DOUBT[0], 0.0, DOUBT[1])  # the covariance's three entries
         self._run = 1.0  # the probability of the misses since the last hit, none counted as a shock
 
+    @property
+    def alarmed(self) -> bool:
+        return self._run < FLUKE
+
     def chance(self, claimed: float) -> float:
         return chance_of(self._shift + self._slope * log_odds(claimed))
 
@@ -29,7 +33,7 @@ class Calibration:
         a, b, c = self._doubt
         a, c = min(a + DRIFT[0], DOUBT[0]), min(c + DRIFT[1], DOUBT[1])
         self._run = 1.0 if right else self._run * max(1 - chance, 0.25)
-        if self._run < FLUKE:
+        if self.alarmed:
             a = ALARM
         for_shift, for_slope = a + b * x, b + c * x
         information = chance * (1 - chance)
@@ -55,6 +59,10 @@ class Calibrations:
                 break
             survivals.append(alive)
         return survivals
+
+    def alarmed(self, source: str) -> bool:
+        """Whether the drafter is now doing far worse than expected."""
+        return self._by_source[source].alarmed
 
     def settle(self, draft: Draft, actual: Sequence[int]) -> None:
         """Learn from the tokens that really came, up to the first wrong guess."""

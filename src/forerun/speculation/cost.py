@@ -120,6 +120,8 @@ class CostScheduler:
                 offers = self._merge(offers, self._ask_timed(drafter, limits, room), room)
                 before, plan = plan, self._share_rows(offers, room)
                 worth.uses += 1
+                if self._calibrations.alarmed(drafter.name):  # the earlier plans hoped for too much
+                    worth.tokens.weight = worth.steps.weight = worth.tokens.weight / 3
                 worth.tokens.add((plan.tokens - before.tokens) / len(limits))
                 worth.steps.add((plan.steps - before.steps) / len(limits))
                 spent += record.steps[len(limits)].value
