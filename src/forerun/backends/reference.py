@@ -4,15 +4,25 @@ Whatever sums or calls a library function does so for one row at a time, because
 vector loops promise a row the same bits in a batch of another size.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.core.batch import MAX_TOP_LOGPROBS, PAGE, Drawn, Draws, Rows
-from forerun.core.ops import Ops, Program, Progress, StateSpec
+from forerun.core import tree
+from forerun.core.batch import MAX_TOP_LOGPROBS, PAGE, Delta, Drawn, Draws, Rows, Run
+from forerun.core.ops import (
+    NO_RECURRENCE,
+    KeyValues,
+    Ops,
+    Program,
+    Progress,
+    Recurrence,
+    Recurrent,
+    StateSpec,
+)
 from forerun.core.sampling import gumbel
 from forerun.core.stored import StoredTensor
 
@@ -35,24 +45,55 @@ class _Cache:
 
 
 @dataclass(frozen=True)
+class _Memory:
+    """A recurrent layer's storage. A log is the list of what each draft row left."""
+
+    spec: Recurrent
+    recurrence: Recurrence
+    inputs: Floats
+    """`[states, taps - 1, columns]`"""
+    matrices: Floats
+    """`[states, value heads, key_dim, value_dim]`"""
+    input_logs: dict[int, Floats] = field(default_factory=dict)
+    matrix_logs: dict[int, list[Any]] = field(default_factory=dict)
+
+    @classmethod
+    def new(cls, spec: Recurrent, recurrence: Recurrence) -> "_Memory":
+        shapes = (spec.taps - 1, sum(spec.widths)), (spec.value_heads, spec.key_dim, spec.value_dim)
+        inputs, matrices = (np.zeros((recurrence.states, *shape), np.float32) for shape in shapes)
+        return cls(spec, recurrence, inputs, matrices)
+
+
+def _fill(parts: Sequence[Floats], data: bytes) -> None:
+    values = np.frombuffer(data, np.float32)
+    for part in parts:
+        part.flat, values = values[: part.size], values[part.size :]
+
+
+@dataclass(frozen=True)
 class _State:
-    caches: Sequence[_Cache]
+    caches: Sequence[_Cache | _Memory]
 
     def copy_page(self, source: int, target: int) -> None:
-        for cache in self.caches:
-            cache.keys[target] = cache.keys[source]
-            cache.values[target] = cache.values[source]
+        self.write_page(target, self.read_page(source))
 
     def read_page(self, page: int) -> bytes:
         return b"".join(part.tobytes() for part in self._page(page))
 
     def write_page(self, page: int, data: bytes) -> None:
-        values = np.frombuffer(data, np.float32)
-        for part in self._page(page):
-            part.flat, values = values[: part.size], values[part.size :]
+        _fill(self._page(page), data)
+
+    def read_recurrent(self, state: int) -> bytes:
+        return b"".join(part.tobytes() for part in self._recurrent(state))
+
+    def write_recurrent(self, state: int, data: bytes) -> None:
+        _fill(self._recurrent(state), data)
 
     def _page(self, page: int) -> list[Floats]:
-        return [array[page] for cache in self.caches for array in (cache.keys, cache.values)]
+        return [part[page] for c in self.caches if isinstance(c, _Cache) for part in (c.keys, c.values)]
+
+    def _recurrent(self, state: int) -> list[Floats]:
+        return [part[state] for c in self.caches if isinstance(c, _Memory) for part in (c.inputs, c.matrices)]
 
 
 def _stack(rows: Iterable[NDArray[Any]], width: int) -> Floats:
@@ -144,6 +185,49 @@ class ReferenceOps:
 
         return _stack(map(attend, queries, rows.slots, rows.cells, rows.horizons), queries.shape[1])
 
+    def convolve(self, x: Floats, weights: Floats, cache: _Memory, rows: Rows[Any]) -> Sequence[Floats]:
+        past, out = len(weights) - 1, np.zeros_like(x)
+        for run in map(Run._make, rows.runs):
+            before = cache.inputs[run.source] if run.source >= 0 else np.zeros_like(cache.inputs[0])
+            kept = cache.input_logs.get(run.log, x)[: run.kept]
+            inputs = np.concatenate([before, kept, x[run.first : run.first + run.rows]])[run.kept :]
+            for row in range(run.rows):
+                out[run.first + row] = (inputs[row : row + past + 1] * weights).sum(axis=0)
+            cache.inputs[run.target] = inputs[run.sure : run.sure + past]
+            cache.input_logs[run.log] = inputs[past + run.sure :][: cache.recurrence.depth]
+        return np.split(self.swiglu(out, np.ones_like(out)), np.cumsum(cache.spec.widths[:2]), axis=1)
+
+    def decay(self, x: Floats, rates: Floats) -> Floats:
+        return _stack((np.exp(rates * np.logaddexp(0, row.astype(np.float64))) for row in x), x.shape[1])
+
+    def delta_rule(self, inputs: Delta[Floats], cache: _Memory, rows: Rows[Any]) -> Floats:
+        spec, (_, _, depth, entries), out = cache.spec, cache.recurrence, np.zeros_like(inputs.values)
+        heads = np.arange(spec.value_heads)
+        key_heads = heads % spec.key_heads if spec.tiled else heads // (spec.value_heads // spec.key_heads)
+
+        def updated(matrices: Floats, decay: Floats, k: Floats, u: Floats) -> Floats:
+            return decay * matrices + k * u
+
+        for run in map(Run._make, rows.runs):
+            matrices = cache.matrices[run.source] if run.source >= 0 else np.zeros_like(cache.matrices[0])
+            for entry in (cache.matrix_logs[run.log][number] for number in range(run.kept)):
+                matrices = updated(matrices, *entry) if entries == "journal" else entry.astype(np.float32)
+            cache.matrices[run.target], log = matrices, []
+            for row in range(run.first, run.first + run.rows):
+                # Everything is [value heads, key_dim or 1, value_dim or 1].
+                q, k = (part[row].reshape(-1, spec.key_dim, 1)[key_heads] for part in inputs[:2])
+                v, decay, strength = (part[row].reshape(spec.value_heads, 1, -1) for part in inputs[2:])
+                u = strength * (v - decay * (k * matrices).sum(axis=1, keepdims=True))
+                matrices = updated(matrices, decay, k, u)
+                out[row] = (q * matrices).sum(axis=1).ravel()
+                if row < run.first + run.sure:
+                    cache.matrices[run.target] = matrices
+                else:
+                    checkpoint = matrices.astype(np.float16 if entries == "f16" else np.float32)
+                    log.append((decay, k, u) if entries == "journal" else checkpoint)
+            cache.matrix_logs[run.log] = log[:depth]
+        return out
+
     def sample(self, logits: Floats, draws: Draws[Any], ids: Ints | None = None) -> Drawn[Any]:
         count = len(draws.keys)
         tokens = np.arange(logits.shape[1], dtype=np.int32) if ids is None else ids
@@ -198,14 +282,6 @@ def _filter(scores: Floats, top_k: int, top_p: float, min_p: float) -> NDArray[n
     return np.sort(kept[(scores[kept] >= scores[kept[last]]) & (shares >= min_p * shares[0])])
 
 
-def _arrays(tree: Any) -> Iterator[NDArray[Any]]:
-    if isinstance(tree, tuple):
-        for branch in tree:
-            yield from _arrays(branch)
-    elif tree is not None:
-        yield tree
-
-
 class ReferenceBackend:
     """A `core.ops.Backend` that holds weights dequantized, and runs a step anew at each call."""
 
@@ -230,7 +306,17 @@ class ReferenceBackend:
         return sum(4 * part.rows * part.columns for matrix in self._matrices for part in matrix.stored)
 
     def page_bytes(self, spec: StateSpec) -> int:
-        return sum(2 * 4 * PAGE * layer.heads * layer.head_dim for layer in spec)
+        return sum(
+            2 * 4 * PAGE * layer.heads * layer.head_dim for layer in spec if isinstance(layer, KeyValues)
+        )
+
+    def recurrent_bytes(self, spec: StateSpec, recurrence: Recurrence) -> int:
+        """Roughly: journals count as nothing, and checkpoints as whole states."""
+        layers = [_Memory.new(layer, Recurrence(1)) for layer in spec if isinstance(layer, Recurrent)]
+        size = sum(layer.inputs.nbytes + layer.matrices.nbytes for layer in layers)
+        return size * (
+            recurrence.states + recurrence.logs * recurrence.depth * (recurrence.entries != "journal")
+        )
 
     def load(self, progress: Progress | None = None) -> None:
         waiting = [matrix for matrix in self._matrices if not matrix.parts]
@@ -239,16 +325,21 @@ class ReferenceBackend:
             if progress:
                 progress("Loading weights", done, len(waiting))
 
-    def state(self, spec: StateSpec, pages: int) -> _State:
-        shapes = [(pages, PAGE, layer.heads, layer.head_dim) for layer in spec]
-        return _State([_Cache(np.zeros(shape, np.float32), np.zeros(shape, np.float32)) for shape in shapes])
+    def state(self, spec: StateSpec, pages: int, recurrence: Recurrence = NO_RECURRENCE) -> _State:
+        def cache(layer: KeyValues | Recurrent) -> _Cache | _Memory:
+            if isinstance(layer, Recurrent):
+                return _Memory.new(layer, recurrence)
+            shape = pages, PAGE, layer.heads, layer.head_dim
+            return _Cache(np.zeros(shape, np.float32), np.zeros(shape, np.float32))
+
+        return _State([*map(cache, spec)])
 
     def compile(self, step: Callable[[Ops, Any], Any], largest: Any) -> Program:
-        limits = [(len(array), array.dtype) for array in _arrays(largest)]
+        limits = [(len(array), array.dtype) for array in tree.leaves(largest)]
 
         def program(inputs: Any) -> Any:
             # Other backends size their buffers from `largest`, so what would overrun them fails here too.
-            for array, (length, dtype) in zip(_arrays(inputs), limits, strict=True):
+            for array, (length, dtype) in zip(tree.leaves(inputs), limits, strict=True):
                 if len(array) > length or array.dtype != dtype:
                     raise ValueError(f"{len(array)} of {array.dtype} given for at most {length} of {dtype}")
             return step(ReferenceOps(), inputs)

@@ -25,6 +25,37 @@ class Rows(NamedTuple, Generic[T]):
     """`[rows]`: the row attends to its slot's cells below this. Causal rows have `cell + 1`."""
     pages: T
     """`[slots, pages a sequence]`: the page table."""
+    runs: T | tuple[()] = ()
+    """`[slots, 7]`: each sequence's `Run`, for a model with recurrent layers."""
+
+
+class Run(NamedTuple):
+    """One sequence's rows, as a recurrent layer takes them.
+
+    The layer starts from state `source`, brings in the first `kept` rows of the log, and goes through the
+    `sure` rows: that is the new state `target`. The rows after those are drafts. They change no state, and
+    the log gets as many of them as it has room for.
+    """
+
+    first: int
+    rows: int
+    sure: int
+    source: int
+    """-1 at the start of a text, where the state is all zeros."""
+    target: int
+    log: int
+    kept: int
+
+
+class Delta(NamedTuple, Generic[T]):
+    """The inputs of `Ops.delta_rule`, a row for each token."""
+
+    queries: T
+    keys: T
+    values: T
+    decays: T
+    """`[rows, value heads]`, as are the strengths."""
+    strengths: T
 
 
 class Draws(NamedTuple, Generic[T]):
@@ -52,6 +83,6 @@ class Drawn(NamedTuple, Generic[T]):
     tokens: T
     """`[draws]` int32."""
     logprobs: T
-    """`[draws, 1 + MAX_TOP_LOGPROBS]` float32: the drawn token's, then those of `top`. The rest is undefined."""
+    """`[draws, 1 + MAX_TOP_LOGPROBS]` float32: the drawn token's, then those of `top`, if asked for."""
     top: T
     """`[draws, MAX_TOP_LOGPROBS]` int32: the likeliest ids, best first. The rest is undefined."""

@@ -5,12 +5,12 @@ Every op is row-invariant: a row's result has the same bits whatever other rows 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.core.batch import Drawn, Draws, Rows
+from forerun.core.batch import Delta, Drawn, Draws, Rows
 from forerun.core.stored import StoredTensor
 
 Tensor: TypeAlias = Any
@@ -20,7 +20,7 @@ Matrix: TypeAlias = Any
 """A backend's weights, from `Backend.matrix`. Opaque to models."""
 
 Cache: TypeAlias = Any
-"""A backend's storage for one `KeyValues`. Opaque to models."""
+"""A backend's storage for one layer of a `StateSpec`. Opaque to models."""
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Called with a label, the work done, and the work in all."""
@@ -34,11 +34,45 @@ class KeyValues:
     head_dim: int
 
 
-StateSpec: TypeAlias = tuple[KeyValues, ...]
+@dataclass(frozen=True)
+class Recurrent:
+    """Declares one Gated DeltaNet layer's state: its latest convolution inputs, and a matrix a value head."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    """Inputs that the convolution spans, the current one included."""
+    tiled: bool
+    """Value head `h` reads key head `h % key_heads`, as in GGUF. Otherwise neighbours share one."""
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of the queries, the keys and the values."""
+        keys = self.key_heads * self.key_dim
+        return keys, keys, self.value_heads * self.value_dim
+
+
+StateSpec: TypeAlias = tuple[KeyValues | Recurrent, ...]
+
+
+class Recurrence(NamedTuple):
+    """The storage that recurrent layers get. `batch.Run` says how states and logs are used."""
+
+    states: int = 0
+    logs: int = 0
+    depth: int = 0
+    """Draft rows in a log."""
+    entries: Literal["journal", "f32", "f16"] = "journal"
+    """What a log keeps of a row: the inputs of its update, or the whole matrices after it."""
+
+
+NO_RECURRENCE = Recurrence()
 
 
 class Ops(Protocol):
-    """What a step may do. Ops return new tensors; only `store` changes anything."""
+    """What a step may do. Ops return new tensors; only `store` and the recurrent ops change state."""
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         """Row `ids[i]` of a one-part matrix, dequantized: `[rows, in]`."""
@@ -74,7 +108,7 @@ class Ops(Protocol):
         """`silu(gate) * up`."""
 
     def rope(self, x: Tensor, turns: Tensor, head_dim: int) -> Tensor:
-        """Rotate each head. `turns` is `[rows, 2 * n]`, cosines then sines; column `i < n` pairs with `i + n`.
+        """Rotate each head. `turns` is `[rows, 2 * n]`, cosines then sines; column `i` pairs with `i + n`.
 
         A head's columns from `2 * n` on pass through.
         """
@@ -89,6 +123,21 @@ class Ops(Protocol):
 
         Query head `h` reads K/V head `h // (query heads / K/V heads)`. A `window` hides the cells below
         `cell + 1 - window`.
+        """
+
+    def convolve(self, x: Tensor, weights: Tensor, cache: Cache, rows: Rows[Tensor]) -> Sequence[Tensor]:
+        """SiLU of a causal convolution on each column, cut into a recurrent layer's queries, keys and values.
+
+        `weights` is a `[taps, columns]` constant, oldest tap first.
+        """
+
+    def decay(self, x: Tensor, rates: Tensor) -> Tensor:
+        """`exp(rates * softplus(x))`, for a constant vector of rates."""
+
+    def delta_rule(self, inputs: Delta[Tensor], cache: Cache, rows: Rows[Tensor]) -> Tensor:
+        """For each row in turn and each value head, with its `[key_dim, value_dim]` matrix `S`:
+
+        `u = strength * (v - decay * k @ S)`, then `S = decay * S + outer(k, u)`. The result is `q @ S`.
         """
 
     def sample(self, logits: Tensor, draws: Draws[Tensor], ids: Tensor | None = None) -> Drawn[Tensor]:
@@ -108,7 +157,7 @@ class Ops(Protocol):
 
 
 class State(Protocol):
-    """A backend's storage for a `StateSpec`. All its caches share page numbers."""
+    """A backend's storage for a `StateSpec`. All its caches share page, state and log numbers."""
 
     @property
     def caches(self) -> Sequence[Cache]: ...
@@ -119,6 +168,11 @@ class State(Protocol):
         """`Backend.page_bytes` bytes, in a layout of the backend's own."""
 
     def write_page(self, page: int, data: bytes) -> None: ...
+
+    def read_recurrent(self, state: int) -> bytes:
+        """One state of all the recurrent layers, in a layout of the backend's own."""
+
+    def write_recurrent(self, state: int, data: bytes) -> None: ...
 
 
 Program: TypeAlias = Callable[[Any], Any]
@@ -145,10 +199,13 @@ class Backend(Protocol):
     def page_bytes(self, spec: StateSpec) -> int:
         """The memory that one page of `spec` takes."""
 
+    def recurrent_bytes(self, spec: StateSpec, recurrence: Recurrence) -> int:
+        """The memory that the states and logs of `spec`'s recurrent layers take."""
+
     def load(self, progress: Progress | None = None) -> None:
         """Read the matrices declared since the last call, and get ready to run steps on them."""
 
-    def state(self, spec: StateSpec, pages: int) -> State: ...
+    def state(self, spec: StateSpec, pages: int, recurrence: Recurrence = NO_RECURRENCE) -> State: ...
 
     def compile(self, step: Callable[[Ops, Any], Any], largest: Any) -> Program:
         """Turn `step(ops, inputs)` into a program.

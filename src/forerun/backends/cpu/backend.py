@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.cpu import cores, isa, pool, recorder, tensor, weights
+from forerun.backends.cpu import cores, isa, pool, recorder, storage, tensor, weights
 from forerun.backends.cpu.library import library_for
 from forerun.backends.cpu.program import RecordedProgram
-from forerun.core.ops import Ops, Progress, StateSpec
+from forerun.core.ops import NO_RECURRENCE, Ops, Progress, Recurrence, State, StateSpec
 from forerun.core.stored import StoredTensor
 
 
@@ -18,7 +18,7 @@ class CpuBackend:
     name = "cpu"
 
     def __init__(self, threads: int | None = None, path: str | None = None) -> None:
-        """`threads` is lowered to what the process may use. `path` names an instruction set of `isa.PATHS`."""
+        """`threads` is lowered to what the process may use. `path` is the name of one of `isa.PATHS`."""
         self.threads = min(threads, cores.thread_limit()) if threads else cores.default_threads()
         self._isa = isa.choose(path)
         self._library = library_for(self._isa)
@@ -30,7 +30,7 @@ class CpuBackend:
         return f"cpu ({self._isa.name}, {self.threads} thread{'s' * (self.threads != 1)})"
 
     def matrix(self, *parts: StoredTensor) -> weights.PackedMatrix:
-        matrix = weights.PackedMatrix(parts)
+        matrix = weights.PackedMatrix(parts, self._isa.streams)
         self._pending += matrix.slabs
         self._weight_bytes += sum(slab.buffer.nbytes for slab in matrix.slabs)
         return matrix
@@ -44,7 +44,10 @@ class CpuBackend:
         return self._weight_bytes
 
     def page_bytes(self, spec: StateSpec) -> int:
-        return tensor.page_bytes(spec)
+        return storage.page_bytes(spec)
+
+    def recurrent_bytes(self, spec: StateSpec, recurrence: Recurrence) -> int:
+        return storage.recurrent_bytes(spec, recurrence)
 
     def load(self, progress: Progress | None = None) -> None:
         products = sorted({f"products.product.{slab.layout.kind}" for slab in self._pending})
@@ -53,8 +56,8 @@ class CpuBackend:
             weights.load(self._pending, self.threads, progress)
         self._pending = []
 
-    def state(self, spec: StateSpec, pages: int) -> tensor.PagedState:
-        return tensor.PagedState(spec, pages)
+    def state(self, spec: StateSpec, pages: int, recurrence: Recurrence = NO_RECURRENCE) -> State:
+        return storage.Storage(spec, pages, recurrence)
 
     def compile(self, step: Callable[[Ops, Any], Any], largest: Any) -> RecordedProgram:
         assert not self._pending, "load the weights before compiling a step"

@@ -23,7 +23,12 @@ SPLIT = 4 * PAGE
 """Attention is summed over spans of this many cells, at absolute positions, and the spans folded in order."""
 
 STRIP = 64
-"""Columns of a value head that are stored together."""
+"""Columns of a value head that are stored together, in K/V pages and in recurrent states."""
+
+CHANNELS = 512
+"""Columns in one convolution task."""
+
+LOG_ENTRIES = ("journal", "f32", "f16")
 
 ATTENTION_ROWS = 16
 """Rows in one attention task."""
@@ -114,7 +119,7 @@ class Embed(NamedTuple):
 class Pages(NamedTuple):
     """One layer's K/V, in F16. Strides count values.
 
-    For each page and head: keys as `[4, head_dim, 16 cells]`, then values as `[strips, 64 cells, 64 columns]`.
+    For each page and head, keys as `[4, head_dim, 16 cells]`, then values as `[strips, 64 cells, 64]`.
     """
 
     data: HalfPointer
@@ -154,6 +159,42 @@ class Attend(NamedTuple):
     window: int
 
 
+class Memory(NamedTuple):
+    """Part of one recurrent layer's storage. Strides count floats; `kernels/recurrent.py` has the layouts."""
+
+    states: FloatPointer
+    state_stride: int
+    logs: FloatPointer
+    log_stride: int
+    depth: int
+    entry: int
+    """Floats that a log keeps for one row (of one strip of one head, in the delta rule)."""
+
+
+class Convolve(NamedTuple):
+    runs: Ints
+    out: Floats
+    x: Floats
+    weights: Floats
+    memory: Memory
+
+
+class DeltaRule(NamedTuple):
+    runs: Ints
+    out: Floats
+    queries: Floats
+    keys: Floats
+    values: Floats
+    decays: Floats
+    strengths: Floats
+    memory: Memory
+    entries: int
+    """An index into `LOG_ENTRIES`."""
+    key_dim: int
+    value_dim: int
+    tiled: int
+
+
 class Sample(NamedTuple):
     tokens: Ints
     logprobs: Floats
@@ -178,6 +219,8 @@ class Plan(NamedTuple):
     """`[phases + 1]`: each phase's first call. A task runs all of its phase's calls, in order."""
     calls: WordPointer
     """`[calls, 2]`: the addresses of the kernel and its arguments."""
+    stamps: WordPointer
+    """`[phases + 1, 2]`: the clock, as a `timespec`, at the start and after each phase, when profiling."""
     finished: WordPointer
     """`[phases, 8]`, a cache line each: tasks done."""
     claimed: WordPointer
@@ -192,5 +235,7 @@ class Plan(NamedTuple):
 POOL_JOB = 0  # odd while a plan runs
 POOL_PLAN = 1
 POOL_YIELD = 2  # the address of the system's call that gives up the core, or 0
+POOL_CLOCK = 3  # the address of `clock_gettime` while profiling, or 0
+POOL_CLOCK_ID = 4
 POOL_ACTIVE = 8  # workers inside the plan
 POOL_WORDS = 16

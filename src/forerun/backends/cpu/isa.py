@@ -26,6 +26,8 @@ class Isa:
     """Queries that share one pass over a page of keys or values."""
     span: int
     """Vectors of such a page that are in registers at a time."""
+    streams: int = 2
+    """Runs of memory that a matrix is dealt to; see `_streams`."""
     cpu: str = ""
     features: str = ""
 
@@ -36,10 +38,9 @@ class Isa:
 
 
 _AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 PATHS = (
-    Isa(
-        "avx512-vnni", (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"), 16, (8, 2), 6, 4
-    ),
+    Isa("avx512-vnni", _AVX512, 16, (8, 2), 6, 4),
     Isa("avx2", _AVX2, 8, (4, 1), 6, 1),
     Isa("arm-dot", ("neon", "dotprod"), 8, (4, 1), 3, 2),
     Isa("portable", (), 4, (2, 1), 2, 1),
@@ -69,12 +70,23 @@ def _linux_reports_dot_product() -> bool:
     return bool(ctypes.CDLL(None).getauxval(at_hwcap) & hwcap_asimddp)
 
 
+def _streams(features: set[str]) -> int:
+    """Intel's Ice Lake reads eight runs at once fastest, and AMD's Zen 5 two. Only AMD has SSE4a."""
+    chosen = os.environ.get("FORERUN_CPU_STREAMS") or ("8" if IS_X86 and "sse4a" not in features else "2")
+    if chosen not in ("2", "4", "8"):
+        raise BackendError(f"FORERUN_CPU_STREAMS must be 2, 4 or 8, not {chosen!r}")
+    return int(chosen)
+
+
 def supported() -> list[Isa]:
     """The paths that this CPU can run, fastest first, each limited to its own features."""
     features = _host_features()
     usable = [path for path in PATHS if features.issuperset(path.needs)]
     cpu = "x86-64" if IS_X86 else "generic"
-    return [replace(path, cpu=cpu, features=",".join(f"+{name}" for name in path.needs)) for path in usable]
+    return [
+        replace(path, streams=_streams(features), cpu=cpu, features=",".join(f"+{n}" for n in path.needs))
+        for path in usable
+    ]
 
 
 def choose(name: str | None = None) -> Isa:

@@ -6,7 +6,7 @@ sums. A *unit* is the weights of one half for one *step* of 32 columns:
     float unit      32 columns x [16 lanes]
     quantized unit  the codes, as planes
 
-Units are numbered by tile, then step, then half, and dealt round-robin to `STREAMS` runs of memory, because a
+Units are numbered by tile, then step, then half, and dealt round-robin to a few *streams* of memory, because a
 core reads several runs at once faster than it reads one. The *headers* follow as one more run, by tile, then
 block, then half: [16 lanes] F16 scales; as many minimums, if the type has them; then any second-level scales,
 as planes.
@@ -26,7 +26,6 @@ from forerun.core.quant import TYPES, Bytes, WeightType
 LANES = 16
 HALVES = 2
 TILE = HALVES * LANES
-STREAMS = 8
 STEP = 32
 """Columns that a kernel takes at a time, which also share one activation scale."""
 
@@ -36,6 +35,7 @@ FIELDS = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 @dataclass(frozen=True)
 class Layout:
     kind: str
+    streams: int
 
     @property
     def type(self) -> WeightType:
@@ -79,12 +79,12 @@ class Layout:
 
     def stream_bytes(self, tiles: int, columns: int) -> int:
         """The distance between streams. It is never a multiple of 4 KiB, or they would share cache sets."""
-        size = -(-self.units(tiles, columns) // STREAMS) * self.unit_bytes
+        size = -(-self.units(tiles, columns) // self.streams) * self.unit_bytes
         return size + (9 * LINE - size) % 4096
 
     def nbytes(self, tiles: int, columns: int) -> int:
         headers = tiles * self.blocks(columns) * HALVES * self.header_bytes
-        return STREAMS * self.stream_bytes(tiles, columns) + round_up(headers, LINE)
+        return self.streams * self.stream_bytes(tiles, columns) + round_up(headers, LINE)
 
 
 def tiles_for(rows: int) -> int:
@@ -108,7 +108,7 @@ def _planes(values: Bytes, bits: int) -> Bytes:
 
 
 def _interleave(values: Bytes, tiles: int, groups: int, word: int) -> Bytes:
-    """`[tiles, halves, lanes, groups, n]` to `[tiles * groups * halves, 16 n]`, a `word` from each lane in turn."""
+    """`[tiles, halves, lanes, groups, n]` to `[tiles * groups * halves, 16 n]`, lanes taking turns."""
     words = np.ascontiguousarray(values).view(f"u{word}").reshape(tiles, HALVES, LANES, groups, -1)
     lanes_last = np.ascontiguousarray(words.transpose(0, 3, 1, 4, 2))
     return lanes_last.view(np.uint8).reshape(tiles * groups * HALVES, -1)
@@ -130,9 +130,9 @@ def repack(layout: Layout, stored: Bytes, columns: int, matrix: Bytes, tiles: in
         headers = _interleave(factors, count, blocks, 2)
         if subscales is not None:
             headers = np.hstack([headers, _interleave(_planes(subscales, layout.subbits), count, blocks, 4)])
-        start = STREAMS * stride + first_tile * blocks * HALVES * layout.header_bytes
+        start = layout.streams * stride + first_tile * blocks * HALVES * layout.header_bytes
         matrix[start : start + headers.size] = headers.ravel()
-    for offset in range(STREAMS):
-        place, stream = divmod(layout.units(first_tile, columns) + offset, STREAMS)
-        dealt, start = units[offset::STREAMS], stream * stride + place * layout.unit_bytes
+    for offset in range(layout.streams):
+        place, stream = divmod(layout.units(first_tile, columns) + offset, layout.streams)
+        dealt, start = units[offset :: layout.streams], stream * stride + place * layout.unit_bytes
         matrix[start : start + dealt.size].reshape(dealt.shape)[:] = dealt

@@ -112,6 +112,7 @@ class _Compiler:
         environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
         environment |= {
             "FORERUN_CPU_PATH": isa.name,
+            "FORERUN_CPU_STREAMS": str(isa.streams),
             "NUMBA_CPU_NAME": isa.cpu,
             "NUMBA_CPU_FEATURES": isa.features,
             "NUMBA_OPT": "0",  # Numba's own machine code is never run

@@ -4,7 +4,6 @@ import contextlib
 import mmap
 import sys
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,7 +55,8 @@ class Buffer:
         return self.memory
 
 
-class Place(NamedTuple):
+@dataclass(frozen=True)
+class Place:
     """A pointer into a buffer."""
 
     buffer: Buffer

@@ -3,13 +3,14 @@
 import ctypes
 import sys
 import threading
+import time
 import weakref
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.cpu.calls import POOL_PLAN, POOL_WORDS, POOL_YIELD
+from forerun.backends.cpu.calls import POOL_CLOCK, POOL_CLOCK_ID, POOL_PLAN, POOL_WORDS, POOL_YIELD
 from forerun.backends.cpu.library import Library
 from forerun.backends.cpu.memory import allocate
 
@@ -69,6 +70,11 @@ class ThreadPool:
         for worker in workers:
             worker.start()
         self.close = weakref.finalize(self, shared.stop, workers)
+
+    def profile(self, on: bool) -> None:
+        """Have plans note the time after each phase."""
+        clock = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value if on else 0
+        self._shared.words[[POOL_CLOCK, POOL_CLOCK_ID]] = clock, time.CLOCK_MONOTONIC
 
     def run(self, plan: int) -> None:
         """Run the plan at this address, with the calling thread as thread 0."""

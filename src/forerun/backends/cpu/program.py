@@ -2,10 +2,12 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun.backends.cpu.calls import Plan
 from forerun.backends.cpu.library import Library
@@ -13,28 +15,18 @@ from forerun.backends.cpu.memory import LINE, Buffer, Place, allocate, round_up
 from forerun.backends.cpu.pool import ThreadPool
 from forerun.backends.cpu.recorder import Phase, Recorder
 from forerun.backends.cpu.tensor import Tensor
+from forerun.core import tree
 from forerun.core.ops import Ops
-
-
-def _leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, tuple | list) and not isinstance(tree, Place):
-        for branch in tree:
-            yield from _leaves(branch)
-    else:
-        yield tree
-
-
-def _map(function: Callable[[Any], Any], tree: Any) -> Any:
-    if not isinstance(tree, tuple | list):
-        return function(tree)
-    branches = [_map(function, branch) for branch in tree]
-    return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)
 
 
 def _place_temporaries(phases: Sequence[Phase], results: Sequence[Tensor]) -> None:
     """Give memory to the buffers that lack it. One is reused, by its like, from the phase after its last."""
     used = [
-        [leaf.buffer for leaf in _leaves([call.arguments for call in phase.calls]) if isinstance(leaf, Place)]
+        [
+            leaf.buffer
+            for leaf in tree.leaves([call.arguments for call in phase.calls])
+            if isinstance(leaf, Place)
+        ]
         for phase in phases
     ]
     last_use = {
@@ -69,34 +61,46 @@ def _encode(values: Any) -> Place:
             return leaf.address
         return int(struct.unpack("q", struct.pack("d", leaf))[0] if isinstance(leaf, float) else leaf)
 
-    words = [word(leaf) for leaf in _leaves(values)]
+    words = [word(leaf) for leaf in tree.leaves(values)]
     buffer = Buffer.allocated(8 * len(words))
     buffer.bytes.view(np.int64)[:] = words
     return Place(buffer)
+
+
+@dataclass(frozen=True, slots=True)
+class _Result:
+    array: NDArray[Any]
+    length: NDArray[np.int64]
+
+    def rows(self) -> NDArray[Any]:
+        return self.array[: self.length.item(0)]
 
 
 class RecordedProgram:
     def __init__(
         self, step: Callable[[Ops, Any], Any], largest: Any, library: Library, pool: ThreadPool
     ) -> None:
-        inputs, recorder = _map(Tensor.holding, largest), Recorder()
-        self._results = step(recorder, inputs)
-        self._inputs = [(tensor.array(), tensor.length.value) for tensor in _leaves(inputs)]
+        inputs, recorder = tree.apply(Tensor.holding, largest), Recorder()
+        results = step(recorder, inputs)
+        self._inputs = [(tensor.array(), tensor.length.value) for tensor in tree.leaves(inputs)]
         self._pool = pool
         self.phases = [phase for phase in recorder.phases if phase.calls]  # they keep every buffer alive
-        _place_temporaries(self.phases, list(_leaves(self._results)))
+        _place_temporaries(self.phases, tree.leaves(results))
+        self._results = tree.apply(lambda tensor: _Result(tensor.array(), tensor.length.value), results)
 
         calls = [call for phase in self.phases for call in phase.calls]
         library.require((call.kernel for call in calls), pool.threads)
         self._arguments = [_encode(call.arguments) for call in calls]
         count, scratch_bytes = len(self.phases), round_up(4 * recorder.scratch_floats, LINE)
         self._counters = Buffer.allocated(count * (LINE + 8 * pool.threads))
+        self._stamps = Buffer.allocated(16 * (count + 1))
         self._plan = Plan(
             phases=count,
             starts=_encode(np.cumsum([0, *(len(phase.calls) for phase in self.phases)]).tolist()),
             calls=_encode(
                 [(library.address(call.kernel), at) for call, at in zip(calls, self._arguments, strict=True)]
             ),
+            stamps=Place(self._stamps),
             finished=Place(self._counters),
             claimed=Place(self._counters, count * LINE),
             threads=pool.threads,
@@ -105,10 +109,15 @@ class RecordedProgram:
         )
         self._encoded_plan = _encode(self._plan)
 
+    def phase_seconds(self) -> NDArray[np.float64]:
+        """How long each phase of the last call took, if the pool was profiling."""
+        stamps = self._stamps.bytes.view(np.int64).reshape(-1, 2)
+        return np.asarray(np.diff(stamps, axis=0) @ [1, 1e-9])
+
     def __call__(self, inputs: Any) -> Any:
-        for (array, length), values in zip(self._inputs, _leaves(inputs), strict=True):
+        for (array, length), values in zip(self._inputs, tree.leaves(inputs), strict=True):
             array[: len(values)] = values
             length[0] = len(values)
         self._counters.bytes.fill(0)
         self._pool.run(self._encoded_plan.address)
-        return _map(lambda tensor: tensor.array()[: tensor.length.value[0]], self._results)
+        return tree.apply(_Result.rows, self._results)

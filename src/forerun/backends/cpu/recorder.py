@@ -9,9 +9,10 @@ import numpy as np
 from forerun.backends.cpu import calls
 from forerun.backends.cpu.layout import LANES, STEP, TILE
 from forerun.backends.cpu.memory import Buffer, Place, round_up
+from forerun.backends.cpu.storage import RecurrentCache
 from forerun.backends.cpu.tensor import Length, Tensor
 from forerun.backends.cpu.weights import PackedMatrix
-from forerun.core.batch import MAX_TOP_LOGPROBS, PAGE, Drawn, Draws, Rows
+from forerun.core.batch import MAX_TOP_LOGPROBS, PAGE, Delta, Drawn, Draws, Rows
 
 COMMON_KERNELS = (
     "attention.attend",
@@ -172,6 +173,25 @@ class Recorder:
         self._rowwise("attention.gather", out.length, arguments)
         return out
 
+    def convolve(self, x: Tensor, weights: Tensor, cache: RecurrentCache, rows: Rows[Any]) -> list[Tensor]:
+        out = Tensor.new(x.length, x.width)
+        self._need_scratch(cache.spec.taps * calls.CHANNELS)
+        arguments = calls.Convolve(_runs(rows), out.view, x.view, weights.view, cache.inputs)
+        self._alone("recurrent.convolve", arguments)
+        queries, keys, values = cache.spec.widths
+        return [out.columns(0, queries), out.columns(queries, keys), out.columns(queries + keys, values)]
+
+    def decay(self, x: Tensor, rates: Tensor) -> Tensor:
+        return self._pair("rowwise.decay", x, rates)
+
+    def delta_rule(self, inputs: Delta[Tensor], cache: RecurrentCache, rows: Rows[Any]) -> Tensor:
+        spec, out = cache.spec, Tensor.new(inputs.values.length, inputs.values.width)
+        self._need_scratch((spec.key_dim + 2) * calls.STRIP)
+        views = out.view, *(tensor.view for tensor in inputs)
+        shape = cache.entries, spec.key_dim, spec.value_dim, spec.tiled
+        self._alone("recurrent.delta_rule", calls.DeltaRule(_runs(rows), *views, cache.matrices, *shape))  # type: ignore[arg-type]
+        return out
+
     def sample(self, logits: Tensor, draws: Draws[Tensor], ids: Tensor | None = None) -> Drawn[Tensor]:
         length = logits.length
         drawn = Drawn(
@@ -184,6 +204,11 @@ class Recorder:
         views = *(tensor.view for tensor in drawn), logits.view, names, *(tensor.view for tensor in draws)
         self._rowwise("sampling.sample", length, calls.Sample(*views))
         return drawn
+
+
+def _runs(rows: Rows[Tensor]) -> calls.Ints:
+    assert isinstance(rows.runs, Tensor), "recurrent layers need the rows' runs"
+    return rows.runs.view
 
 
 def _cells(rows: Rows[Tensor]) -> calls.Cells:

@@ -1,4 +1,4 @@
-"""The CPU backend's tensors and K/V storage."""
+"""The CPU backend's tensors."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.cpu.calls import STRIP, Pages, View
+from forerun.backends.cpu.calls import View
 from forerun.backends.cpu.layout import LANES, STEP
 from forerun.backends.cpu.memory import Buffer, Place, round_up
-from forerun.core.batch import PAGE
-from forerun.core.ops import KeyValues, StateSpec
 
 
 class Length:
@@ -65,39 +63,3 @@ class Tensor:
             shape, self.dtype, self.place.buffer.bytes, self.place.offset, strides
         )
         return rows[:, 0] if self.flat else rows
-
-
-def _strips(spec: KeyValues) -> int:
-    return -(-spec.head_dim // STRIP)
-
-
-def _head_values(spec: KeyValues) -> int:
-    return PAGE * (spec.head_dim + _strips(spec) * STRIP)
-
-
-def page_bytes(spec: StateSpec) -> int:
-    return 2 * sum(layer.heads * _head_values(layer) for layer in spec)
-
-
-class PagedState:
-    """`[pages, layers, heads, ...]`: a page is one run of memory, so only the pages in use are resident."""
-
-    def __init__(self, spec: StateSpec, pages: int) -> None:
-        size = page_bytes(spec)
-        buffer = Buffer.allocated(pages * size)
-        self._pages = buffer.bytes.reshape(pages, size)
-        self.caches: list[Pages] = []
-        offset = 0
-        for layer in spec:
-            shape = layer.heads, layer.head_dim, _strips(layer)
-            self.caches.append(Pages(Place(buffer, offset), size // 2, _head_values(layer), *shape))
-            offset += page_bytes((layer,))
-
-    def copy_page(self, source: int, target: int) -> None:
-        self._pages[target] = self._pages[source]
-
-    def read_page(self, page: int) -> bytes:
-        return bytes(self._pages[page].data)
-
-    def write_page(self, page: int, data: bytes) -> None:
-        self._pages[page] = np.frombuffer(data, np.uint8)

@@ -30,10 +30,11 @@ class Slab:
 
 
 class PackedMatrix:
-    def __init__(self, parts: Sequence[StoredTensor]) -> None:
+    def __init__(self, parts: Sequence[StoredTensor], streams: int) -> None:
         self.columns = parts[0].columns
         assert all(part.columns == self.columns for part in parts), "parts must share their input"
-        self.slabs = [Slab(Layout(kind), list(run)) for kind, run in groupby(parts, lambda part: part.kind)]
+        runs = groupby(parts, lambda part: part.kind)
+        self.slabs = [Slab(Layout(kind, streams), list(run)) for kind, run in runs]
 
 
 def load(slabs: Sequence[Slab], threads: int, progress: Progress | None) -> None:
@@ -62,9 +63,8 @@ def _cache_path(slabs: Sequence[Slab]) -> Path:
     key = xxhash.xxh3_128()
     for module in quant, layout_module:
         key.update(Path(str(module.__file__)).read_bytes())
-    key.update(
-        ascii([[(part.origin, part.kind, part.shape) for part in slab.parts] for slab in slabs]).encode()
-    )
+    for slab in slabs:
+        key.update(ascii([slab.layout, [(part.origin, part.shape) for part in slab.parts]]).encode())
     return cache_folder() / "weights" / f"{key.hexdigest()}.packed"
 
 

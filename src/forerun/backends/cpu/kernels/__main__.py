@@ -15,7 +15,7 @@ from forerun.backends.cpu.library import symbol, target_machine
 
 
 def compile_kernel(name: str) -> bytes:
-    """Numba turns the kernel into LLVM's language; we optimise that as a whole and keep only the entry point."""
+    """Numba turns the kernel into LLVM's language; we optimise it whole, and keep only the entry point."""
     module_name, attribute, *kind = name.split(".")
     declared = getattr(importlib.import_module(f"{__package__}.{module_name}"), attribute)
     function = (declared(*kind) if kind else declared)()

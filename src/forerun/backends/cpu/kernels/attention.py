@@ -73,7 +73,7 @@ def _accumulator(row_stride: int) -> object:
         keep: Value,
         upcoming: Value,
     ) -> None:
-        """`out[count, 64] = (out if keep else 0) + x[count, depth] @ page[depth, 64]`, prefetching `upcoming`."""
+        """`out[count, 64] = (out if keep else 0) + x[count, depth] @ page[depth, 64]`; prefetch `upcoming`."""
         for queries in ir.cases(count, range(1, QUERIES + 1)):
             for first in range(0, 4, ISA.span):
                 vectors = range(first, first + ISA.span)
@@ -154,7 +154,7 @@ def _softmax(scores: Pointer, cells: int, first: int, end: int, scale: float, ta
 
 @helper
 def _span(a: Attend, first_row: int, query: int, count: int, head: int, span: int, work: Pointer) -> Pointer:
-    """Partials of one span for `count` queries of one sequence, numbered through its rows and a head's group."""
+    """One span's partials for `count` queries of a sequence, numbered by row and then within the group."""
     width, size = a.pages.head_dim, _partial_size(a)
     group = a.queries.width // width // a.pages.heads
     scores, partials = work, advance(work, QUERIES * SPLIT)

@@ -20,7 +20,7 @@ Quads = Iterable[Sequence[Value]]  # by column, then half
 
 
 class Dot:
-    """The portable path, on codes of `bits` bits that stand for `code - zero`; `zero` is 0 or half the range."""
+    """The portable path. Codes have `bits` bits and stand for `code - zero`; `zero` is 0 or mid-range."""
 
     def __init__(self, bits: int, zero: int) -> None:
         self.bits, self.zero = bits, zero
@@ -40,7 +40,7 @@ class Dot:
         return sums + (pairs << 16).shift_signed(16) + pairs.shift_signed(16)
 
     def add_all(self, sums: Sums, weights: Quads, rows: Sequence[Value], offset: int) -> Sums:
-        """Multiply every half's quads by every row's activations, which start `offset` bytes past its pointer."""
+        """Multiply every half's quads by every row's activations, from `offset` bytes past its pointer."""
         for index, quads in enumerate(weights):
             prepared = [self.prepare(quad) for quad in quads]
             sums = [
@@ -84,7 +84,7 @@ class Vnni(_UnsignedDot):
     def add(self, sums: Value, weights: Value, activations: Value) -> Value:
         operand = BYTES if llvm.llvm_version_info[0] >= 22 else INTS
         operands = weights.bits_as(operand), activations.bits_as(operand)
-        # Left alone, LLVM finishes one sum before it starts the next, and each instruction waits for the last.
+        # Left alone, LLVM finishes one sum before it starts the next, so each instruction has to wait.
         return ir.pinned(ir.call("llvm.x86.avx512.vpdpbusd.512", INTS, sums, *operands))
 
     def look_up(self, table: Sequence[int], quad: Value) -> Value:

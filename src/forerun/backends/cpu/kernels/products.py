@@ -34,7 +34,7 @@ SCALE, BIASES, SUMS = 32, 36, 48  # byte offsets in an int8 step
 
 # Weights in one task. With one band, small tasks let the threads finish together. With more, a task's
 # weights stay in the second-level cache while each band passes over them.
-TASK_BYTES = 16 << 10
+TASK_BYTES = 48 << 10
 WIDE_TASK_BYTES = 192 << 10
 
 
@@ -138,7 +138,7 @@ def _few_rows(tile: Tile, band: Value, count: int, out: Value, stride: Value) ->
 
 
 def _many_rows(tile: Tile, band: Value, count: Value, out: Value, stride: Value) -> None:
-    """Code for any count: a step's weights are unpacked once and stay in registers, and the rows stream past."""
+    """Code for any count: a step's weights stay in registers, unpacked, and the rows stream past."""
     stack = ir.local(BAND * HALVES)
     with ir.repeat(count * HALVES) as i:
         ir.store(ir.like(0, FLOATS), stack, i * LINE)
@@ -163,7 +163,7 @@ def _many_rows(tile: Tile, band: Value, count: Value, out: Value, stride: Value)
 
 
 def product(kind: str) -> Callable[[], Any]:
-    layout = Layout(kind)
+    layout = Layout(kind, ISA.streams)
     block_steps = layout.block // STEP
     block_bytes = HALVES * block_steps * layout.unit_bytes
     step_bytes = INT8_STEP_BYTES if layout.quantized else FLOAT_STEP_BYTES
@@ -203,7 +203,7 @@ def product(kind: str) -> Callable[[], Any]:
 
 
 def embed(kind: str) -> Callable[[], Any]:
-    layout = Layout(kind)
+    layout = Layout(kind, ISA.streams)
 
     @generated(types.void, None, None, index, index, index)
     def read_lane(out: Value, weights: Value, number: Value, half: Value, lane: Value) -> None:

@@ -8,7 +8,15 @@ so a thread that is asleep or descheduled between tasks holds nobody up.
 from llvmlite.ir import FunctionType, VoidType
 from numba import types
 
-from forerun.backends.cpu.calls import POOL_ACTIVE, POOL_JOB, POOL_PLAN, POOL_YIELD, Plan
+from forerun.backends.cpu.calls import (
+    POOL_ACTIVE,
+    POOL_CLOCK,
+    POOL_CLOCK_ID,
+    POOL_JOB,
+    POOL_PLAN,
+    POOL_YIELD,
+    Plan,
+)
 from forerun.backends.cpu.isa import IS_ARM, IS_X86
 from forerun.backends.cpu.kernels import ir
 from forerun.backends.cpu.kernels.ir import I32, I64, Value
@@ -48,6 +56,12 @@ def _call_plain(function: Value) -> None:
     ir.builder().call(ir.builder().inttoptr(function.llvm, FunctionType(I32, []).as_pointer()), [])
 
 
+@generated(types.void, index, index, None)
+def _read_clock(function: Value, clock: Value, stamp: Value) -> None:
+    pointer = ir.builder().inttoptr(function.llvm, FunctionType(I32, [I32, stamp.type]).as_pointer())
+    ir.builder().call(pointer, [ir.builder().trunc(clock.llvm, I32), stamp.llvm])
+
+
 @generated(types.void)
 def _pause() -> None:
     if IS_X86:
@@ -67,9 +81,16 @@ def _wait(pool: Pointer, spins: int) -> int:
 
 
 @helper
+def _stamp(pool: Pointer, plan: Plan, thread: int, number: int) -> None:
+    if thread == 0 and pool[POOL_CLOCK]:
+        _read_clock(pool[POOL_CLOCK], pool[POOL_CLOCK_ID], advance(plan.stamps, 2 * number))
+
+
+@helper
 def _work(pool: Pointer, thread: int) -> None:
     plan = _read_plan(pool[POOL_PLAN])
     scratch = advance(plan.scratch, thread * plan.scratch_bytes)
+    _stamp(pool, plan, thread, 0)
     for phase in range(plan.phases):
         first, end = plan.starts[phase], plan.starts[phase + 1]
         tasks = _call(plan.calls[2 * first], plan.calls[2 * first + 1], -1, scratch)
@@ -90,6 +111,7 @@ def _work(pool: Pointer, thread: int) -> None:
         spins = 0
         while _peek(finished) < tasks:
             spins = _wait(pool, spins)
+        _stamp(pool, plan, thread, phase + 1)
 
 
 @entry

@@ -7,11 +7,16 @@ from forerun.backends.cpu.kernels.vectors import (
     fma,
     load,
     load_up_to,
+    log,
+    maximum,
+    minimum,
     row,
     spread,
     square_root,
     store,
     total,
+    twice_atanh,
+    where,
 )
 from forerun.backends.cpu.layout import LANES
 
@@ -56,6 +61,16 @@ def tanh(a: Map, task: int, _scratch: Pointer) -> None:
     out, x = row(a.out, task), row(a.x, task)
     for i in range(0, a.out.width, LANES):
         store(out, i, 1 - 2 / (1 + exp(2 * load(x, i))))
+
+
+@kernel(Pair)
+def decay(a: Pair, task: int, _scratch: Pointer) -> None:
+    out, inputs, rates = row(a.out, task), row(a.x, task), row(a.y, task)
+    for i in range(0, a.out.width, LANES):
+        x = load(inputs, i)
+        small = exp(minimum(x, 0 - x))
+        softplus = maximum(x, 0) + where(small < 0.4, twice_atanh(small / (2 + small)), log(1 + small))
+        store(out, i, exp(load(rates, i) * softplus))
 
 
 @kernel(Pair)

@@ -9,10 +9,12 @@ from itertools import islice
 from forerun.backends.cpu.kernels import ir
 from forerun.backends.cpu.kernels.dot import Dot, dot_for
 from forerun.backends.cpu.kernels.ir import FLOATS, INTS, Value
-from forerun.backends.cpu.layout import FIELDS, HALVES, LANES, STEP, STREAMS, Layout
+from forerun.backends.cpu.kernels.target import ISA
+from forerun.backends.cpu.layout import FIELDS, HALVES, LANES, STEP, Layout
 from forerun.backends.cpu.memory import LINE
 
-PREFETCH_BYTES = 1024
+PREFETCH_BYTES = 8192 // ISA.streams
+"""How far ahead each stream is requested."""
 
 
 @dataclass(frozen=True)
@@ -133,14 +135,16 @@ class Tile:
         with ir.repeat(blocks) as block:
             overall = self._number * blocks + block
             if layout.quantized:
-                headers = ir.at(data, stream_bytes * STREAMS + overall * (HALVES * layout.header_bytes))
+                headers = ir.at(
+                    data, stream_bytes * layout.streams + overall * (HALVES * layout.header_bytes)
+                )
                 _prefetch(headers, HALVES * layout.header_bytes)
                 for i, half in enumerate(self.halves):
                     half.read_header(ir.at(headers, i * layout.header_bytes))
             with ir.repeat(steps) as step:
                 first = (overall * steps + step) * HALVES
-                place = (first >> STREAMS.bit_length() - 1) * layout.unit_bytes
+                place = (first >> layout.streams.bit_length() - 1) * layout.unit_bytes
                 for i, half in enumerate(self.halves):
-                    unit = ir.at(data, ((first & STREAMS - 1) + i) * stream_bytes + place)
+                    unit = ir.at(data, ((first & layout.streams - 1) + i) * stream_bytes + place)
                     half.move_to(unit, step)
                 yield block * steps + step

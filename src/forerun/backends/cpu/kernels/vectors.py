@@ -51,6 +51,11 @@ def store_halves(pointer: Value, offset: Value, vector: Value) -> None:
     ir.store(ir.narrow_to_halves(finite), _element(pointer, offset))
 
 
+@generated(floats, None, index)
+def load_halves(pointer: Value, offset: Value) -> Value:
+    return ir.widen_halves(ir.load(ir.F16S, _element(pointer, offset)))
+
+
 def pointer_to(element: Any) -> Any:
     """A function for kernels that reads any pointer as one to `element`."""
     llvm = ir.F32 if element == types.float32 else ir.ir.IntType(element.bitwidth)
