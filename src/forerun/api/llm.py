@@ -46,6 +46,7 @@ class LLM:
         """The names of those that are loaded."""
         loaded = plan.load(progress)
         self._backend_name = loaded.backend.name
+        self._pool = loaded.engine.runner.pool
         self._worker = Worker(loaded)
         self._close = weakref.finalize(self, self._worker.close)
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import closing
 from functools import cached_property, partial
+from pathlib import Path
 from typing import NamedTuple
 
 from forerun.api.drafting import Drafting, choose_drafters
@@ -145,6 +146,9 @@ class Plan:
             if small_model:
                 drafters.append(ModelDrafter(backend, small_model, context=length, sequences=sequences))
             engine = Engine(backend, model, context=context, drafters=drafters, sequences=sequences)
+            if folder := self.settings.kv_disk_dir:
+                weights = "\n".join(tensor.origin for tensor in self.source.checkpoint.tensors.values())
+                engine.keep_pages(Path(folder).absolute(), self.settings.kv_disk_space_mb << 20, weights)
         except BaseException:
             backend.close()
             raise

@@ -5,6 +5,7 @@ import threading
 from dataclasses import dataclass, fields
 from itertools import chain, repeat
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
 from forerun.core.policy import Policy
 from forerun.core.sampling import Sampling
@@ -12,6 +13,9 @@ from forerun.core.settings import Settings
 from forerun.engine import Cycle, Engine, Logprob, Request
 from forerun.speculation.stats import Stats
 from forerun.text import StopStrings, Tokenizer
+
+if TYPE_CHECKING:
+    from forerun.text.constraint import Constraint
 
 WAKE_SECONDS = 0.25
 """Callers wait in slices of this, because Ctrl-C does not interrupt a wait on every system."""
@@ -64,6 +68,7 @@ class Reply:
     ) -> None:
         self.pieces: SimpleQueue[str | None] = SimpleQueue()
         """New text after each cycle that made any, and None at the end."""
+        self.constraint: Constraint | None = None
         self._ids = ids
         self._max_tokens = settings.max_tokens
         self._sampling = _sampling(settings)
@@ -85,12 +90,14 @@ class Reply:
             stop_tokens=self._stop_ids,
             watch=self._watch,
             policy=self._policy,
+            grammar=self.constraint,
         )
 
     def _watch(self, token: int) -> bool:
         if self._detokenizer:
             self._text.append(self._stops.push(self._detokenizer.push(token)))
-        return self._stops.met is not None
+        stuck = self.constraint is not None and not self.constraint.advance(token)
+        return stuck or self._stops.met is not None
 
     def publish(self, request: Request) -> None:
         texts, start, self._sent = self._text[self._sent :], self._sent, len(self._text)

@@ -23,6 +23,10 @@ class Worker:
         self._thread = threading.Thread(target=self._run, args=(loaded,), name="forerun-engine", daemon=True)
         self._thread.start()
 
+    @property
+    def is_running(self) -> bool:
+        return self._refusal is None
+
     def start(self, reply: Reply) -> None:
         with self._gate:
             if self._refusal:
@@ -53,6 +57,7 @@ class Worker:
         except BaseException as failure:
             self._fail(failure)
         finally:
+            loaded.engine.close()
             loaded.backend.close()
 
     def _take_orders(self, loaded: Loaded) -> bool:

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import forerun
-from forerun.cli import bench, inspect, run, terminal, train
+from forerun.cli import agent, bench, inspect, run, serve, terminal, train
 from forerun.core.errors import ForerunError
 
 INTERRUPTED = 130
@@ -20,6 +20,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("run")(run.run)
+app.command("serve")(serve.serve)
+app.command("agent")(agent.agent)
 app.command("inspect")(inspect.inspect)
 app.add_typer(bench.app, name="bench")
 app.command("train")(train.train)

@@ -1,6 +1,8 @@
 """The chat of `forerun run`. What is typed is kept in memory only."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
@@ -57,8 +59,12 @@ def _reply(llm: LLM, messages: list[dict[str, str]], text: str) -> None:
 
 
 def chat(llm: LLM) -> None:
-    session = _session()
     messages: list[dict[str, str]] = []
+    converse(partial(_reply, llm, messages), messages.clear)
+
+
+def converse(answer: Callable[[str], None], clear: Callable[[], None]) -> None:
+    session = _session()
     terminal.note("Type a message, or /help.")
     while True:
         try:
@@ -67,7 +73,7 @@ def chat(llm: LLM) -> None:
             if command in ("/exit", "/quit"):
                 return
             if command == "/clear":
-                messages.clear()
+                clear()
                 terminal.note("(new conversation)")
             elif command in ("/help", "/?"):
                 for line in HELP:
@@ -75,7 +81,7 @@ def chat(llm: LLM) -> None:
             elif _COMMAND.fullmatch(command):
                 terminal.note(f"{command} is not a command; /help lists them")
             elif command:
-                _reply(llm, messages, text)
+                answer(text)
         except KeyboardInterrupt:
             continue
         except EOFError:

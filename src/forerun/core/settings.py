@@ -24,7 +24,7 @@ FILE_NAME = "forerun.toml"
 FILE_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
 
-Group = Literal["Model", "Text", "Speculation", "Batching", "Report"]
+Group = Literal["Model", "Text", "Speculation", "Batching", "Cache", "Server", "Report"]
 """Commands take their flags by the group."""
 
 
@@ -188,6 +188,32 @@ class Settings:
         8, "Batching", values.whole(1, 256), "--sequences N",
         "The most requests that share a step. They share the context too.")
 
+    kv_disk_dir: str | None = _row(
+        None, "Cache", values.folder, "--kv-disk-dir FOLDER",
+        "Keep the prefix cache here too, so that it outlasts the process.")
+    kv_disk_space_mb: int = _row(
+        4096, "Cache", values.whole(1), "--kv-disk-space-mb N",
+        "The most MiB in that folder.")
+
+    host: str = _row(
+        "127.0.0.1", "Server", values.token, "--host ADDRESS",
+        "The address to listen on; 0.0.0.0 is all of them.")
+    port: int = _row(
+        8000, "Server", values.whole(0, 65535), "--port N",
+        "The port; 0 takes a free one.")
+    api_key: str | None = _row(
+        None, "Server", values.token, "--api-key KEY",
+        "Refuse requests without this key. FORERUN_API_KEY keeps it out of the process list.")
+    allow_host: tuple[str, ...] = _row(
+        (), "Server", values.texts, "--allow-host NAME",
+        "A further name by which clients reach the server. May be given several times.")
+    allow_origin: tuple[str, ...] = _row(
+        (), "Server", values.texts, "--allow-origin URL",
+        "Let web pages of this origin call the server (CORS). May be given several times.")
+    max_queue: int = _row(
+        64, "Server", values.whole(0), "--max-queue N",
+        "The most requests that wait, beyond --sequences; further ones get 429.")
+
     stats: bool = _row(
         False, "Report", values.switch, "--stats",
         "Print speeds and speculation statistics after each reply.", ("DS4_DSPARK_STATS",))
@@ -206,7 +232,7 @@ class Settings:
         """These settings, with changes to those that do not decide what is loaded."""
         changes = _from_given(options)
         for name in changes:
-            if ROWS[name].group in ("Model", "Batching") or name == "draft_model":
+            if ROWS[name].group in ("Model", "Batching", "Cache", "Server") or name == "draft_model":
                 raise SettingsError(f"{name} cannot change from one request to the next; give it to load()")
         if changes.get("dspark") or not changes.keys().isdisjoint(Rules._fields):
             changes.setdefault("scheduler", "threshold")
@@ -241,6 +267,11 @@ _NAMES = {
 }
 
 
+def setting_named(key: str) -> str | None:
+    """The field that a name or a flag stands for."""
+    return _NAMES.get(_plain(key))
+
+
 def settings_files() -> list[Path]:
     """The files that exist, the one that counts most first."""
     places = [Path(FILE_NAME), platformdirs.user_config_path("forerun") / FILE_NAME]
@@ -256,7 +287,7 @@ def _parse(entries: Iterable[tuple[str, Any, str]]) -> dict[str, Any]:
     parsed: dict[str, Any] = {}
     origins: dict[str, str] = {}
     for key, value, origin in entries:
-        name = _NAMES.get(_plain(key))
+        name = setting_named(key)
         if name is None:
             nearest = _nearest(key, 0.7)
             raise SettingsError(f"{origin} is not a setting" + (f"; did you mean {nearest}?" * bool(nearest)))
@@ -309,4 +340,6 @@ def _from_file(path: Path) -> dict[str, Any]:
     for name, value in parsed.items():
         if ROWS[name].parse is values.source and os.path.exists(path.parent / value):  # noqa: PTH110
             parsed[name] = str(path.parent / value)  # paths start from the file's folder
+        elif ROWS[name].parse is values.folder:
+            parsed[name] = str(path.parent / value)
     return parsed

@@ -2,6 +2,7 @@
 ValueError with the rest of a sentence that starts with the setting's name."""
 
 import os
+import re
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, TypeAlias
@@ -29,6 +30,22 @@ def source(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
         raise ValueError("must be a file, a folder or owner/repo")
     return os.path.expanduser(value)  # noqa: PTH111 (Path would drop the "./" that marks a local name)
+
+
+def folder(value: Any) -> str:
+    """It need not exist."""
+    try:
+        if "\0" not in (path := source(value)):
+            return path
+    except ValueError:
+        pass
+    raise ValueError("must be a folder's path")
+
+
+def token(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch("[!-~]+", value):
+        raise ValueError("must be ASCII text without spaces, and not empty")
+    return value
 
 
 def switch(value: Any) -> bool:

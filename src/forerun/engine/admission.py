@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from forerun.engine.request import Request
+from forerun.state.archive import Archive
 from forerun.state.pages import PagePool, Slot
 
 
@@ -11,6 +12,7 @@ class Admission:
     def __init__(self, pool: PagePool, sequences: int, on_leave: Callable[[Request], None]) -> None:
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Slot] = {}  # oldest first
+        self.archive: Archive | None = None
         self._pool, self._sequences, self._on_leave = pool, sequences, on_leave
 
     def unfed(self, request: Request) -> int:
@@ -37,12 +39,16 @@ class Admission:
             slot = self._pool.open(request.tokens)
             if slot is None:
                 break
+            if self.archive:
+                self.archive.restore(slot, request.tokens)
             self.running[self.waiting.popleft()] = slot
             if not request.output and not request.stats.prefill_tokens:
                 request.stats.cached_tokens = slot.length
 
     def remove(self, request: Request) -> None:
         if request in self.running:
+            if self.archive:
+                self.archive.forget(self.running[request])
             self._pool.close(self.running.pop(request), request.tokens)
             self._on_leave(request)
         elif request in self.waiting:

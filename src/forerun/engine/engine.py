@@ -3,29 +3,34 @@
 import operator
 import time
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from forerun.core.batch import PAGE, Drawn
-from forerun.core.drafter import MAX_DRAFT, Drafter, Proposal, Room, Scheduler, Verdict
+from forerun.core.drafter import MAX_DRAFT, Draft, Drafter, Proposal, Room, Scheduler, Verdict
 from forerun.core.errors import ContextError, PromptError, SettingsError
 from forerun.core.model import Model
 from forerun.core.ops import Backend
 from forerun.core.policy import Policy
-from forerun.core.sampling import Path, Sampling
+from forerun.core.sampling import Sampling
 from forerun.engine.admission import Admission
-from forerun.engine.request import Cycle, Request
+from forerun.engine.request import Cycle, Grammar, Request
 from forerun.speculation.cost import CostScheduler
 from forerun.speculation.curve import CostCurve
 from forerun.speculation.stats import Stats
 from forerun.speculation.threshold import ThresholdScheduler
+from forerun.state.archive import Archive
 from forerun.state.runner import Runner, Span
 
 PREFILL_CHUNK = 128
 """Prompt tokens in one step: enough to hide the weights' read, few enough to keep other replies flowing."""
 
 DRAFT_ROWS = 56
+
+FORCED = "grammar"
+"""The source of a draft that is simply what the grammar demands."""
 
 DEFAULT_POLICY = Policy()
 
@@ -70,6 +75,14 @@ class Engine:
     def idle(self) -> bool:
         return not self._queue.running and not self._queue.waiting
 
+    def keep_pages(self, folder: Path, budget: int, weights: str) -> None:
+        """Keep the prefix cache on disk too, from before the first request until `close`. See `Archive`."""
+        self._queue.archive = Archive(self.runner, folder, budget, weights)
+
+    def close(self) -> None:
+        if self._queue.archive:
+            self._queue.archive.close()
+
     def submit(
         self,
         prompt: Sequence[int],
@@ -78,6 +91,7 @@ class Engine:
         stop_tokens: Collection[int] = frozenset(),
         watch: Callable[[int], bool] | None = None,
         policy: Policy = DEFAULT_POLICY,
+        grammar: Grammar | None = None,
     ) -> Request:
         """Queue a prompt. `watch` sees each committed token but a stop token; True ends the reply."""
         context = self.runner.context
@@ -91,7 +105,9 @@ class Engine:
         if missing := [name for name in names if name not in self._drafters]:
             raise SettingsError(f"the drafter {missing[0]} is not loaded")
         drafters = [self._drafters[name] for name in names]
-        request = Request(tokens, len(tokens), sampling, longest, policy, drafters, stop_tokens, watch)
+        request = Request(
+            tokens, len(tokens), sampling, longest, policy, drafters, stop_tokens, watch, grammar
+        )
         if max_tokens == 0:
             request.finish_reason = "length"
         else:
@@ -116,9 +132,9 @@ class Engine:
 
         proposals = self._draft(decoding, plain_rows)
         for request, proposal in proposals.items():
-            guesses = proposal.tokens
-            path = Path(request.sampling, request.tokens, request.prompt_length, guesses, 1 + len(guesses))
-            spans[request] = Span(slots[request], [request.tokens[-1], *guesses], path)
+            path = request.path(proposal.tokens)
+            proposals[request] = proposal._replace(length=len(path.draft))
+            spans[request] = Span(slots[request], [request.tokens[-1], *path.draft], path)
 
         drafted = self._clock()
         drawn = self.runner.run(list(spans.values()))
@@ -143,7 +159,9 @@ class Engine:
                 request.stats.prefill_seconds += verified - started
                 request.first_token_time = verified
                 self._curve.unsettle()
-        for request in spans:
+        for request, span in spans.items():
+            if self._queue.archive:
+                self._queue.archive.save(span.slot, request.tokens)
             if request.finish_reason:
                 self._retire(request)
 
@@ -167,15 +185,23 @@ class Engine:
             slot = self._queue.running[request]
             if tokens := request.tokens[slot.length : slot.length + left]:
                 whole = len(tokens) == self._queue.unfed(request)
-                path = Path(request.sampling, request.tokens, request.prompt_length) if whole else None
-                spans[request] = Span(slot, tokens, path)
+                spans[request] = Span(slot, tokens, request.path() if whole else None)
                 left -= len(tokens)
         return spans
 
     def _draft(self, requests: Sequence[Request], rows: int) -> dict[Request, Proposal]:
         proposals, spare = dict.fromkeys(requests, Proposal()), DRAFT_ROWS
+        guessing = []
+        for request in (each for each in requests if each.drafters):
+            if request.grammar and (forced := request.grammar.forced()):  # no guess could be better
+                count = min(len(forced), self._make_room(request), spare)
+                draft = Draft(forced, [1.0] * len(forced), [FORCED] * len(forced))
+                proposals[request] = Proposal(draft, count)
+                spare -= count
+            else:
+                guessing.append(request)
         for name, scheduler in self._schedulers.items():
-            if own := [each for each in requests if each.drafters and each.policy.scheduler == name]:
+            if own := [each for each in guessing if each.policy.scheduler == name]:
                 room = Room([*map(self._make_room, own)], rows + DRAFT_ROWS - spare, len(requests), spare)
                 for request, proposal in zip(own, scheduler.plan(own, room), strict=True):
                     proposals[request] = self._feedable(proposal)
@@ -217,7 +243,7 @@ class Engine:
 
     def _review(self, request: Request, verdict: Verdict, tokens: Sequence[int]) -> None:
         request.stats.count_cycle(verdict, len(tokens))
-        if request.drafters:
+        if request.drafters and FORCED not in verdict.proposal.draft.sources:
             self._schedulers[request.policy.scheduler].review(request, verdict)
         if request.policy.trace:
             request.cycles.append(Cycle(verdict.proposal, verdict.accepted, tokens))

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from forerun.core.batch import Drawn
 from forerun.core.drafter import Decoding, Proposal
+from forerun.core.sampling import Path
 from forerun.speculation.stats import Stats
 
 FinishReason = Literal["stop", "length", "cancelled"]
@@ -30,10 +32,21 @@ class Cycle(NamedTuple):
     """The accepted drafts, then the target's own token, unless the reply ended first."""
 
 
+class Grammar(Protocol):
+    """Limits which tokens may be drawn. Whoever owns it advances it, from the request's `watch`."""
+
+    def masks(self, draft: Sequence[int]) -> NDArray[np.int32]:
+        """A row for the next token, and for the one after each draft token as far as those are allowed."""
+
+    def forced(self) -> Sequence[int]:
+        """The tokens that must come next."""
+
+
 @dataclass(eq=False)
 class Request(Decoding):
     stop_tokens: Collection[int]
     watch: Callable[[int], bool] | None
+    grammar: Grammar | None = None
     output: list[int] = field(default_factory=list)
     """The generated ids. A stop token, if one came, is the last."""
     logprobs: list[Logprob] = field(default_factory=list)
@@ -42,6 +55,12 @@ class Request(Decoding):
     finish_reason: FinishReason | None = None
     stats: Stats = field(default_factory=Stats)
     first_token_time: float = 0.0
+
+    def path(self, draft: Sequence[int] = ()) -> Path:
+        """The draws that verify a draft. They stop where it leaves the grammar."""
+        masks = [] if self.grammar is None else list(self.grammar.masks(draft))
+        draft = draft[: len(masks) - 1] if masks else draft
+        return Path(self.sampling, self.tokens, self.prompt_length, draft, 1 + len(draft), masks)
 
     def take(self, drawn: Drawn[NDArray[Any]], row: int, vocab_size: int) -> int:
         """Append the token of one draw, and see whether it ends the reply."""

@@ -84,7 +84,7 @@ class Runner:
         largest = (
             largest_rows(rows, sequences, context),
             np.zeros(draws, np.int32),
-            largest_draws(draws, history),
+            largest_draws(draws, history, masked_tokens=model.vocab_size),
         )
         self._step = backend.compile(step, largest)
 

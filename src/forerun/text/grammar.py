@@ -70,10 +70,8 @@ def _arguments(shape: Shape, tool: Tool) -> str:
     give later. So unless asked for more, only the syntax is enforced."""
     exact = tool.strict or shape.must_call
     if not shape.dialect.tagged:
-        schema = (
-            {"type": "object", **(tool.parameters or {"properties": {}})} if exact else {"type": "object"}
-        )
-        return _json(schema, not tool.strict)
+        schema: Any = (tool.parameters or {"properties": {}}) if exact else {}
+        return _json({"type": "object", **schema}, not tool.strict)
     if not exact:
         return "parameter*"
     elements = []

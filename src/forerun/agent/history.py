@@ -1,0 +1,77 @@
+"""Conversations on disk: a JSON file each, which only their owner can read."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from pydantic import TypeAdapter
+
+from forerun.core.errors import PromptError
+from forerun.core.files import owner_only, replacing
+from forerun.core.reading import read_text
+from forerun.text.conversation import Turn
+from forerun.text.tools import parse_json
+
+VERSION = 1
+MAX_BYTES = 64 << 20
+
+_TURNS = TypeAdapter(list[Turn])
+
+
+def _folder() -> Path:
+    return platformdirs.user_state_path("forerun") / "conversations"
+
+
+def _new_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+@dataclass
+class Conversation:
+    workspace: Path
+    turns: list[Turn] = field(default_factory=list)
+    """All of them, also those that no longer fit the context."""
+    id: str = field(default_factory=_new_id)
+
+    @property
+    def title(self) -> str:
+        return next((" ".join(turn.text.split())[:60] for turn in self.turns if turn.role == "user"), "")
+
+    def save(self) -> None:
+        turns = _TURNS.dump_python(self.turns, exclude_defaults=True)
+        record = {"version": VERSION, "workspace": str(self.workspace), "turns": turns}
+        _folder().mkdir(0o700, parents=True, exist_ok=True)
+        with replacing(_folder() / f"{self.id}.json") as temporary, owner_only(temporary) as file:
+            file.write(json.dumps(record, indent=1).encode())
+
+    @classmethod
+    def load(cls, id: str) -> "Conversation":
+        path = next((path for path in _folder().glob("*.json") if path.stem == id), None)
+        if path is None:
+            raise PromptError(f"there is no conversation {id!r:.60}; --list shows them")
+        return cls._read(path)
+
+    @classmethod
+    def saved(cls, workspace: Path) -> Iterator["Conversation"]:
+        """The readable ones of a workspace, the latest first."""
+        for path in sorted(_folder().glob("*.json"), key=lambda path: path.lstat().st_mtime_ns, reverse=True):
+            with suppress(PromptError):
+                if (conversation := cls._read(path)).workspace == workspace:
+                    yield conversation
+
+    @classmethod
+    def _read(cls, path: Path) -> "Conversation":
+        text = read_text(path, MAX_BYTES, PromptError)
+        try:
+            record: Any = parse_json(text)
+            if (version := record["version"]) == VERSION:
+                return cls(Path(record["workspace"]), _TURNS.validate_python(record["turns"]), path.stem)
+        except (ValueError, KeyError, TypeError):
+            raise PromptError(f"{path} is damaged: it does not hold a conversation") from None
+        raise PromptError(f"{path} has version {version!r:.20}, but this Forerun reads version {VERSION}")

@@ -1,0 +1,171 @@
+"""Ask the model, carry out its calls, tell it the results, and again, until it has no more calls."""
+
+import threading
+from collections.abc import Sequence
+from typing import Protocol
+
+from forerun.agent.history import Conversation
+from forerun.agent.tools import TOOLS, Toolbox
+from forerun.agent.window import shrink
+from forerun.agent.workspace import ToolError, Workspace
+from forerun.api import Completion
+from forerun.api.chat import Answer, ChatModel, Query
+from forerun.api.reply import WAKE_SECONDS
+from forerun.core.errors import ContextError, ForerunError
+from forerun.text.conversation import Call, Turn
+
+INSTRUCTIONS = """\
+You are a coding assistant, working in the user's project. Do what the user asks by calling the tools. \
+Read a file before you change it, and change only what is needed. Paths are relative to the project. \
+When the work is done, say so in one sentence."""
+
+MAX_RESULT_CHARACTERS = 24_000
+LISTING_CHARACTERS = 1_000
+MAX_REPEATS = 3
+"""Of the same calls with the same results, before the model is taken to be stuck."""
+
+DECLINED = "The user declined this."
+SKIPPED = "Not carried out, or not to its end: the user stopped the work."
+
+
+class UnfinishedError(ForerunError):
+    """The work stopped before the model said that it was done. The conversation can go on."""
+
+
+class Console(Protocol):
+    def say(self, text: str, thinking: bool) -> None:
+        """The next piece of a reply."""
+
+    def replied(self, completion: Completion) -> None: ...
+
+    def note(self, line: str) -> None: ...
+
+    def permit(self, preview: str, question: str) -> bool: ...
+
+
+class Agent:
+    def __init__(
+        self, model: ChatModel, conversation: Conversation, console: Console, max_steps: int
+    ) -> None:
+        self.conversation = conversation
+        self._model, self._console, self._max_steps = model, console, max_steps
+        # A character for each token of context makes a result a quarter to a third of it.
+        self._toolbox = Toolbox(Workspace(conversation.workspace), min(MAX_RESULT_CHARACTERS, model.context))
+        self._window = list(conversation.turns)
+        self._unsaved = False
+
+    def work(self, task: str) -> None:
+        """Raises UnfinishedError, or ContextError for a task that cannot fit; that one is not kept."""
+        opening = [] if self._window else [Turn("system", self._instructions())]
+        system = [turn for turn in (*opening, *self._window) if turn.role == "system"]
+        if (size := self._count([*system, Turn("user", task)])) >= self._model.context:
+            raise ContextError(size, self._model.context)
+        self._add(*opening, Turn("user", task))
+
+        rounds = []
+        for _ in range(self._max_steps):
+            calls = self._ask()
+            if not calls:
+                return
+            results = self._carry_out(calls)
+            rounds.append(([call[1:] for call in calls], results))
+            if rounds[-MAX_REPEATS:] == rounds[-1:] * MAX_REPEATS:
+                raise UnfinishedError("the model keeps making the same calls")
+        raise UnfinishedError(f"the model is not done after {self._max_steps} steps (--max-steps)")
+
+    def _instructions(self) -> str:
+        workspace = self._toolbox.workspace
+        files = self._toolbox.listing(
+            map(workspace.name_of, workspace.files(workspace.root)), LISTING_CHARACTERS
+        )
+        parts = INSTRUCTIONS, self._model.settings.system, f"The project's files:\n{files}"
+        return "\n\n".join(filter(None, parts))
+
+    def _add(self, *turns: Turn) -> None:
+        self.conversation.turns += turns
+        self._window += turns
+        try:
+            self.conversation.save()
+        except OSError as problem:
+            if not self._unsaved:
+                self._console.note(f"the conversation cannot be saved: {problem.strerror or problem}")
+            self._unsaved = True
+
+    def _count(self, turns: Sequence[Turn]) -> int:
+        return self._model.count(Query(turns=turns, tools=TOOLS))
+
+    def _make_room(self, limit: int) -> bool:
+        """Cuts deep and seldom, since each cut costs the cached prefix. False if it changed nothing."""
+        if self._count(self._window) <= limit:
+            return False
+        before, self._window = self._window, shrink(self._window, self._count, limit * 2 // 3, limit)
+        if self._window != before:
+            self._console.note("the context is full: the model no longer sees the oldest results and turns")
+        return self._window != before
+
+    def _ask(self) -> list[Call]:
+        context = self._model.context
+        self._make_room(context - min(context // 4, 8192))
+        answer = self._generate()
+        filled = answer.prompt_tokens + len(answer.result().tokens) >= context
+        if answer.ending == "length" and filled and self._make_room(context // 3):
+            answer = self._generate()
+        cut = answer.ending == "length"
+        number = len(self.conversation.turns)
+        calls = [
+            Call(f"call_{number}_{place}", part.name, part.arguments)
+            for place, part in enumerate(answer.parts)
+            if part.whole and not cut
+        ]
+        self._add(Turn("assistant", answer.text(), reasoning=answer.text("reasoning"), calls=calls))
+        if cut:
+            raise UnfinishedError("the reply was cut off, so none of its calls was run (--ctx, --tokens)")
+        return calls
+
+    def _generate(self) -> Answer:
+        answer, news = self._model.prepare(Query(turns=self._window, tools=TOOLS)), threading.Event()
+        try:
+            answer.start(news.set)
+            while answer.completion is None:
+                news.wait(WAKE_SECONDS)
+                news.clear()
+                for _, part, text in answer.poll().deltas:
+                    if part.kind != "call":
+                        self._console.say(text, thinking=part.kind == "reasoning")
+        finally:
+            answer.cancel()
+        self._console.replied(answer.completion)
+        return answer
+
+    def _carry_out(self, calls: Sequence[Call]) -> list[str]:
+        """Every call gets a result, however this ends, so that the conversation can go on."""
+        results: list[str] = []
+        try:
+            for call in calls:
+                result = self._perform(call)
+                results.append(DECLINED if result is None else result)
+                if result is None:
+                    raise UnfinishedError("stopped, because a call was declined")
+        finally:
+            texts = [*results, *[SKIPPED] * len(calls)]
+            self._add(
+                *(Turn("tool", text, call_id=call.id) for call, text in zip(calls, texts, strict=False))
+            )
+        return results
+
+    def _perform(self, call: Call) -> str | None:
+        shown = [str(call.arguments[key]) for key in ("text", "path") if key in call.arguments]
+        self._console.note(" ".join([call.name, *shown]))
+        try:
+            action = self._toolbox.plan(call.name, call.arguments)
+            if action.question and not self._console.permit(action.preview, action.question):
+                return None
+            result = action.perform()
+        except (ToolError, OSError) as problem:
+            reason = getattr(problem, "strerror", None) or problem
+            self._console.note(f"  failed: {reason}")
+            return f"Error: {reason}"
+        if call.name == "run_command":
+            for line in result.splitlines()[-20:]:
+                self._console.note(f"  {line}")
+        return result

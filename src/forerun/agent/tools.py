@@ -1,0 +1,180 @@
+"""What the model can do. A call first becomes an `Action`, so that the user can be asked beforehand."""
+
+import difflib
+import io
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from forerun.agent.commands import run_command
+from forerun.agent.workspace import MAX_FILE_BYTES, ToolError, Workspace
+from forerun.core.reading import read_stream
+from forerun.text.tools import Tool
+
+MAX_MATCH_CHARACTERS = 200
+
+
+def _tool(name: str, description: str, required: int, **arguments: str) -> Tool:
+    """The first `required` arguments must be given. All are strings, but for `line`."""
+    properties = {
+        key: {"type": "integer" if key == "line" else "string", **({"description": says} if says else {})}
+        for key, says in arguments.items()
+    }
+    schema = {"type": "object", "properties": properties, "required": list(arguments)[:required]}
+    return Tool(name, description, schema, strict=True)
+
+
+TOOLS = (
+    _tool("read_file", "Show a file.", 1, path="", line="The first line to show."),
+    _tool("list_files", "List the files in a folder and below it.", 0, path=""),
+    _tool("search_files", "Find the lines that hold some text.", 1, text="", path=""),
+    _tool("write_file", "Create a file, or replace all of it.", 2, path="", content="The whole new file."),
+    _tool(
+        "edit_file",
+        "Replace one passage of a file.",
+        3,
+        path="",
+        old="The passage, exactly as the file has it.",
+        new="What takes its place.",
+    ),
+    _tool("run_command", "Run a shell command.", 1, command=""),
+)
+
+
+class Action(NamedTuple):
+    perform: Callable[[], str]
+    """Returns what the model is told."""
+    question: str = ""
+    """Empty if it changes nothing, and so needs no consent."""
+    preview: str = ""
+
+
+def _lines(text: str) -> list[str]:
+    """Split only at newlines, which are kept."""
+    return io.StringIO(text, newline="\n").readlines()
+
+
+def _diff(name: str, before: str | None, after: str) -> str:
+    old, new = (_lines(text.replace("\r\n", "\n")) for text in (before or "", after))
+    lines = difflib.unified_diff(old, new, "/dev/null" if before is None else name, name)
+    return "".join(
+        line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in lines
+    )
+
+
+class Toolbox:
+    """`limit` is the most characters in a result."""
+
+    def __init__(self, workspace: Workspace, limit: int) -> None:
+        self.workspace, self.limit = workspace, limit
+
+    def plan(self, name: str, arguments: Mapping[str, Any]) -> Action:
+        """For a call that follows one of `TOOLS`. This and `perform` raise ToolError or OSError."""
+        action: Action = getattr(self, f"_{name}")(**arguments)
+        return action
+
+    def _read_file(self, path: str, line: float = 1) -> Action:
+        def read() -> str:
+            lines, first = _lines(self._text(self.workspace.locate(path))), max(1, int(line))
+            if first > len(lines):
+                return f"[{path} has {len(lines)} lines]"
+            shown = list(self._within_limit(lines[first - 1 :]))
+            last = first + len(shown) - 1
+            rest = f"\n[lines {first} to {last} of {len(lines)}; read on with line={last + 1}]"
+            return "".join(shown) + rest * (last < len(lines))
+
+        return Action(read)
+
+    def _list_files(self, path: str = ".") -> Action:
+        start = self.workspace.locate(path)
+        return Action(lambda: self.listing(map(self.workspace.name_of, self.workspace.files(start))))
+
+    def _search_files(self, text: str, path: str = ".") -> Action:
+        def matches(start: Path) -> Iterator[str]:
+            for file in self.workspace.files(start):
+                try:
+                    lines = _lines(self._text(file))
+                except (ToolError, OSError):
+                    continue
+                for number, line in enumerate(lines, 1):
+                    if text.lower() in line.lower():
+                        name = self.workspace.name_of(file)
+                        yield f"{name}:{number}: {line.strip()[:MAX_MATCH_CHARACTERS]}"
+
+        if not text:
+            raise ToolError("the text to find is empty")
+        start = self.workspace.locate(path)
+        return Action(lambda: self.listing(matches(start)))
+
+    def _write_file(self, path: str, content: str) -> Action:
+        file = self.workspace.locate_writable(path)
+        if not file.exists():
+            return self._change(path, None, content)
+        before = self._editable(file)
+        mostly_crlf = 2 * before.count("\r\n") > before.count("\n")
+        content = content.replace("\r\n", "\n").replace("\n", "\r\n") if mostly_crlf else content
+        return self._change(path, before, "\ufeff" * before.startswith("\ufeff") + content.lstrip("\ufeff"))
+
+    def _edit_file(self, path: str, old: str, new: str) -> Action:
+        before = self._editable(self.workspace.locate_writable(path))
+        if not old:
+            raise ToolError("old is empty; give the passage to replace, or use write_file")
+        if "\r\n" in before and (old not in before or 2 * before.count("\r\n") > before.count("\n")):
+            # The model was shown plain newlines.
+            old, new = (text.replace("\r\n", "\n").replace("\n", "\r\n") for text in (old, new))
+        if (at := before.find(old)) < 0:
+            raise ToolError(f"old is not in {path}; copy it from the file exactly")
+        if before.find(old, at + 1) >= 0:
+            raise ToolError(f"old is in {path} more than once; give more of the text around it")
+        return self._change(path, before, before.replace(old, new))
+
+    def _run_command(self, command: str) -> Action:
+        if not command.strip() or "\0" in command:
+            raise ToolError("the command is empty, or holds a null character")
+        preview = "".join(f"$ {line}" for line in _lines(command + "\n"))
+        return Action(lambda: run_command(command, self.workspace.root, self.limit), "Run it?", preview)
+
+    def listing(self, entries: Iterable[str], limit: int | None = None) -> str:
+        shown: list[str] = []
+        size = 0
+        for entry in entries:
+            size += len(entry) + 1
+            if size > (limit or self.limit):
+                return "\n".join([*shown, "[there are more]"])
+            shown.append(entry)
+        return "\n".join(shown) or "[none]"
+
+    def _within_limit(self, lines: list[str]) -> Iterator[str]:
+        """At least one."""
+        size = len(lines[0])
+        yield lines[0] if size <= self.limit else lines[0][: self.limit] + " [the line goes on]"
+        for line in lines[1:]:
+            size += len(line)
+            if size > self.limit:
+                return
+            yield line
+
+    def _text(self, file: Path) -> str:
+        data = io.BytesIO(self.workspace.contents(file))
+        return read_stream(data, self.workspace.name_of(file), MAX_FILE_BYTES, ToolError)
+
+    def _editable(self, file: Path) -> str:
+        """With its mark and its line endings, so that what is not edited keeps its bytes."""
+        data = self.workspace.contents(file)
+        try:
+            if b"\0" not in data:
+                return data.decode()
+        except UnicodeDecodeError:
+            pass
+        raise ToolError(f"{self.workspace.name_of(file)} is not UTF-8 text, so it cannot be changed safely")
+
+    def _change(self, path: str, before: str | None, after: str) -> Action:
+        if after == before:
+            raise ToolError(f"that would leave {path} as it is")
+        name = self.workspace.name_of(self.workspace.locate(path))  # the user sees where a link leads
+
+        def write() -> str:
+            self.workspace.replace(name, None if before is None else before.encode(), after.encode())
+            return f"{name} is {'created' if before is None else 'changed'}."
+
+        return Action(write, f"Write {name}?", _diff(name, before, after))

@@ -1,0 +1,172 @@
+"""`forerun agent`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from forerun.cli import replies, terminal
+from forerun.cli.flags import typed_text, with_settings
+from forerun.cli.prompts import MAX_BYTES
+from forerun.core.errors import PromptError, SettingsError
+from forerun.core.reading import read_stream
+from forerun.core.settings import Settings
+
+if TYPE_CHECKING:
+    from forerun.agent.history import Conversation
+    from forerun.api import Completion
+    from forerun.api.chat import ChatModel
+
+_DIFF_COLOURS = {"+": "32", "-": "31", "@": "36", "$": "1"}
+_FAINT = "2"
+
+
+def _show(text: str, colour: str = "") -> None:
+    """On stderr, with nothing in it that could hide or rewrite what the user is agreeing to."""
+    plain = terminal.neutralise(text)
+    print(
+        terminal.paint(plain, colour) if sys.stderr.isatty() else plain, end="", file=sys.stderr, flush=True
+    )
+
+
+class TerminalConsole:
+    """The model's words go to stdout, and all else to stderr."""
+
+    def __init__(self, model: "ChatModel", always: bool) -> None:
+        self._model, self._always = model, always
+        self._open_line: bool | None = None  # whether the unfinished line is a thought's
+
+    def say(self, text: str, thinking: bool) -> None:
+        if thinking is not self._open_line:
+            self.end_line()
+        _show(text, _FAINT) if thinking else terminal.write(text)
+        self._open_line = None if text.endswith("\n") else thinking
+
+    def end_line(self) -> None:
+        if self._open_line is not None:
+            (_show if self._open_line else terminal.write)("\n")
+        self._open_line = None
+
+    def replied(self, completion: "Completion") -> None:
+        self.end_line()
+        replies.note_reports(self._model, completion)
+
+    def note(self, line: str) -> None:
+        self.end_line()
+        terminal.note(line)
+
+    def permit(self, preview: str, question: str) -> bool:
+        for line in preview.removesuffix("\n").split("\n"):
+            _show(line + "\n", _DIFF_COLOURS.get(line[:1], ""))
+        if self._always:
+            return True
+        _discard_typeahead()
+        _show(question.replace("\n", "\\n") + " [y/N] ")
+        answer = sys.stdin.readline() if sys.stdin else ""
+        if not answer or not sys.stdin.isatty():
+            _show("\n" if answer else "no answer (--yes allows without asking)\n")
+        return answer.strip().lower() in ("y", "yes")
+
+
+def _discard_typeahead() -> None:
+    """Keys that were pressed before the question are no answer to it."""
+    if sys.platform != "win32" and sys.stdin and sys.stdin.isatty():
+        import termios
+
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+
+
+@with_settings("Model", "Text", "Speculation", "Cache", "Report")
+def agent(
+    settings: Settings,
+    task: Annotated[
+        str | None, typer.Option("-p", "--prompt", metavar="TEXT", help="Do this one task, and exit.")
+    ] = None,
+    workspace: Annotated[
+        Path | None, typer.Option("-C", "--workspace", metavar="FOLDER", help="By default, the current one.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("-y", "--yes", help="Write and run commands without asking.")] = False,
+    latest: Annotated[bool, typer.Option("--continue", help="Resume the latest conversation here.")] = False,
+    resume: Annotated[str | None, typer.Option(metavar="ID", help="Resume this conversation.")] = None,
+    listing: Annotated[bool, typer.Option("--list", help="List the conversations here, and exit.")] = False,
+    max_steps: Annotated[int, typer.Option(min=1, metavar="N", help="The most replies for one task.")] = 50,
+) -> None:
+    """A coding assistant that reads, edits and runs things in a folder.
+
+    It shows each change and command, and asks first. Without -p, the task is read from stdin; on a terminal,
+    a conversation starts.
+    """
+    from forerun.agent.history import Conversation
+
+    root = (workspace or Path()).expanduser().resolve()
+    if not root.is_dir():
+        raise SettingsError(f"the workspace {root} is not a folder")
+    if listing:
+        for each in Conversation.saved(root):
+            terminal.write(f"{each.id}  {each.title}\n")
+        return
+    conversation = _conversation(root, latest, resume)
+    if task is None and not (sys.stdin and sys.stdin.isatty()):
+        task = read_stream(sys.stdin.buffer, "stdin", MAX_BYTES, PromptError) if sys.stdin else ""
+    if task is not None and not task.strip():
+        raise PromptError("the task is empty")
+
+    from forerun.agent.loop import Agent
+    from forerun.api.chat import ChatModel
+    from forerun.api.plan import Plan
+
+    with terminal.ProgressDisplay() as progress:
+        model = ChatModel(Plan(settings, progress), progress)
+    console = TerminalConsole(model, yes)
+    with model:
+        if task is None:
+            _converse(model, conversation, console, max_steps)
+            return
+        try:
+            Agent(model, conversation, console, max_steps).work(typed_text(task, "-p"))
+        finally:
+            console.end_line()
+
+
+def _conversation(root: Path, latest: bool, resume: str | None) -> "Conversation":
+    from forerun.agent.history import Conversation
+
+    if latest and resume is not None:
+        raise SettingsError("give only one of --continue and --resume")
+    if not latest and resume is None:
+        return Conversation(root)
+    found = next(Conversation.saved(root), None) if resume is None else Conversation.load(resume)
+    if found is None:
+        raise PromptError(f"there is no conversation to continue in {root}")
+    if found.workspace != root:
+        raise PromptError(
+            f"that conversation belongs to {found.workspace}; name that folder with --workspace"
+        )
+    terminal.note(f"resuming {found.id}: {found.title}")
+    return found
+
+
+def _converse(model: "ChatModel", first: "Conversation", console: TerminalConsole, max_steps: int) -> None:
+    from forerun.agent.history import Conversation
+    from forerun.agent.loop import Agent, UnfinishedError
+    from forerun.cli.chat import converse
+
+    current = Agent(model, first, console, max_steps)
+
+    def clear() -> None:
+        nonlocal current
+        current = Agent(model, Conversation(first.workspace), console, max_steps)
+
+    def work(task: str) -> None:
+        try:
+            current.work(task)
+        except KeyboardInterrupt:
+            console.note("(stopped)")
+        except (UnfinishedError, PromptError) as problem:
+            console.note(str(problem))
+
+    terminal.note(f"Working in {first.workspace}.")
+    converse(work, clear)
+    if current.conversation.turns:
+        terminal.note(f"To go on: forerun agent --resume {current.conversation.id}")

@@ -1,0 +1,190 @@
+"""What the APIs share. An adapter turns a body into a `Query`, and its answer into JSON or events."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, model_validator
+
+from forerun.api.chat import Answer, Query, Update
+from forerun.core.settings import ROWS, setting_named
+from forerun.engine import Logprob
+from forerun.server.errors import RefusalError, dump
+from forerun.text import Tokenizer
+
+LOWEST_LOGPROB = -9999.0
+"""Stands for minus infinity, which JSON lacks."""
+
+LEFT_OUT = "[left out: this model reads only text]"
+
+
+class Fields(BaseModel):
+    """Unknown fields are ignored, and null is the same as absent."""
+
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    """Fields that would change the answer, each with the values that would not."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _given(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        for name, harmless in cls.unsupported.items():
+            if fields.get(name) not in (None, *harmless):
+                raise RefusalError(f"{name} is not supported: leave it out", code="unsupported_parameter")
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+class Content(Fields):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+
+
+def text_of(content: str | Sequence[Content], from_tool: bool = False) -> str:
+    """A picture from a tool becomes a note, since a refusal would end the conversation for good."""
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in content:
+        text = part.text if part.text is not None else part.refusal
+        if text is None and not from_tool:
+            raise RefusalError(
+                f"content of type {part.type!r:.60} has no text, and this model reads only text"
+            )
+        texts.append(LEFT_OUT if text is None else text)
+    return "\n\n".join(filter(None, texts))
+
+
+class Format(Fields):
+    """A request for JSON, in any of the APIs."""
+
+    type: str = "text"
+    json_schema: dict[str, Any] | None = None
+    stated: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _renamed(cls, fields: Any) -> Any:
+        return {**fields, "stated": fields.get("schema")} if isinstance(fields, dict) else fields
+
+    def wanted(self) -> Any:
+        schema = (self.json_schema or {}).get("schema", self.stated)
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return {"type": "object"} if schema is None else schema
+        if self.type != "json_schema":
+            raise RefusalError(f"the format must be text, json_object or json_schema, not {self.type!r:.60}")
+        if not isinstance(schema, dict):
+            raise RefusalError("the format json_schema needs a schema, as an object")
+        return schema
+
+
+class Sampled(Fields):
+    """The fields that every API takes, whether or not its own definition has them."""
+
+    model: str = ""
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repeat_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    ignore_eos: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    speculation: dict[str, Any] = {}
+
+    def options(
+        self, limit: int | None, stop: str | Sequence[str] | None = None, **more: Any
+    ) -> dict[str, Any]:
+        """As settings. -1 is how clients of other servers say "no limit", "no top-k" and "any seed"."""
+        for key in self.speculation:
+            name = setting_named(key)
+            if name is None or ROWS[name].group != "Speculation":
+                raise RefusalError(f"speculation.{key:.60} is not a setting of speculation")
+        same = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "ignore_eos")
+        return {
+            **{name: getattr(self, name) for name in same},
+            "repeat_penalty": self.repetition_penalty if self.repeat_penalty is None else self.repeat_penalty,
+            "top_k": 0 if self.top_k == -1 else self.top_k,
+            "seed": None if self.seed in (None, -1) else (self.seed or 0) % 2**64,
+            "max_tokens": None if limit is None or limit == -1 else min(limit, 2**31 - 1),
+            "stop": [each for each in ([stop] if isinstance(stop, str) else stop or ()) if each] or None,
+            **more,
+            **self.speculation,
+        }
+
+
+def thinks(effort: str | None) -> bool | None:
+    return None if effort is None else effort not in ("none", "minimal")
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def event(data: Any, name: str = "") -> str:
+    return f"event: {name}\n" * bool(name) + f"data: {dump(data)}\n\n"
+
+
+def describe_logprob(tokenizer: Tokenizer, entry: Logprob) -> dict[str, Any]:
+    """A drawn control token is spelled as it shows in the text: not at all."""
+
+    def described(piece: bytes, logprob: float) -> dict[str, Any]:
+        finite = logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
+        return {"token": piece.decode(errors="backslashreplace"), "logprob": finite, "bytes": list(piece)}
+
+    own = b"" if entry.token in tokenizer.control_ids else tokenizer.piece(entry.token)
+    top = [described(tokenizer.piece(token), logprob) for token, logprob in entry.top]
+    return described(own, entry.logprob) | {"top_logprobs": top}
+
+
+class Adapter(ABC):
+    """One for each request. The event methods are used only if it is streamed."""
+
+    query: Query
+    answer: Answer
+    """Set before any method is called, but for `refused`."""
+
+    def __init__(self, body: Sampled, model: str) -> None:
+        self.streamed = body.stream
+        self.model = model
+        self.created = int(time.time())
+
+    @abstractmethod
+    def whole(self) -> dict[str, Any]:
+        """The body of a reply that is not streamed."""
+
+    def opening(self) -> Iterator[str]:
+        yield from ()
+
+    @abstractmethod
+    def progress(self, update: Update) -> Iterator[str]: ...
+
+    @abstractmethod
+    def closing(self) -> Iterator[str]: ...
+
+    @abstractmethod
+    def heartbeat(self) -> str:
+        """An event with data, since some clients do not count comments as signs of life."""
+
+    def failure(self, refusal: RefusalError) -> str:
+        return event(refusal.body(anthropic=False))
+
+    def refused(self, refusal: RefusalError) -> str | None:
+        """A stream to send in place of an error status, if this API's clients want one."""
+        return None
+
+    def report(self) -> dict[str, Any]:
+        """Forerun's addition to every reply."""
+        completion = self.answer.result()
+        stats = completion.stats
+        speeds = {"prefill_tps": stats.prefill_tps, "gen_tps": stats.gen_tps}
+        return {"speculation": {**stats.as_dict(), **speeds, "seed": completion.seed}}
