@@ -9,7 +9,9 @@ BIN := $(VENV)/bin
 
 demo: export DEMO_PROMPT = $(PROMPT)
 demo: $(VENV)/.base
-	$(BIN)/forerun run --temp 0 --tokens 256 --stats -p "$$DEMO_PROMPT"
+	$(BIN)/forerun run --temp 0 --tokens 256 -p "$$DEMO_PROMPT"
+	@printf '\nTiming plain against speculative decoding on this machine (under a minute)...\n'
+	$(BIN)/forerun bench spec --temp 0 --tokens 128 --repeats 1
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest $(ARGS)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import forerun as package
-from forerun.cli.prompts import read_prompt, read_prompts
+from forerun.cli.prompts import Entry, read_prompt, read_prompts
 from tests.support.command import command_line, forerun, records
 from tests.support.converted import converted_path
 from tests.support.tiny import tiny_folder
@@ -151,7 +151,7 @@ def test_a_full_disk_is_one_message(model):
 def test_files_as_editors_save_them(tmp_path, encoding, newline):
     path = tmp_path / "prompts"
     path.write_text('\n{"prompt": "é\\n"} \n \n{"prompt": "a\tb"}', encoding, newline=newline)
-    assert read_prompts(path) == [("é\n", f"{path}, line 2"), ("a\tb", f"{path}, line 4")]
+    assert read_prompts(path) == [Entry("é\n", f"{path}, line 2"), Entry("a\tb", f"{path}, line 4")]
     path.write_text("\n  é\nb\n \n", encoding, newline=newline)
     assert read_prompt(path, raw=False).prompt == "  é\nb"
     assert read_prompt(path, raw=True).prompt == "\n  é\nb\n \n"

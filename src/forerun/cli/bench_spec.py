@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,12 +14,12 @@ from forerun.cli import terminal
 from forerun.cli.flags import Json, with_settings
 from forerun.cli.prompts import encode_entry, read_prompts
 from forerun.core.errors import CapacityError, ForerunError, PromptError, SettingsError
-from forerun.core.ops import Progress
 from forerun.core.settings import Settings
 
 if TYPE_CHECKING:
     from forerun.api import LLM
     from forerun.bench.spec import Result
+    from forerun.core.ops import Progress
 
 TOKENS = 256
 GIVEN = "as given"
@@ -76,14 +76,14 @@ def spec(
     _report(results, as_json)
 
 
-def _options(text: str) -> dict[str, str]:
+def _options(text: str) -> dict[str, Any]:
     try:
         return dict(word.split("=", 1) for word in shlex.split(text))
     except ValueError:
         raise SettingsError(f'--also takes settings such as "draft=lookup pauses=0", not {text!r}') from None
 
 
-def _plain_model(llm: "LLM", progress: Progress) -> "LLM":
+def _plain_model(llm: "LLM", progress: "Progress") -> "LLM":
     """A DSpark drafter adds to every step, drafted or not, so the plain side gets a model without it."""
     from forerun.api import LLM
     from forerun.api.plan import Plan

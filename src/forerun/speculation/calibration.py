@@ -8,7 +8,8 @@ from forerun.speculation.odds import chance_of, log_odds
 
 DOUBT = (1.0, 0.04)  # the variances that the shift and the slope start with
 DRIFT = (2e-3, 2e-5)  # and gain at each outcome, so that they follow a change of subject
-FLUKE = 0.02  # a run of misses less likely than this means that what was learned no longer holds
+YOUTH = 24  # outcomes
+FLUKES = (0.02, 1e-4)  # in youth and after it, a run of misses less likely than this discredits the fit
 ALARM = 6.0  # the shift's variance during such a run
 
 
@@ -18,11 +19,12 @@ class Calibration:
     def __init__(self) -> None:
         self._shift, self._slope = 0.0, 1.0
         self._doubt = (DOUBT[0], 0.0, DOUBT[1])  # the covariance's three entries
+        self._outcomes = 0
         self._run = 1.0  # the probability of the misses since the last hit, none counted as a shock
 
     @property
     def alarmed(self) -> bool:
-        return self._run < FLUKE
+        return self._run < FLUKES[self._outcomes > YOUTH]
 
     def chance(self, claimed: float) -> float:
         return chance_of(self._shift + self._slope * log_odds(claimed))
@@ -32,9 +34,12 @@ class Calibration:
         chance = chance_of(self._shift + self._slope * x)
         a, b, c = self._doubt
         a, c = min(a + DRIFT[0], DOUBT[0]), min(c + DRIFT[1], DOUBT[1])
-        self._run = 1.0 if right else self._run * max(1 - chance, 0.25)
-        if self.alarmed:
+        self._outcomes += 1
+        self._run *= 1.0 if right else max(1 - chance, 0.25)
+        if self.alarmed:  # also for the hit that ends the run, which may undo a false alarm
             a = ALARM
+        if right:
+            self._run = 1.0
         for_shift, for_slope = a + b * x, b + c * x
         information = chance * (1 - chance)
         damping = 1 + information * (for_shift + for_slope * x)

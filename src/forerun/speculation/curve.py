@@ -9,9 +9,13 @@ import math
 
 import numpy as np
 
-KNOTS = (1, 2, 4, 6, 8, 12, 16, 17, 24, 32, 64, 128, 256, 512)
-PRIOR_RISES = (0.02, 0.04, 0.05, 0.07, 0.17, 0.18, 0.05, 0.28, 0.27, 0.65, 0.69, 0.69, 0.69)
-RISE_DOUBT = 0.04
+KNOTS = (1, 2, 4, 5, 8, 9, 12, 13, 16, 17, 24, 32, 64, 128, 256, 512)
+"""Kernels work on tiles of rows, so the row after a multiple of four may cost far more than the next."""
+
+# A flat start errs towards trying wide steps, which is how their cost is found out.
+PRIOR_RISES = np.diff(np.log([max(1 + 0.035 * (rows - 1), 0.09 * rows) for rows in KNOTS])).tolist()
+RISE_DOUBT = 0.03
+STAIR_DOUBT = 0.1
 STEEPNESS_DOUBT = 0.3  # of the exponent in `rows ** exponent`: machines differ in all their rises at once
 RISE_DRIFT = 0.002
 LEVEL_DRIFT = 0.015
@@ -27,7 +31,8 @@ _DRIFT = np.diag([LEVEL_DRIFT**2] + [RISE_DRIFT**2] * len(PRIOR_RISES))
 class CostCurve:
     def __init__(self) -> None:
         self._mean = np.array([0.0, *PRIOR_RISES])
-        self._doubt = np.diag([100.0] + [RISE_DOUBT**2] * len(PRIOR_RISES))
+        doubts = [STAIR_DOUBT if knot in (4, 8, 12, 16) else RISE_DOUBT for knot in KNOTS[:-1]]
+        self._doubt = np.diag([10.0, *doubts]) ** 2
         self._doubt += STEEPNESS_DOUBT**2 * np.outer(_WIDTHS, _WIDTHS)
         self._relative: list[float] = np.exp(_FEATURES[:, 1:] @ PRIOR_RISES).tolist()
         self.measured = False
