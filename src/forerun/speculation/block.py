@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from forerun.core.batch import PAGE, Draws, Rows
 from forerun.core.drafter import Decoding, Draft, Drafter
 from forerun.core.ops import Backend, Cache, Ops, Tensor
-from forerun.core.sampling import Path, largest_draws, plan_draws
+from forerun.core.sampling import Path, Sampling, largest_draws, plan_draws
 from forerun.models.dspark import DSpark, Guess
 from forerun.speculation.odds import chance_of, log_odds
 from forerun.state.pages import pool_pages
@@ -29,6 +29,11 @@ def chances(confidence_odds: Sequence[float], probabilities: Sequence[float], sa
     shift, by_head, by_token = SAMPLED if sampled else GREEDY
     pairs = zip(confidence_odds, probabilities, strict=True)
     return [chance_of(shift + by_head * head + by_token * log_odds(own)) for head, own in pairs]
+
+
+@cache
+def _greedy_draws(count: int) -> Draws[NDArray[Any]]:
+    return plan_draws([Path(Sampling(logprobs=0), (), 0, draws=count)])
 
 
 class BlockDrafter(Drafter):
@@ -74,7 +79,7 @@ class BlockDrafter(Drafter):
         drafts = dict.fromkeys(sequences, Draft())
         if fitting := [s for s in sequences if len(s.tokens) - 1 + self.reach <= len(s.pages) * PAGE]:
             first = np.arange(0, len(fitting) * self.reach, self.reach, dtype=np.int32)
-            guesses = self._step((self._rows(fitting), first, plan_draws([*map(self._path, fitting)])))
+            guesses = self._step((self._rows(fitting), first, self._draws(fitting)))
             for number, sequence in enumerate(fitting):
                 drafts[sequence] = self._draft(guesses, number, sequence.sampling.temperature > 0)
         return list(drafts.values())
@@ -96,11 +101,16 @@ class BlockDrafter(Drafter):
         ids, owners, places, ends = np.array(columns, np.int32)
         return Rows(ids, places, owners, places, ends, table)
 
-    def _path(self, sequence: Decoding) -> Path:
-        """A draw for each row of the block. Penalties count only committed tokens: masks stand for drafts."""
+    def _draws(self, sequences: Sequence[Decoding]) -> Draws[NDArray[Any]]:
+        """One for each row of a block. Penalties count only committed tokens: masks stand for the drafts."""
+        if not any(s.sampling.temperature or s.sampling.penalises for s in sequences):
+            return _greedy_draws(len(sequences) * self.reach)
         masks = [self._config.mask_token] * (self.reach - 1)
-        sampling = replace(sequence.sampling, logprobs=0)
-        return Path(sampling, sequence.tokens, sequence.prompt_length, masks, self.reach)
+        draws = plan_draws(
+            [Path(s.sampling, s.tokens, s.prompt_length, masks, self.reach) for s in sequences]
+        )
+        draws.counts[:, 1] = 0  # the drawn token's logprob, and no other's
+        return draws
 
     def _draft(self, guesses: Sequence[Guess[NDArray[Any]]], number: int, sampled: bool) -> Draft:
         tokens = [guess.tokens.item(number) for guess in guesses]

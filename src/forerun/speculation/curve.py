@@ -22,6 +22,10 @@ LEVEL_DRIFT = 0.015
 NOISE = 0.06
 LEAST_RISE = 0.004
 
+MAX_BATCH = 24
+"""Steps that may wait to be learned from. A step empties the CPU's caches, after which the first update takes
+0.2 ms and each further one a tenth of that."""
+
 _ROWS = np.arange(KNOTS[-1] + 1)[:, None]
 _FEATURES = np.hstack([np.ones_like(_ROWS), np.clip((_ROWS - KNOTS[:-1]) / np.diff(KNOTS), 0, 1)])
 _WIDTHS = np.array([0.0, *np.diff(np.log(KNOTS)) * (np.array(KNOTS[:-1]) < 32)])
@@ -35,7 +39,12 @@ class CostCurve:
         self._doubt = np.diag([10.0, *doubts]) ** 2
         self._doubt += STEEPNESS_DOUBT**2 * np.outer(_WIDTHS, _WIDTHS)
         self._relative: list[float] = np.exp(_FEATURES[:, 1:] @ PRIOR_RISES).tolist()
-        self.measured = False
+        self._waiting: list[tuple[int, float]] = []
+        self._seen = 0
+
+    @property
+    def measured(self) -> bool:
+        return self._seen > 0
 
     @property
     def step_seconds(self) -> float:
@@ -48,16 +57,24 @@ class CostCurve:
 
     def unsettle(self) -> None:
         """The level may have jumped, as when another sequence with another context takes over."""
+        self._learn()
         self._doubt[0, 0] += 0.1**2
 
     def record(self, rows: int, seconds: float) -> None:
-        features = _FEATURES[min(rows, KNOTS[-1])]
-        self._doubt += _DRIFT
-        shared = self._doubt @ features
-        variance = features @ shared + NOISE**2
-        bound = 2 * math.sqrt(variance)  # a step that was descheduled says little about the next
-        surprise = min(max(math.log(max(seconds, 1e-9)) - features @ self._mean, -bound), bound)
-        self._mean += shared * (surprise / variance)
-        self._doubt -= np.outer(shared, shared) / variance
+        self._waiting.append((rows, seconds))
+        self._seen += 1
+        if len(self._waiting) >= min(self._seen // 6, MAX_BATCH):
+            self._learn()
+
+    def _learn(self) -> None:
+        for rows, seconds in self._waiting:
+            features = _FEATURES[min(rows, KNOTS[-1])]
+            self._doubt += _DRIFT
+            shared = self._doubt @ features
+            variance = float(features @ shared) + NOISE**2
+            bound = 2 * math.sqrt(variance)  # a step that was descheduled says little about the next
+            surprise = min(max(math.log(max(seconds, 1e-9)) - float(features @ self._mean), -bound), bound)
+            self._mean += shared * (surprise / variance)
+            self._doubt -= shared[:, None] * (shared / variance)
+        self._waiting.clear()
         self._relative = np.exp(_FEATURES[:, 1:] @ np.maximum(self._mean[1:], LEAST_RISE)).tolist()
-        self.measured = True
