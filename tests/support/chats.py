@@ -2,6 +2,9 @@
 
 import json
 
+from forerun.api.chat import ChatModel
+from forerun.api.plan import Plan
+from forerun.core.settings import Settings
 from forerun.text.tools import Tool
 from tests.support.tiny import TEMPLATE, tiny_folder
 
@@ -84,3 +87,7 @@ def spelled(dialect, *calls):
         tagged(name, each) if dialect == "qwen3.5" else dump(name, "arguments", each) for name, each in calls
     ]
     return "\n".join(f"<tool_call>\n{body}\n</tool_call>" for body in bodies)
+
+
+def chat_model(folder, **settings):
+    return ChatModel(Plan(Settings.resolve({"model": folder, "threads": 1, "port": 0, **settings})))

@@ -45,7 +45,7 @@ class RefusalError(Exception):
     @classmethod
     def of(cls, error: Exception) -> "RefusalError":
         if isinstance(error, RefusalError):
-            return error
+            return error.with_traceback(None)  # its frames would keep the body alive, in a cycle
         if isinstance(error, ContextError):
             message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum"
             return cls(message, code="context_length_exceeded")

@@ -80,9 +80,9 @@ class Guard:
 
 
 async def read_body(request: Request) -> bytes:
-    too_large = RefusalError(f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB", 413)
+    too_large = f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
+        raise RefusalError(too_large, 413)
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise RefusalError("compressed bodies are not supported", 415)
     body = bytearray()
@@ -90,7 +90,7 @@ async def read_body(request: Request) -> bytes:
         async with asyncio.timeout(BODY_SECONDS):
             async for piece in request.stream():
                 if len(body) + len(piece) > MAX_BODY_BYTES:
-                    raise too_large
+                    raise RefusalError(too_large, 413)
                 body += piece
     except (TimeoutError, ClientDisconnect):
         raise RefusalError(f"the body did not arrive within {BODY_SECONDS} seconds", 408) from None

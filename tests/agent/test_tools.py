@@ -1,0 +1,140 @@
+"""The tools, and the walls of the workspace."""
+
+import os
+import sys
+
+import psutil
+import pytest
+
+from forerun.agent import commands
+from forerun.agent.tools import Toolbox
+from forerun.agent.workspace import ToolError, Workspace
+from tests.support.serving import eventually
+
+
+@pytest.fixture
+def root(tmp_path):
+    root = tmp_path / "project"
+    (root / "src").mkdir(parents=True)
+    (root / ".git").mkdir()
+    (root / ".git" / "config").write_text("needle")
+    (root / "src" / "a.py").write_text("one = 1\ntwo = 2  # Needle\n")
+    (root / "picture.png").write_bytes(b"\x89PNG\0needle")
+    (tmp_path / "project-secret.txt").write_text("needle")
+    (root / "out").symlink_to(tmp_path)
+    (root / "secret").symlink_to(tmp_path / "project-secret.txt")
+    (root / "dangling").symlink_to(tmp_path / "new.txt")
+    return root
+
+
+@pytest.fixture
+def box(root):
+    return Toolbox(Workspace(root), 200)
+
+
+def use(box, name, **arguments):
+    return box.plan(name, arguments).perform()
+
+
+def test_looking(box, root):
+    assert use(box, "list_files") == "picture.png\nsrc/a.py"
+    assert use(box, "search_files", text="needle") == "src/a.py:2: two = 2  # Needle"
+    assert use(box, "search_files", text="(", path="src/a.py") == "[none]"
+    assert use(box, "read_file", path=str(root / "src/a.py"), line=2) == "two = 2  # Needle\n"
+    assert not box.plan("read_file", {"path": "src/a.py"}).question
+
+
+def test_a_long_file_is_read_in_parts(box, root):
+    (root / "long").write_text("".join(f"{n:9}\n" for n in range(1, 31)) + "x" * 999)
+    assert use(box, "read_file", path="long").endswith("20\n\n[lines 1 to 20 of 31; read on with line=21]")
+    assert use(box, "read_file", path="long", line=31) == "x" * 200 + " [the line goes on]"
+    assert use(box, "search_files", text="1", path="long").count("\n") < 20
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "../project-secret.txt",
+        "src/../../new.txt",
+        "secret",
+        "out/project-secret.txt",
+        "out/new.txt",
+        "dangling",
+    ],
+)
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("read_file", {}),
+        ("list_files", {}),
+        ("search_files", {"text": "needle"}),
+        ("write_file", {"content": "x"}),
+        ("edit_file", {"old": "needle", "new": "x"}),
+    ],
+)
+def test_no_file_tool_leaves_the_workspace(box, root, path, name, arguments):
+    for spelling in (path, str(root / path)):
+        with pytest.raises(ToolError, match="outside the workspace"):
+            use(box, name, path=spelling, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "cause"),
+    [
+        ("read_file", {"path": "none"}, "does not exist"),
+        ("read_file", {"path": "pipe"}, "is not a file"),
+        ("read_file", {"path": "a\0"}, "not a usable path"),
+        ("read_file", {"path": "picture.png"}, "UTF-8"),
+        ("write_file", {"path": ".git/hooks/pre-commit", "content": "x"}, "Git's own"),
+        ("write_file", {"path": "picture.png", "content": "x"}, "not UTF-8"),
+        ("edit_file", {"path": "src/a.py", "old": " = ", "new": "="}, "more than once"),
+        ("edit_file", {"path": "src/a.py", "old": "three", "new": "3"}, "is not in"),
+        ("edit_file", {"path": "src/a.py", "old": "", "new": "3"}, "is empty"),
+        ("edit_file", {"path": "src/a.py", "old": "one", "new": "one"}, "as it is"),
+    ],
+)
+def test_refusals(box, root, name, arguments, cause):
+    os.mkfifo(root / "pipe")
+    with pytest.raises(ToolError, match=cause):
+        use(box, name, **arguments)
+
+
+def test_a_change_is_shown_first_and_keeps_the_files_form(box, root):
+    file = root / "run.bat"
+    file.write_bytes(b"\xef\xbb\xbfa\r\nb\r\nc\r\n")
+    file.chmod(0o750)
+    action = box.plan("edit_file", {"path": "run.bat", "old": "b\nc", "new": "B\nB\nc"})
+    assert (action.question, "-b\n+B\n+B\n c\n" in action.preview) == ("Write run.bat?", True)
+    assert b"B" not in file.read_bytes()
+    action.perform()
+    assert (file.read_bytes(), file.stat().st_mode & 0o777) == (b"\xef\xbb\xbfa\r\nB\r\nB\r\nc\r\n", 0o750)
+    use(box, "write_file", path="run.bat", content="x\ny\n")
+    assert file.read_bytes() == b"\xef\xbb\xbfx\r\ny\r\n"
+    use(box, "write_file", path="new/deep.txt", content="é")
+    assert (root / "new/deep.txt").read_text(encoding="utf-8") == "é"
+
+
+def test_what_changes_while_the_user_is_asked_is_not_overwritten(box, root, tmp_path):
+    edit = box.plan("edit_file", {"path": "src/a.py", "old": "one", "new": "uno"})
+    create = box.plan("write_file", {"path": "later/new.txt", "content": "x"})
+    (root / "src/a.py").write_text("the user's own")
+    (root / "later").symlink_to(tmp_path)
+    with pytest.raises(ToolError, match="in the meantime"):
+        edit.perform()
+    with pytest.raises(ToolError, match="outside the workspace"):
+        create.perform()
+
+
+def test_commands(box, root, monkeypatch):
+    assert use(box, "run_command", command="ls src; cat; echo oh >&2; exit 3") == "a.py\noh\n[exit status 3]"
+    flood = use(box, "run_command", command=f"{sys.executable} -c \"print('A' + 'x' * 10**6 + 'Z')\"")
+    assert (flood[0], "999803 bytes left out" in flood, flood[-17:]) == ("A", True, "Z\n[exit status 0]")
+
+    monkeypatch.setattr(commands, "COMMAND_SECONDS", 0.5)
+    child, ending = use(box, "run_command", command="sleep 600 & echo $!; wait").splitlines()
+    assert ending == "[stopped after 0.5 seconds]"
+    eventually(
+        lambda: (
+            int(child) not in [p.pid for p in psutil.process_iter(["status"]) if p.info["status"] != "zombie"]
+        )
+    )

@@ -1,0 +1,172 @@
+"""The command, with a model whose words are scripted."""
+
+import io
+import json
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from forerun.agent.history import Conversation
+from forerun.agent.window import shrink
+from forerun.api import chat
+from forerun.cli import _execute
+from forerun.text.conversation import Call, Turn
+from tests.support.chats import TEMPLATES, chat_folder, spelled
+from tests.support.command import Terminal
+from tests.support.scripted import Scripted
+
+READ = ("read_file", {"path": "a.py"})
+EDIT = ("edit_file", {"path": "a.py", "old": "1", "new": "2"})
+RUN = ("run_command", {"command": "cat a.py > ran"})
+
+READING = "\x1b[?2004h"
+"""What prompt_toolkit prints as it starts to read a line."""
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {name: chat_folder(name, tmp_path_factory.mktemp("agent")) for name in TEMPLATES}
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    (root := tmp_path / "project").mkdir()
+    (root / "a.py").write_text("x = 1\n")
+    return root
+
+
+@pytest.fixture
+def agent(folders, root, monkeypatch, capsys):
+    """Runs the command in this process. A line of the script is text, or a list of calls."""
+    real = chat.ChatModel
+
+    def run(*arguments, script=(), typed="", dialect="smollm2"):
+        scripts = []
+
+        def scripted(*arguments):
+            scripts.append(Scripted(model := real(*arguments)))
+            scripts[0].lines += [
+                line if isinstance(line, str) else spelled(dialect, *line) for line in script
+            ]
+            return model
+
+        monkeypatch.setattr(chat, "ChatModel", scripted)
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
+        common = ["agent", "-m", folders[dialect], "-t", 1, "-C", root, "--nothink"]
+        status = _execute([*map(str, (*common, *arguments))])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err, prompts=scripts and scripts[0].prompts)
+
+    return run
+
+
+@pytest.mark.parametrize("dialect", TEMPLATES)
+def test_a_task(agent, root, dialect):
+    done = agent("-p", "Bump x.", script=[[READ], [EDIT], [RUN], "Done."], typed="y\nYes\n", dialect=dialect)
+    assert (done.status, done.out, (root / "ran").read_text()) == (0, "Done.\n", "x = 2\n")
+    assert "-x = 1\n+x = 2\nWrite a.py? [y/N]" in done.err
+    assert "$ cat a.py > ran\nRun it? [y/N]" in done.err
+    assert all(text in done.prompts[-1] for text in ("x = 1", "a.py is changed", "[exit status 0]"))
+
+
+@pytest.mark.parametrize("typed", ["n\ny\n", "\n", ""])
+@pytest.mark.parametrize("calls", [[EDIT, RUN], [RUN, EDIT]])
+def test_nothing_happens_without_consent(agent, root, typed, calls):
+    assert agent("-p", "Bump x.", script=[calls], typed=typed).status == 1
+    assert ([path.name for path in root.iterdir()], (root / "a.py").read_text()) == (["a.py"], "x = 1\n")
+    [prompt] = agent("--continue", "-p", "Why?", script=["Sorry."]).prompts
+    assert prompt.index("declined") < prompt.index("Not carried out") < prompt.index("Why?")
+
+
+def test_yes_skips_the_question_but_not_the_walls(agent, root):
+    outside = ("write_file", {"path": "../b.py", "content": ""})
+    done = agent("--yes", script=[[outside, EDIT], "Done."], typed="\ufeffThe task, from stdin.\r\n")
+    assert (done.status, (root / "a.py").read_text(), (root / "../b.py").exists()) == (0, "x = 2\n", False)
+    assert ("+x = 2" in done.err, "[y/N]" in done.err) == (True, False)
+    assert "Error: ../b.py is outside the workspace" in done.prompts[-1]
+
+
+def test_a_preview_cannot_hide_anything_from_the_user(agent):
+    done = agent("-p", "Go.", script=[[("run_command", {"command": "true\r\x1b[2Kls"})]])
+    assert "$ true\\r\\x1b[2Kls\n" in done.err
+
+
+def test_a_reply_that_is_cut_off_runs_nothing(agent, root):
+    done = agent("-p", "Go.", "--yes", "-n", 100, script=[[EDIT, RUN]])
+    assert (done.status, "cut off" in done.err, (root / "a.py").read_text()) == (1, True, "x = 1\n")
+
+
+def test_a_model_that_gets_nowhere_is_stopped(agent):
+    assert "same calls" in agent("-p", "Go.", script=[[READ]] * 3).err
+    assert "after 2 steps" in agent("-p", "Go.", "--max-steps", 2, script=[[READ]] * 2).err
+
+
+def test_resuming(agent, root, tmp_path):
+    assert "no conversation to continue" in agent("--continue", "-p", "Go.").err
+    first = agent("-p", "First task.", script=[[READ], "It is 1."])
+    agent("-p", "Second task.", script=["Other."])
+    _, older = agent("--list").out.splitlines()
+    name = older.removesuffix("  First task.")
+    [prompt] = agent("--resume", name, "-p", "More.", script=["Yes."]).prompts
+    assert prompt.startswith(first.prompts[-1] + "It is 1.")
+    assert "More." in agent("--continue", "-p", "Last.", script=["Yes."]).prompts[0]
+
+    [file] = (tmp_path / "state").rglob(f"{name}.json")
+    assert file.stat().st_mode & 0o777 == 0o600
+    assert "belongs to" in agent("--resume", name, "-C", tmp_path, "-p", "Go.").err
+    assert "no conversation" in agent("--resume", "../x", "-p", "Go.").err
+    record = json.loads(file.read_text())
+    for text, cause in (
+        ("{", "damaged"),
+        (record | {"turns": [{}]}, "damaged"),
+        (record | {"version": 2}, "version 2"),
+    ):
+        file.write_text(json.dumps(text))
+        assert cause in agent("--resume", name, "-p", "Go.").err
+    assert agent("--list").out.count("\n") == 1
+
+
+def test_a_full_context_drops_old_results_but_the_file_keeps_them(agent, root):
+    for number in range(6):
+        (root / f"{number}.txt").write_text(f"<{number}>" * 150)
+    reads = [[("read_file", {"path": f"{number}.txt"})] for number in range(6)]
+    done = agent("-p", "THE TASK", script=[*reads, "Done."])
+    assert (done.status, "context is full" in done.err) == (0, True)
+    assert [text in done.prompts[-1] for text in ("THE TASK", "<5><5>", "<0><0>")] == [True, True, False]
+    assert "<0><0>" in next(Conversation.saved(root)).turns[3].text
+    assert agent("--continue", "-p", "More.", script=["Yes."]).status == 0
+    assert "leaves no room" in agent("--continue", "-p", "x" * 5000).err
+    assert next(Conversation.saved(root)).turns[-1].text == "Yes."
+
+
+@given(st.lists(st.integers(-1, 2), max_size=12), st.integers(0, 3000))
+def test_what_is_left_of_a_conversation_is_still_one(steps, target):
+    turns = [Turn("system", "s"), Turn("user", "u" * 50)]
+    for number, calls in enumerate(steps):
+        made = [Call(f"{number}.{k}", "f", {}) for k in range(calls)]
+        turns.append(Turn("user" if calls < 0 else "assistant", f"{number:50}", calls=made))
+        turns += [Turn("tool", "r" * 400, call_id=call.id) for call in made]
+
+    def count(turns):
+        return sum(len(turn.text) for turn in turns)
+
+    kept = shrink(turns, count, target, target + 300)
+    assert count(kept) <= target + 300
+    assert [turn.role for turn in kept[:2]] == ["system", "user"]
+    assert [turn for turn in turns if turn.role == "user"][-1] in kept
+    assert [c.id for turn in kept for c in turn.calls] == [t.call_id for t in kept if t.role == "tool"]
+    assert kept == turns or count(turns) > target
+
+
+def test_on_a_terminal(folders, root):
+    with Terminal("agent", "-m", folders["smollm2"], "-t", 1, "-C", root, "-n", 5, "--temp", 0) as terminal:
+        terminal.until(READING)
+        terminal.type("Hello\r")
+        terminal.until("cut off")
+        terminal.until(READING)
+        terminal.type("/exit\r")
+        assert f"--resume {next(Conversation.saved(root)).id}" in terminal.until(None)
+        assert terminal.process.wait() == 0

@@ -1,0 +1,196 @@
+"""What is refused, and how."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from starlette.testclient import TestClient
+
+from forerun.server.app import create_app
+from tests.support.chats import WEATHER, chat_model
+
+HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+CHAT = "/v1/chat/completions"
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth else {}
+
+
+def schema(value):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": value}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"messages": None}, "messages: Field required"),
+        ({"messages": []}, "no messages"),
+        ({"messages": [{"role": "king"}]}, "messages.0.role"),
+        ({"messages": [{"role": "user", "content": [{"text": 1}]}]}, "messages.0.content.0.text"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "reads only text"),
+        ({"temperature": -1}, "temperature must be a number from 0"),
+        ({"max_tokens": 0}, "max_tokens must be"),
+        ({"n": 2}, "n is not supported"),
+        ({"logit_bias": {"1": 5}}, "logit_bias is not supported"),
+        ({"stop": ["x"] * 65}, "at most 64"),
+        ({"logprobs": True, "top_logprobs": 21}, "from 0 to 20"),
+        ({"tool_choice": "required"}, "no tool to call"),
+        ({"tools": [WEATHER.described()] * 2}, "two tools are named weather"),
+        ({"tools": [WEATHER.described()], "tool_choice": {"function": {"name": "x"}}}, "not among the tools"),
+        ({"tools": [{"function": {"name": "a b"}}]}, "a tool's name"),
+        (schema(nested(33)), "more than 32 levels"),
+        (schema({"type": "wrong"}), "cannot be enforced"),
+        (schema(None), "needs a schema"),
+        ({"chat_template_kwargs": {"messages": []}}, "cannot be set"),
+        ({"speculation": {"draft": "dspark"}}, "dspark is not loaded"),
+        ({"speculation": {"draft_model": "other.gguf"}}, "cannot change"),
+        ({"speculation": {"api_key": "x"}}, "not a setting of speculation"),
+    ],
+)
+def test_a_bad_field_is_named(server, fields, cause):
+    reply = server.http.post(CHAT, json=HI | fields)
+    assert reply.status_code == 400
+    assert cause in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        (b"", 400),
+        (b"[]", 400),
+        (b'{"a": \xff}', 400),
+        (b'{"temperature": NaN}', 400),
+        (b'{"seed": ' + b"9" * 5000 + b"}", 400),
+        (b"[" * 100_000, 400),
+        (json.dumps(HI | {"extra": nested(50)}).encode(), 400),
+        (b"[" + b"[]," * 300_000, 413),
+        (b" " * (9 << 20), 413),
+        ([b" " * (1 << 20)] * 9, 413),
+        (b"\xef\xbb\xbf" + json.dumps(HI).encode(), 200),
+    ],
+    ids=range(11),
+)
+def test_bodies(server, body, status):
+    reply = server.http.post("/v1/messages", content=iter(body) if isinstance(body, list) else body)
+    assert (reply.status_code, reply.json()["type"]) == (status, "message" if status == 200 else "error")
+
+
+def test_what_is_not_there(server):
+    for path in ("/v1/embeddings", "/docs", "/openapi.json", "/v1/responses/resp_1", "/health/"):
+        assert server.http.get(path).status_code == 404
+    assert server.http.get(CHAT).status_code == 405
+    reply = server.http.post("/v1/responses", json={"input": "Hi", "previous_response_id": "resp_1"})
+    assert (reply.status_code, "previous_response_id" in reply.text) == (400, True)
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"$ref": "#/$defs/a"}, "b": {"enum": ["x"]}},
+    "required": ["a"],
+}
+SCHEMA |= {"$defs": {"a": {"type": "integer"}}}
+FULL = {
+    CHAT: {
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "a"}]},
+            {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]},
+            {"role": "tool", "tool_call_id": "1", "content": "b"},
+        ],
+        "tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA, "strict": True}}],
+        "chat_template_kwargs": {"enable_thinking": False},
+        "speculation": {"draft": "lookup", "scheduler": "cost"},
+        "seed": 1,
+        **schema(SCHEMA),
+    },
+    "/v1/completions": {"prompt": [5, 6], "stop": ["a"], "logprobs": 1, "top_k": 3},
+    "/v1/messages": {
+        "system": [{"type": "text", "text": "s"}],
+        "messages": [
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "b"}]},
+        ],
+        "tools": [{"name": "f", "input_schema": SCHEMA}],
+        "tool_choice": {"type": "tool", "name": "f"},
+    },
+    "/v1/responses": {
+        "input": [
+            {"role": "user", "content": "a"},
+            {"type": "function_call", "name": "f", "arguments": "{}"},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"name": "f", "parameters": SCHEMA}]}],
+        "tool_choice": {"type": "function", "namespace": "n", "name": "f"},
+    },
+}
+ODD = st.sampled_from(
+    [None, True, False, -1, 10**30, 0.5, "", "#", "\ud800", '"\n\0', [], [[]], [{}], {}, {"": None}]
+)
+
+
+@settings(max_examples=500)
+@given(st.sampled_from(list(FULL)), st.sampled_from(["qwen3", "qwen3.5"]), st.data())
+def test_no_change_to_a_good_request_breaks_the_server(serving, path, dialect, data):
+    body = holder = json.loads(json.dumps(FULL[path]))
+    while True:
+        key = data.draw(st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder))))
+        if not isinstance(holder[key], dict | list) or not data.draw(st.integers(0, 5)):
+            break
+        holder = holder[key]
+    holder[key] = data.draw(ODD)
+    reply = serving(dialect).http.post(
+        path, content=json.dumps(body | {"max_tokens": 2, "max_output_tokens": 2})
+    )
+    assert reply.status_code in (200, 400), reply.text
+
+
+@pytest.fixture
+def status(folder):
+    """Of a request to an app with these settings, through no socket."""
+
+    def ask(settings, path="/v1/models", method="GET", **headers):
+        with chat_model(folder, backend="reference", context=64, **settings) as model:
+            reply = TestClient(create_app(model), "http://localhost").request(method, path, headers=headers)
+        return reply.status_code, reply.headers.get("access-control-allow-origin")
+
+    return ask
+
+
+@pytest.mark.parametrize(
+    ("settings", "host", "expected"),
+    [
+        ({}, "127.0.0.1:8000", 200),
+        ({}, "[::1]:8000", 200),
+        ({}, "LOCALHOST", 200),
+        ({}, "rebound.example", 403),
+        ({}, "localhost.example:8000", 403),
+        ({}, "192.0.2.1", 403),
+        ({}, "", 403),
+        ({"allow_host": "box.example"}, "box.example:80", 200),
+        ({"host": "0.0.0.0"}, "192.0.2.1:8000", 200),
+        ({"host": "0.0.0.0"}, "rebound.example", 403),
+    ],
+)
+def test_hosts(status, settings, host, expected):
+    assert status(settings, host=host)[0] == expected
+
+
+def test_origins(status):
+    page, listed = "https://page.example", {"allow_origin": "https://page.example", "api_key": "k"}
+    preflight = {"method": "OPTIONS", "origin": page, "access-control-request-method": "POST"}
+    assert status({}, origin=page) == status({}, origin="null") == status({}, **preflight) == (403, None)
+    assert status(listed, origin=page, authorization="Bearer k") == status(listed, **preflight) == (200, page)
+    assert status(listed, origin="https://other.example", authorization="Bearer k") == (403, None)
+
+
+def test_the_key(status):
+    keyed = {"api_key": "sesame"}
+    assert (
+        status(keyed, authorization="Bearer sesame")[0] == status(keyed, **{"x-api-key": "sesame"})[0] == 200
+    )
+    assert status(keyed, "/health")[0] == 200
+    assert status(keyed, authorization="Bearer sesam")[0] == status(keyed, authorization="sesame")[0] == 401
+    assert [status(keyed, path)[0] for path in ("/metrics", "/v1/settings", CHAT)] == [401] * 3
