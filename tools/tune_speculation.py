@@ -33,7 +33,7 @@ PROMPTS = Path(__file__).with_name("tuning_prompts.jsonl")
 
 def record(given):
     entries, replies = read_prompts(PROMPTS), []
-    block.GREEDY = block.SAMPLED = 0, 0, 1  # a chance is then the drawn token's own probability
+    block.CHANCE = 0, 0, 1  # a chance is then the drawn token's own probability
     never = {"draft": "dspark", "dspark_confidence": 1, "pauses": False, "verbose": True}
     with forerun.load(given.model, mtp=given.mtp, tokens=256, seed=1, **never) as llm:
         prompts = [llm.tokenizer.encode_chat([{"role": "user", "content": each.prompt}]) for each in entries]
@@ -50,7 +50,7 @@ def record(given):
 
 def recorded_draft(reply, length):
     tokens, confidences, own = reply["blocks"][length - reply["prompt"] - 1]
-    chances = block.chances([*map(log_odds, confidences)], own, reply["sampled"])
+    chances = block.chances([*map(log_odds, confidences)], own)
     return Draft(tokens, chances, ["dspark"] * len(tokens), confidences)
 
 
@@ -74,8 +74,7 @@ def fit(given):
             hint, draft = lookup.hint(sequence), recorded_draft(reply, length)
             guesses = zip(*reply["blocks"][length - start - 1], draft.chances, text[length:], strict=False)
             for token, confidence, own, chance, actual in guesses:
-                kind = "SAMPLED" if reply["sampled"] else "GREEDY"
-                rows[kind].append((log_odds(confidence), log_odds(own), token == actual))
+                rows["CHANCE"].append((log_odds(confidence), log_odds(own), token == actual))
                 odds = log_odds(chance), log_odds(hint.chance)
                 if hint.token == token:
                     rows["AGREED"].append((*odds, token == actual))

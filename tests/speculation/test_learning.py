@@ -114,7 +114,7 @@ def blended(guesses, chance, limit=6):
 def test_agreement_raises_chances_and_lookup_goes_on():
     draft = blended(b" ju", 0.6)
     assert (bytes(draft.tokens), draft.sources) == (b" jumps", ["block"] * 3 + ["lookup"] * 3)
-    assert min(draft.chances[:3]) > 0.9
+    assert min(draft.chances[:3]) > 0.8
 
 
 def test_a_long_match_overrules_a_doubtful_block_but_not_a_sure_one():

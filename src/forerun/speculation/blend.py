@@ -8,9 +8,9 @@ from forerun.core.drafter import Draft, Hint
 from forerun.speculation.odds import chance_of, log_odds
 
 # Logistic regressions on (1, the draft's log odds, the hint's), fitted by tools/tune_speculation.py.
-AGREED = (0.9, 0.8, 0.4)
-DOUBTED = (-0.6, 0.9, -0.3)
-DISSENT = (-1.2, -0.6, 0.6)
+AGREED = (0.6, 0.9, 0.21)
+DOUBTED = (-0.43, 0.93, -0.3)
+DISSENT = (-1.82, -0.4, 0.9)
 
 
 def _chance(weights: tuple[float, float, float], drafted: float, hinted: float) -> float:

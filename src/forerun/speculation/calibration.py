@@ -29,6 +29,11 @@ class Calibration:
     def chance(self, claimed: float) -> float:
         return chance_of(self._shift + self._slope * log_odds(claimed))
 
+    def sober(self) -> None:
+        """Drop what luck with one text has taught. Distrust stays, so a bad drafter is tried once."""
+        self._shift, self._slope = min(self._shift, 0.0), min(self._slope, 1.0)
+        self._doubt = max(self._doubt[0], DOUBT[0] / 3), 0.0, self._doubt[2]
+
     def learn(self, claimed: float, right: bool) -> None:
         x = log_odds(claimed)
         chance = chance_of(self._shift + self._slope * x)
@@ -68,6 +73,10 @@ class Calibrations:
     def alarmed(self, source: str) -> bool:
         """Whether the drafter is now doing far worse than expected."""
         return self._by_source[source].alarmed
+
+    def sober(self) -> None:
+        for calibration in self._by_source.values():
+            calibration.sober()
 
     def settle(self, draft: Draft, actual: Sequence[int]) -> None:
         """Learn from the tokens that really came, up to the first wrong guess."""

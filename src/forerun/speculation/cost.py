@@ -31,8 +31,11 @@ PROBE_SHARE = 0.01
 HORIZON = 256
 """Tokens over which a drafter's catching up must pay off, if the reply can last so long."""
 
-STRENGTHS = (2.5, 5.0)
+STRENGTHS = (3, 6, 10)
 """A drafter's worth is kept apart by the tokens a sequence that were to be expected without it."""
+
+LEAD = 2.0
+"""Tokens by which lookup's own draft must beat a later one, which has its opinion blended in."""
 
 MEMORY = 0.95
 
@@ -141,11 +144,12 @@ class CostScheduler:
 
     def forget(self, sequence: Decoding) -> None:
         self._asked.pop(sequence, None)
+        self._calibrations.sober()
 
     def _floor(self, room: Room) -> float:
         """The survival below which a token is unlikely to pay for its row."""
         a_row = (self._curve.steps(room.rows + 3) - self._curve.steps(room.rows)) / 3
-        return max(LEAST_SURVIVAL, self._price * a_row / 2)
+        return max(LEAST_SURVIVAL, self._price * a_row / 4)
 
     def _offers(self, limits: Mapping[Decoding, int], drafts: Iterable[Draft]) -> Offers:
         offers = {}
@@ -199,7 +203,7 @@ class CostScheduler:
             plan = self._share_rows({sequence: offer}, room)
             return plan.tokens - self._price * plan.steps
 
-        kept = {s: old[s] for s in old if s not in new or value(s, old[s]) > value(s, new[s])}
+        kept = {s: old[s] for s in old if s not in new or value(s, old[s]) > value(s, new[s]) + LEAD}
         return {**new, **kept}
 
     def _share_rows(self, offers: Offers, room: Room) -> Plan:

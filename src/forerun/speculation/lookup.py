@@ -15,9 +15,9 @@ LONGEST = 24  # a longer match says no more
 RECENT = 8  # occurrences of a token, or of a pair, that may start a match
 VOTERS = 16
 LENGTH_CLASS = (0, 0, 1, 2, 3, 4, 4, *[5] * 3, *[6] * 6, *[7] * 9)
-PRIOR = (0.18, 0.36, 0.5, 0.6, 0.68, 0.78, 0.86, 0.94)  # by length class, for a vote of one
-UNITY_ODDS = (0.4, 0.8, 1, 2.5)
-PRIOR_WEIGHT = 6.0
+PRIOR = (0.27, 0.46, 0.58, 0.65, 0.72, 0.85, 0.87, 0.97)  # by length class, for a vote of one
+UNITY_ODDS = (0.3, 0.4, 1, 2.5)
+PRIOR_WEIGHT = 16.0
 MEMORY = 0.99  # of each situation's counts, at each new one
 
 Matches: TypeAlias = dict[int, int]
