@@ -79,6 +79,19 @@ def test_a_drafter_that_comes_good_is_found_again(steps):
     assert request.stats.accepted_draft > 700
 
 
+def test_a_cold_start_and_an_unlucky_opening_do_not_pause_a_good_drafter():
+    class Cold(Paid):
+        def propose(self, *arguments):
+            self.steps = 0.2 if self.calls else 5
+            self.chance = 0.1 if self.calls < 4 else 0.9
+            return super().propose(*arguments)
+
+    clock = Clock()
+    drafter = Cold(clock, 0, TEXT, lambda position, k: position < 16)
+    request = answer(ScriptedEngine(TEXT, gentle, clock, [drafter]), TEXT[:10], max_tokens=60)
+    assert drafter.calls >= request.stats.cycles - 2 and request.stats.accepted_draft > 40
+
+
 def test_no_trial_is_worth_a_long_prompts_backlog():
     clock = Clock()
     drafter = Paid(clock, 0.4, TEXT, sometimes(0), late=0.05)

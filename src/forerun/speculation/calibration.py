@@ -22,10 +22,6 @@ class Calibration:
         self._outcomes = 0
         self._run = 1.0  # the probability of the misses since the last hit, none counted as a shock
 
-    @property
-    def alarmed(self) -> bool:
-        return self._run < FLUKES[self._outcomes > YOUTH]
-
     def chance(self, claimed: float) -> float:
         return chance_of(self._shift + self._slope * log_odds(claimed))
 
@@ -41,8 +37,8 @@ class Calibration:
         a, c = min(a + DRIFT[0], DOUBT[0]), min(c + DRIFT[1], DOUBT[1])
         self._outcomes += 1
         self._run *= 1.0 if right else max(1 - chance, 0.25)
-        if self.alarmed:  # also for the hit that ends the run, which may undo a false alarm
-            a = ALARM
+        if self._run < FLUKES[self._outcomes > YOUTH]:
+            a = ALARM  # also for the hit that ends the run, which may undo a false alarm
         if right:
             self._run = 1.0
         for_shift, for_slope = a + b * x, b + c * x
@@ -69,10 +65,6 @@ class Calibrations:
                 break
             survivals.append(alive)
         return survivals
-
-    def alarmed(self, source: str) -> bool:
-        """Whether the drafter is now doing far worse than expected."""
-        return self._by_source[source].alarmed
 
     def sober(self) -> None:
         for calibration in self._by_source.values():

@@ -7,7 +7,7 @@ clocks and look at whole drafts: whatever it chooses, the tokens are the same.
 
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -19,20 +19,26 @@ from forerun.speculation.curve import CostCurve
 LEAST_SURVIVAL = 0.04
 """A row that is less likely than this to be accepted is within the noise of what it costs."""
 
-TRIAL = 4
-"""Cycles that a drafter gets before it is judged."""
+ALLOWANCE = (1.0, 4.0)
+"""The cycles' worth of time that a drafter may lose before it is paused: when new, and once it is proven."""
 
-TRIAL_GAIN = 0.1
-"""The share of the rest of a reply's time that an untried drafter may spend on catching up."""
+PROVEN = 100
+"""Uses."""
 
 PROBE_SHARE = 0.01
 """The share of the time that may go on retrying a drafter that does not pay."""
 
+CATCH_UP_SHARE = 0.1
+"""The share of the coming tokens' time that a drafter in good standing may spend on text that it missed."""
+
 HORIZON = 256
-"""Tokens over which a drafter's catching up must pay off, if the reply can last so long."""
+"""The most tokens that count as coming."""
+
+WARM_UP = 4
+"""A drafter's first calls touch new memory, so its cost is the least of this many."""
 
 STRENGTHS = (3, 6, 10)
-"""A drafter's worth is kept apart by the tokens a sequence that were to be expected without it."""
+"""A drafter's accounts are kept apart by the tokens a sequence that were to be expected without it."""
 
 LEAD = 2.0
 """Tokens by which lookup's own draft must beat a later one, which has its opinion blended in."""
@@ -68,12 +74,22 @@ class _Mean:
 
 
 @dataclass
-class _Worth:
-    """The tokens and the steps of verifying, for each sequence, that asking a drafter has added to plans."""
+class _Account:
+    """The time, in cycles, that asking a drafter has saved. It is asked while the balance is positive.
 
+    Savings are capped, so a drafter that stops paying is soon paused, but not by a few unlucky cycles.
+    """
+
+    balance: float = ALLOWANCE[0]
     uses: int = 0
-    tokens: _Mean = field(default_factory=_Mean)
-    steps: _Mean = field(default_factory=_Mean)
+    overdrawn: bool = False
+    """Since it was last at its cap."""
+
+    def enter(self, saved: float) -> None:
+        self.uses += 1
+        cap = ALLOWANCE[0] + (ALLOWANCE[1] - ALLOWANCE[0]) * min(1, self.uses / PROVEN)
+        self.balance = min(self.balance + saved, max(cap, self.balance))
+        self.overdrawn = self.balance <= 0 or (self.overdrawn and self.balance < cap)
 
 
 @dataclass
@@ -84,9 +100,7 @@ class _Record:
     """By the number of sequences."""
     steps_a_token: _Mean = field(default_factory=_Mean)
     steps_a_late_token: _Mean = field(default_factory=lambda: _Mean(0.03, 1))
-    worths: dict[int, _Worth] = field(default_factory=lambda: defaultdict(_Worth))
-    credit: float = 0.0
-    """Steps saved up for the next probe."""
+    accounts: dict[int, _Account] = field(default_factory=lambda: defaultdict(_Account))
 
 
 class CostScheduler:
@@ -118,16 +132,15 @@ class CostScheduler:
                 offers = self._merge(offers, self._offers(limits, drafts), room)
                 plan = self._share_rows(offers, room)
                 continue
-            worth = record.worths[bisect(STRENGTHS, plan.tokens / room.anchors)]
-            if self._pays(drafter, limits, worth, plan):
+            account = record.accounts[bisect(STRENGTHS, plan.tokens / room.anchors)]
+            if self._pays(drafter, limits, account, plan):
                 offers = self._merge(offers, self._ask_timed(drafter, limits, room), room)
                 before, plan = plan, self._share_rows(offers, room)
-                worth.uses += 1
-                if self._calibrations.alarmed(drafter.name):  # the earlier plans hoped for too much
-                    worth.tokens.weight = worth.steps.weight = worth.tokens.weight / 3
-                worth.tokens.add((plan.tokens - before.tokens) / len(limits))
-                worth.steps.add((plan.steps - before.steps) / len(limits))
-                spent += record.steps[len(limits)].value
+                usual = record.steps[len(limits)]
+                asking = usual.value if usual.weight > 1 else 0.0  # one sample is no measure
+                saved = (plan.tokens - before.tokens) / self._price - (plan.steps - before.steps) - asking
+                account.enter(saved / before.steps)
+                spent += asking
 
         if room.rows == room.anchors:
             tokens.add(plan.tokens)
@@ -167,7 +180,9 @@ class CostScheduler:
         drafts = drafter.propose(list(limits), list(limits.values()), own_floor)
         steps = (self._clock() - start) / self._curve.step_seconds
         if not backlog:
-            usual.add(min(steps, 3 * usual.value) if usual.weight > TRIAL else steps)  # it may be descheduled
+            if 0 < usual.weight < WARM_UP:
+                usual.value = steps = min(steps, usual.value)
+            usual.add(min(steps, 2 * usual.value or steps))  # it may have been descheduled
             if drafter.pace == "token":
                 record.steps_a_token.add(steps / max(1, *(len(draft.tokens) for draft in drafts)))
         elif usual.weight:
@@ -175,26 +190,19 @@ class CostScheduler:
         pairs = zip(limits.items(), drafts, strict=True)
         return self._offers(limits, (_hinted(draft, s, limit, floor) for (s, limit), draft in pairs))
 
-    def _pays(self, drafter: Drafter, limits: Mapping[Decoding, int], worth: _Worth, without: Plan) -> bool:
-        """Whether asking should beat the plan that we have, or it is time to try the drafter again."""
+    def _pays(self, drafter: Drafter, sequences: Collection[Decoding], account: _Account, plan: Plan) -> bool:
+        """Whether the drafter is in credit, and can afford to catch up. If not, it saves up for a retry."""
         if not self._curve.measured:
             return False
-        record = self._records[drafter]
-        asking = record.steps[len(limits)].value
-        catching_up = record.steps_a_late_token.value * _backlog(drafter, limits)
-        ahead = min(HORIZON, max(sequence.longest - len(sequence.tokens) for sequence in limits))
-        if worth.uses < TRIAL:
-            if catching_up <= TRIAL_GAIN * ahead:
-                return True
-        else:
-            gain = len(limits) * (worth.tokens.value / self._price - worth.steps.value)
-            if gain > asking + catching_up * (1 + worth.tokens.value) / ahead:
-                return True
-        record.credit += PROBE_SHARE * without.steps
-        if record.credit < asking + catching_up:
-            return False
-        record.credit = 0.0
-        return True
+        due = self._records[drafter].steps_a_late_token.value * _backlog(drafter, sequences) / plan.steps
+        if due and not account.overdrawn:
+            coming = min(HORIZON, max(sequence.longest - len(sequence.tokens) for sequence in sequences))
+            due *= due > CATCH_UP_SHARE * coming
+        if account.balance > due:
+            account.balance -= due
+            return True
+        account.balance += PROBE_SHARE
+        return False
 
     def _merge(self, old: Offers, new: Offers, room: Room) -> Offers:
         """The better offer for each sequence."""
