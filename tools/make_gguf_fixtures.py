@@ -6,6 +6,7 @@ It needs the `test` extra, for the converter's torch and transformers.
 """
 
 import argparse
+import multiprocessing
 import runpy
 import sys
 import tempfile
@@ -23,19 +24,27 @@ def main() -> None:
     if not converter.is_file():
         parser.error(f"{converter} does not exist")
 
-    from tests.support.converted import CONVERTED, DATA  # first, since gguf-py has a `tests` of its own
+    from tests.support.converted import CONVERTED, DATA, HEAD_ONLY, HYBRIDS  # before gguf-py's `tests`
 
     sys.path[:0] = [str(checkout), str(checkout / "gguf-py")]
+    import transformers.models.auto.tokenization_auto  # noqa: F401 (slow, so before the forks)
     from conversion.base import TextModel
 
     # The converter knows pre-tokenizers by hashes of real vocabularies. Ours splits as SmolLM2's does.
     with mock.patch.object(TextModel, "get_vocab_base_pre", return_value="smollm"):
-        for name, fixture in CONVERTED.items():
+        for name, fixture in (CONVERTED | HYBRIDS | HEAD_ONLY).items():
             with tempfile.TemporaryDirectory() as scratch:
                 folder = fixture.folder(Path(scratch, name))
                 output = ["--outtype", "bf16", "--outfile", str(DATA / f"{name}.gguf")]
                 sys.argv = [str(converter), str(folder), *output, *fixture.flags]
-                runpy.run_path(str(converter), run_name="__main__")
+                # The converter keeps its flags in class attributes, so each run needs a process of its own.
+                run = multiprocessing.get_context("fork").Process(
+                    target=runpy.run_path, args=(str(converter), None, "__main__")
+                )
+                run.start()
+                run.join()
+                if run.exitcode:
+                    sys.exit(f"converting {name} failed")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ They are BF16, which holds the tiny models' weights exactly.
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.support.hybrid import hybrid_folder
 from tests.support.tiny import tiny_folder
 
 DATA = Path(__file__).resolve().parents[1] / "data"
@@ -22,6 +23,8 @@ class Converted(NamedTuple):
 
     def folder(self, path, **config):
         """The safetensors folder that the GGUF was made from."""
+        if self.family == "qwen35":
+            return hybrid_folder(path, **{**self.config, **config})
         return tiny_folder(self.family, path, **{**_SMALL, **self.config, **config})
 
 
@@ -37,7 +40,19 @@ CONVERTED = {
     ),
 }
 
+_HYBRID = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16, "linear_key_head_dim": 8}
+HYBRIDS = {
+    f"qwen35-x{ratio}-{'mtp' if mtp else 'bare'}": Converted(
+        "qwen35",
+        _HYBRID | {"ratio": ratio, "mtp": True, "multimodal": ratio == 2, "linear_value_head_dim": 8},
+        () if mtp else ("--no-mtp",),
+    )
+    for ratio in (1, 2, 3)
+    for mtp in (False, True)
+}
+HEAD_ONLY = {"mtp-qwen35-x3": HYBRIDS["qwen35-x3-mtp"]._replace(flags=("--mtp",))}
+
 
 def converted_path(name):
     """The file, or the last of its shards."""
-    return max(DATA.glob(f"{name}*.gguf"))
+    return max(DATA.glob(f"{name}[.-]*gguf"))

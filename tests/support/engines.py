@@ -75,15 +75,13 @@ class ScriptedEngine(Engine):
         self.text, self.row_counts = text, []
 
         def program(inputs):
-            rows, wanted, _ = inputs
+            rows = inputs.rows
             self.row_counts.append(len(rows.tokens))
             clock.now += seconds(len(rows.tokens))
-            return Drawn(
-                [self.text[position + 1] for position in rows.positions[wanted].tolist()], None, None
-            )
+            return Drawn([self.text[at + 1] for at in rows.positions[inputs.wanted].tolist()], None, None), ()
 
         backend = SimpleNamespace(
-            state=lambda spec, pages: SimpleNamespace(caches=[], copy_page=lambda source, target: None),
+            state=lambda *_: SimpleNamespace(caches=[], copy_page=lambda source, target: None),
             compile=lambda step, largest: program,
         )
         model = SimpleNamespace(state=(), vocab_size=1 << 20)

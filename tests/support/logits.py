@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from forerun.core.batch import PAGE, Rows
+from forerun.core.batch import PAGE, Rows, Run
+from forerun.core.ops import Recurrence
 from forerun.formats import open_checkpoint
 from forerun.models import read_architecture
 
@@ -10,13 +11,14 @@ from forerun.models import read_architecture
 def model_logits(backend, model, tokens, chunk=32):
     """`[tokens, vocabulary]`, run `chunk` rows at a time on pages that are out of order."""
     pages = -(-len(tokens) // PAGE)
-    state = backend.state(model.state, pages)
+    state = backend.state(model.state, pages, Recurrence(1, 1))
     table = np.arange(pages, dtype=np.int32)[None, ::-1].copy()
 
     def rows(start):
         ids = np.array(tokens[start : start + chunk], np.int32)
         cells = np.arange(start, start + len(ids), dtype=np.int32)
-        return Rows(ids, cells, np.zeros_like(cells), cells, cells + 1, table)
+        runs = np.array([Run(0, len(ids), len(ids), 0 if start else -1, 0, 0, 0)], np.int32)
+        return Rows(ids, cells, np.zeros_like(cells), cells, cells + 1, table, runs)
 
     def step(ops, rows):
         return (model.logits(ops, model.forward(ops, rows, state.caches).hidden),)

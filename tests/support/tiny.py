@@ -114,12 +114,16 @@ def tiny_tokenizer():
 
 
 def tiny_folder(family, path, seed=0, **config):
+    config = tiny_config(family, **config)
+    return write_folder(path, config, tiny_weights(config, seed))
+
+
+def write_folder(path, config, weights):
     """Write a Hugging Face folder with a byte-level tokenizer and a ChatML template, and return its path."""
     path = Path(path)
     path.mkdir(parents=True, exist_ok=True)
-    config = tiny_config(family, **config)
     (path / "config.json").write_text(json.dumps(config))
-    save_file(tiny_weights(config, seed), path / "model.safetensors", {"format": "pt"})
+    save_file(weights, path / "model.safetensors", {"format": "pt"})
     tiny_tokenizer().save(str(path / "tokenizer.json"))
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",

@@ -10,10 +10,13 @@ from forerun.api.source import Source
 from forerun.core.errors import ModelError, SettingsError
 from forerun.core.ops import Progress
 from forerun.core.settings import Settings
+from forerun.core.stored import StoredTensor
 from forerun.formats import Checkpoint, open_checkpoint
 from forerun.models import vet_config
 from forerun.models.dspark_files import DSparkFile, made_for, read_dspark
 from forerun.models.dspark_layouts import is_block_drafter, layout_from_json
+from forerun.models.qwen35 import Qwen35Config
+from forerun.models.qwen35_weights import read_mtp
 from forerun.text import Tokenizer
 
 SHIPPED = Path(__file__).resolve().parents[1] / "drafters"
@@ -21,6 +24,7 @@ SHIPPED = Path(__file__).resolve().parents[1] / "drafters"
 _NEEDS = {
     "dspark": "a DSpark drafter, and none comes with this model: name one with --mtp, or make one with "
     "`forerun train`",
+    "mtp": "an MTP head, and this model has none: name a file of one with --mtp",
     "model": "a small model to draft with: name one with --draft-model",
 }
 
@@ -38,20 +42,26 @@ class Drafting:
         self.block: DSparkFile | None = None
         self.block_name = ""
         self.small: Source | None = None
+        self.mtp: Mapping[str, StoredTensor] = {}
         auto = settings.draft == ("auto",)
-        wanted = {"dspark", "model", "lookup"} if auto else {*settings.draft} - {"none"}
+        wanted = {"dspark", "mtp", "model", "lookup"} if auto else {*settings.draft} - {"none"}
         if settings.draft_model and wanted - {"lookup"}:
             given = open_checkpoint(settings.draft_model, progress=progress, vet=_vet)
-            if not is_block_drafter(given.metadata):
+            config = target.architecture.config
+            if isinstance(config, Qwen35Config) and (head := read_mtp(given, config)):
+                self.mtp = head if "mtp" in wanted else {}
+            elif not is_block_drafter(given.metadata):
                 self.small = _small_model(given, target) if "model" in wanted else None
             elif "dspark" in wanted:
                 self.block, self.block_name = _block_drafter(given, target), given.name
-        if settings.draft_model and not (self.small or self.block):
+        if settings.draft_model and not (self.small or self.block or self.mtp):
             _log.warning("the draft model is not used, because of --draft %s", ",".join(settings.draft))
         if "dspark" in wanted and not self.block and (shipped := _shipped(target)):
             self.block, self.block_name = read_dspark(shipped, target.architecture), shipped.name
+        if "mtp" in wanted and not self.mtp:
+            self.mtp = target.architecture.mtp
 
-        at_hand = {"model": self.small, "dspark": self.block, "lookup": "lookup" in wanted}
+        at_hand = {"model": self.small, "dspark": self.block, "mtp": self.mtp, "lookup": "lookup" in wanted}
         self.names = tuple(name for name, found in at_hand.items() if found)
         """Of the drafters to load, the preferred first."""
         for name in wanted - {*self.names} if not auto else ():
@@ -59,7 +69,9 @@ class Drafting:
         self._note_unused(settings, choose_drafters(settings, self.names))
 
     def _note_unused(self, settings: Settings, chosen: tuple[str, ...]) -> None:
-        if settings.dspark and "dspark" not in chosen:
+        if settings.dspark and chosen[:1] == ("mtp",):
+            _log.warning("--dspark: there is no DSpark drafter, so the model's own MTP head drafts")
+        elif settings.dspark and "dspark" not in chosen:
             _log.warning("--dspark has no effect, because of --draft %s", ",".join(settings.draft))
         if settings.scheduler == "cost" and settings.given_rules:
             _log.warning("the cost scheduler ignores %s", ", ".join(settings.given_rules))
@@ -75,9 +87,13 @@ def choose_drafters(settings: Settings, loaded: tuple[str, ...]) -> tuple[str, .
     names = loaded if auto else tuple(name for name in settings.draft if name != "none")
     if missing := [name for name in names if name not in loaded]:
         raise SettingsError(f"the drafter {missing[0]} is not loaded; there is {', '.join(loaded) or 'none'}")
-    if settings.dspark and auto and "dspark" not in names:
+    if settings.dspark and auto and not {"dspark", "mtp"} & {*names}:
         raise SettingsError(f"--dspark needs {_NEEDS['dspark']}")
-    return tuple(sorted(names, key=lambda name: (settings.dspark and name != "dspark", loaded.index(name))))
+    return tuple(
+        sorted(
+            names, key=lambda name: (settings.dspark and name not in ("dspark", "mtp"), loaded.index(name))
+        )
+    )
 
 
 def _small_model(checkpoint: Checkpoint, target: Source) -> Source:

@@ -1,7 +1,7 @@
 """Decides all that can be decided before loading (backend, drafters, context), and then loads."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,13 +13,17 @@ from forerun.core import memory
 from forerun.core.drafter import Drafter
 from forerun.core.errors import BackendError
 from forerun.core.memory import MemoryNeeds
-from forerun.core.ops import Backend, Progress
+from forerun.core.ops import Backend, Progress, Recurrence
+from forerun.core.policy import DEFAULT_ROLLBACK, Rollback
 from forerun.core.settings import Settings
+from forerun.core.stored import StoredTensor
 from forerun.engine import Engine
 from forerun.models.dspark_files import DSparkFile
+from forerun.models.qwen35 import Mtp
 from forerun.speculation.block import BlockDrafter
 from forerun.speculation.draft_model import ModelDrafter
 from forerun.speculation.lookup import LookupDrafter
+from forerun.speculation.mtp import MtpDrafter
 from forerun.state.pages import pool_pages
 
 RUNTIME_BYTES = 192 << 20
@@ -27,6 +31,8 @@ RUNTIME_BYTES = 192 << 20
 
 LOGIT_ROWS = 128
 """Rows as wide as the vocabulary that the logits and the sampler keep."""
+
+MAX_SNAPSHOTS = 64
 
 _log = logging.getLogger(__name__)
 
@@ -41,6 +47,18 @@ def choose_backend(settings: Settings) -> Callable[[], Backend]:
 
         return ReferenceBackend
     raise BackendError(f"the {settings.backend} backend is not available in this version; use --backend cpu")
+
+
+def _note_rollback(settings: Settings, rollback: Rollback | None) -> None:
+    if not rollback:
+        if settings.rollback or settings.checkpoint_f32 or settings.rollback_threshold:
+            _log.warning("the rollback settings have no effect: this model has no recurrent state")
+    elif not rollback.exact:
+        _log.warning("with F16 checkpoints, speculation can change the text; --checkpoint-f32 ones cannot")
+    elif rollback.mode != "checkpoint" and (settings.rollback_threshold or settings.checkpoint_f32):
+        _log.warning(
+            "rollback is by %s: the threshold and F32 apply only to --rollback checkpoint", rollback.mode
+        )
 
 
 class Footprint(NamedTuple):
@@ -61,7 +79,7 @@ class Footprint(NamedTuple):
             return cls(
                 backend.weight_bytes(),
                 backend.page_bytes(architecture.state),
-                4 * max(layer.head_dim for layer in architecture.state),
+                4 * architecture.config.head_dim,
                 4 * architecture.vocab_size * LOGIT_ROWS,
             )
 
@@ -82,6 +100,15 @@ class Footprint(NamedTuple):
                 4 * (config.trunk.head_dim + 1 + sequences),
                 4 * columns * sequences * (config.block + 4),
             )
+
+    @classmethod
+    def measure_mtp(
+        cls, weights: Mapping[str, StoredTensor], source: Source, new_backend: Callable[[], Backend]
+    ) -> "Footprint":
+        with closing(new_backend()) as backend:
+            target = source.architecture.build(backend, 2)
+            before, head = backend.weight_bytes(), Mtp(backend, weights, target)
+            return cls(backend.weight_bytes() - before, backend.page_bytes(head.state), 0, 0)
 
     def key_values(self, context: int) -> int:
         return self.page * pool_pages(context)
@@ -112,16 +139,37 @@ class Plan:
         self._block_footprint = block and Footprint.measure_block(
             block, self.source, self._new_backend, settings.sequences
         )
+        mtp = self.drafting.mtp
+        self._mtp_footprint = Footprint.measure_mtp(mtp, self.source, self._new_backend) if mtp else None
+        state = self.recurrent_bytes(Recurrence(states=1))
+        snapshots = min(MAX_SNAPSHOTS, (settings.snapshot_mb << 20) // state) if state else 0
+        self.rollback = settings.rollback_policy._replace(snapshots=snapshots) if state else None
+        """None for a model without recurrent layers."""
+        self._recurrent = self.recurrent_bytes(
+            (self.rollback or DEFAULT_ROLLBACK).storage(settings.sequences)
+        )
+        self._small_recurrent = small and self.recurrent_bytes(
+            DEFAULT_ROLLBACK.storage(settings.sequences), small
+        )
+        _note_rollback(settings, self.rollback)
+
+    def recurrent_bytes(self, storage: Recurrence, source: Source | None = None) -> int:
+        with closing(self._new_backend()) as backend:
+            return backend.recurrent_bytes((source or self.source).architecture.state, storage)
 
     def needs(self, context: int) -> MemoryNeeds:
-        drafters = (self._small_footprint, self._small_context(context)), (self._block_footprint, context)
-        drafter = sum(
+        drafters = (
+            (self._small_footprint, self._small_context(context)),
+            (self._block_footprint, context),
+            (self._mtp_footprint, context),
+        )
+        drafter = (self._small_recurrent or 0) + sum(
             each.weights + each.key_values(length) + each.scratch(length) for each, length in drafters if each
         )
         own = self._footprint
         histories = 4 * self.settings.sequences * context  # the token ids that penalties count
         scratch = RUNTIME_BYTES + own.scratch(context) + histories
-        return MemoryNeeds(own.weights, own.key_values(context), drafter, scratch)
+        return MemoryNeeds(own.weights, own.key_values(context), drafter, scratch, self._recurrent)
 
     @cached_property
     def context(self) -> int:
@@ -139,14 +187,22 @@ class Plan:
             small, block, length = self.drafting.small, self.drafting.block, self._small_context(context)
             network = block and block.build(backend, model, context)
             small_model = small and small.architecture.build(backend, length)
+            head = Mtp(backend, self.drafting.mtp, model) if self.drafting.mtp else None
             backend.load(progress)
             drafters: list[Drafter] = [LookupDrafter()] if "lookup" in self.drafters else []
             if network:
                 drafters.append(BlockDrafter(backend, network, context=context, sequences=sequences))
+            if head:
+                drafters.append(MtpDrafter(backend, head, context=context, sequences=sequences))
             if small_model:
                 drafters.append(ModelDrafter(backend, small_model, context=length, sequences=sequences))
-            engine = Engine(backend, model, context=context, drafters=drafters, sequences=sequences)
-            if folder := self.settings.kv_disk_dir:
+            rollback = self.rollback or DEFAULT_ROLLBACK
+            engine = Engine(
+                backend, model, context=context, drafters=drafters, sequences=sequences, rollback=rollback
+            )
+            if self.settings.kv_disk_dir and self.rollback:
+                _log.warning("--kv-disk-dir is ignored: recurrent state is kept only in memory")
+            elif folder := self.settings.kv_disk_dir:
                 weights = "\n".join(tensor.origin for tensor in self.source.checkpoint.tensors.values())
                 engine.keep_pages(Path(folder).absolute(), self.settings.kv_disk_space_mb << 20, weights)
         except BaseException:

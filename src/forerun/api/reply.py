@@ -73,7 +73,8 @@ class Reply:
         self._max_tokens = settings.max_tokens
         self._sampling = _sampling(settings)
         self._policy = policy
-        self._stop_ids = tokenizer.stop_ids if tokenizer and not settings.ignore_eos else frozenset()
+        self._turn_ends = tokenizer.stop_ids if tokenizer else frozenset()
+        self._stop_ids = frozenset() if settings.ignore_eos else self._turn_ends
         self._detokenizer = tokenizer.detokenizer(continuing=continuing) if tokenizer else None
         self._stops = StopStrings(settings.stop)
         self._text: list[str] = []
@@ -91,6 +92,7 @@ class Reply:
             watch=self._watch,
             policy=self._policy,
             grammar=self.constraint,
+            turn_ends=self._turn_ends,
         )
 
     def _watch(self, token: int) -> bool:

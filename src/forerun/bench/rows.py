@@ -36,7 +36,7 @@ def measure_rows(engine: Engine, counts: Sequence[int], depth: int, repeats: int
             runner.pool.commit(slot, tokens, end)
 
         def milliseconds(rows: int) -> float:
-            path = Path(Sampling(), tokens[: depth + rows], depth, draws=rows)
+            path = Path(Sampling(), tokens[: depth + 1], depth, tokens[depth + 1 : depth + rows], rows)
             start = time.perf_counter()
             runner.run([Span(slot, tokens[depth : depth + rows], path)])
             return 1000 * (time.perf_counter() - start)

@@ -89,6 +89,28 @@ def _memory(plan: "Plan") -> dict[str, Any]:
     }
 
 
+def _rollback(plan: "Plan") -> dict[str, Any] | None:
+    """Bytes for one sequence."""
+    from forerun.core.ops import Recurrence
+    from forerun.core.policy import Rollback
+
+    if not plan.rollback:
+        return None
+    modes = {
+        "journal": Rollback("journal"),
+        "checkpoint, F16": Rollback("checkpoint"),
+        "checkpoint, F32": Rollback("checkpoint", f32=True),
+        "replay": Rollback("replay"),
+    }
+    return {
+        **plan.rollback._asdict(),
+        "state": plan.recurrent_bytes(Recurrence(states=1)),
+        "logs": {
+            name: plan.recurrent_bytes(mode.storage(1)._replace(states=0)) for name, mode in modes.items()
+        },
+    }
+
+
 def _report(plan: "Plan") -> dict[str, Any]:
     source = plan.source
     architecture, checkpoint = source.architecture, source.checkpoint
@@ -109,7 +131,9 @@ def _report(plan: "Plan") -> dict[str, Any]:
         "rounded_to": checkpoint.quant,
         "types": {kind: {"tensors": tensors[kind], "bytes": size} for kind, size in sizes.most_common()},
         "tokenizer": _tokenizer(source),
+        "mtp": bool(architecture.mtp),
         "memory": _memory(plan),
+        "rollback": _rollback(plan),
     }
 
 
@@ -122,7 +146,7 @@ def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
         ("  path", report["path"]),
         ("  format", report["format"]),
         ("Architecture", report["architecture"]),
-        ("  parameters", f"{report['parameters']:,}"),
+        ("  parameters", f"{report['parameters']:,}" + ", and an MTP head" * report["mtp"]),
         *((f"  {key}", str(value)) for key, value in report["config"].items() if value not in (None, [])),
         ("Weights", f"rounded to {report['rounded_to']}" if report["rounded_to"] else "as stored"),
         *(
@@ -139,7 +163,17 @@ def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
             ("  stops at", ", ".join(f"{each['text']} ({each['id']})" for each in tokenizer["stop_tokens"])),
             ("  chat template", "yes" if tokenizer["chat_template"] else "none (use --raw-prompt)"),
         ]
-    parts = {"weights": "weights", "key_values": "K/V", "drafter": "drafter", "scratch": "scratch"}
+    if rollback := report["rollback"]:
+        lines += [
+            ("Rollback", f"{rollback['mode']}; for each sequence, with {rollback['rows']} rows a step:"),
+            (
+                "  state",
+                f"{format_bytes(rollback['state'])}, as is each of {rollback['snapshots']} snapshots",
+            ),
+            *((f"  {name}", format_bytes(size)) for name, size in rollback["logs"].items()),
+        ]
+    parts = {"weights": "weights", "key_values": "K/V", "recurrent": "recurrent state"}
+    parts |= {"drafter": "drafter", "scratch": "scratch"}
     return [
         *lines,
         ("Memory", f"{format_bytes(memory['total'])} with a full context of {memory['context']}"),

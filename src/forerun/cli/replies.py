@@ -8,10 +8,11 @@ from forerun.cli import terminal
 
 if TYPE_CHECKING:
     from forerun.api import LLM, Completion, Stream
+    from forerun.core.settings import Settings
     from forerun.engine import Cycle
 
-COLOURS = {"dspark": "32", "lookup": "36", "model": "33"}
-"""Green, cyan and yellow."""
+COLOURS = {"dspark": "32", "mtp": "35", "lookup": "36", "model": "33"}
+"""Green, magenta, cyan and yellow."""
 
 
 def write_stream(stream: "Stream") -> "Completion":
@@ -83,6 +84,8 @@ def note_reports(llm: "LLM", completion: "Completion") -> None:
         terminal.note(f"cycle {number}: {_cycle_line(llm, cycle)}")
     if llm.settings.stats:
         _note_stats(completion)
+    if llm.settings.rollback_diag:
+        _note_rollbacks(llm.settings, completion)
 
 
 def _cycle_line(llm: "LLM", cycle: "Cycle") -> str:
@@ -97,6 +100,17 @@ def _cycle_line(llm: "LLM", cycle: "Cycle") -> str:
         )
     words.append(f"({accepted} of {length} accepted)" if length else f"({skipped or 'no draft'})")
     return " ".join([*words, *(f"then {_spelled(llm, token)}" for token in cycle.tokens[accepted:])])
+
+
+def _note_rollbacks(settings: "Settings", completion: "Completion") -> None:
+    """As lucebox prints them."""
+    policy, counts = settings.rollback_policy, completion.stats.rollbacks
+    rows = counts.pop("accept_hist")
+    bins = [f"{n}:{rows.get(str(n), 0)}" for n in range(1, 16)]
+    bins.append(f"16+:{sum(count for n, count in rows.items() if int(n) >= 16)}")
+    fields = {"mode": policy.mode, "checkpoint": "F32" if policy.f32 else "default"}
+    fields |= {"threshold": policy.threshold, **counts, "accept_hist": ",".join(bins)}
+    terminal.note(" ".join(["[chain-rollback-policy]", *(f"{key}={value}" for key, value in fields.items())]))
 
 
 def _note_stats(completion: "Completion") -> None:

@@ -6,9 +6,9 @@ Neither can change a token. A guess is accepted only when it equals what the tar
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Generic, Literal, NamedTuple, Protocol
 
-from forerun.core.batch import Rows
+from forerun.core.batch import Rows, T
 from forerun.core.ops import Cache, Ops, StateSpec, Tensor
 from forerun.core.policy import Policy
 from forerun.core.sampling import Sampling
@@ -30,6 +30,8 @@ class Decoding:
     """Those that the policy allows, the preferred first."""
     pages: Sequence[int] = field(default=(), kw_only=True)
     """Its line of the page table, as of this cycle. The cells from the anchor's on are free to write."""
+    draw: int = field(default=0, kw_only=True)
+    """Which of the last step's draws gave the anchor."""
 
 
 class Draft(NamedTuple):
@@ -62,6 +64,17 @@ class Hint(Protocol):
         """The guess that follows, if `token` comes here."""
 
 
+class Ride(NamedTuple, Generic[T]):
+    """What a step knows of the tokens after its rows. All int32."""
+
+    following: T
+    """`[rows]`: the next token of the prompt or the draft, or 0."""
+    wanted: T
+    """`[draws]`: the row of each draw."""
+    drawn: T
+    """`[draws]`"""
+
+
 class Passenger(Protocol):
     """Rides in the target's step: reads its states for every row, and keeps K/V in the target's pages.
 
@@ -77,8 +90,11 @@ class Passenger(Protocol):
     def board(self, caches: Sequence[Cache]) -> None:
         """Take the storage for `state`. Called once, after the weights are loaded and before any step."""
 
-    def absorb(self, ops: Ops, rows: Rows[Tensor], taps: Sequence[Tensor]) -> None:
-        """Part of the target's recorded step: store what these rows add."""
+    def absorb(self, ops: Ops, rows: Rows[Tensor], taps: Sequence[Tensor], ride: Ride[Tensor]) -> Any:
+        """Part of the target's recorded step: store what these rows add. Returns tensors for `alight`."""
+
+    def alight(self, luggage: Any) -> None:
+        """Take what `absorb` returned, on the host. It lasts until the next step."""
 
 
 class Drafter(ABC):

@@ -65,13 +65,15 @@ class MemoryNeeds:
     key_values: int
     drafter: int
     scratch: int
+    recurrent: int = 0
+    """States, snapshots and rollback logs."""
 
     @property
     def total(self) -> int:
         return sum(astuple(self))
 
     def __str__(self) -> str:
-        labels = ("weights", "K/V", "drafter", "scratch")
+        labels = ("weights", "K/V", "drafter", "scratch", "recurrent state")
         parts = [f"{label} {format_bytes(n)}" for label, n in zip(labels, astuple(self), strict=True) if n]
         return f"{format_bytes(self.total)} ({', '.join(parts)})"
 

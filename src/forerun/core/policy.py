@@ -1,7 +1,9 @@
-"""How one request speculates. No choice here can change a token."""
+"""How requests speculate. No choice here can change a token, except F16 checkpoints."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from forerun.core.ops import Recurrence
 
 
 class Rules(NamedTuple):
@@ -34,6 +36,41 @@ DEFAULT_RULES = {
     "reference": Rules(),
 }
 """By backend. The CPU's are measured (docs/speculation.md); the rest follow ds4."""
+
+
+LOW_ROWS = 5
+"""lucebox counts fast rollbacks of fewer accepted rows than this apart."""
+
+
+class Rollback(NamedTuple):
+    """How a model with recurrent layers undoes rejected drafts. *Rows* count the anchor."""
+
+    mode: Literal["journal", "checkpoint", "replay"] = "journal"
+    f32: bool = False
+    """The precision of checkpoints, else F16."""
+    threshold: int = 5
+    """Accepted rows from which a checkpoint is restored. Fewer are replayed."""
+    rows: int = 16
+    """The most that a sequence has in a step of decoding."""
+    snapshots: int = 0
+    """States kept for the prefix cache."""
+
+    @property
+    def exact(self) -> bool:
+        return self.mode != "checkpoint" or self.f32
+
+    def is_fast(self, accepted_rows: int) -> bool:
+        """Whether the log has what it takes, so that nothing is fed again."""
+        return self.mode == "journal" or (self.mode == "checkpoint" and accepted_rows >= self.threshold)
+
+    def storage(self, sequences: int) -> Recurrence:
+        plan = Recurrence(
+            sequences + self.snapshots, sequences, 0 if self.mode == "replay" else self.rows - 1
+        )
+        return plan._replace(entries="f32" if self.f32 else "f16") if self.mode == "checkpoint" else plan
+
+
+DEFAULT_ROLLBACK = Rollback()
 
 
 @dataclass(frozen=True, kw_only=True)

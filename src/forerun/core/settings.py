@@ -16,7 +16,7 @@ import platformdirs
 
 from forerun.core import values
 from forerun.core.errors import SettingsError
-from forerun.core.policy import DEFAULT_RULES, Policy, Rules
+from forerun.core.policy import DEFAULT_ROLLBACK, DEFAULT_RULES, Policy, Rollback, Rules
 from forerun.core.reading import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -82,6 +82,20 @@ class Settings:
     backend: str = _row(
         "auto", "Model", values.one_of(*BACKENDS), "--backend NAME",
         "auto, cpu, or reference (plain NumPy, slow).")
+    rollback: str | None = _row(
+        None, "Model", values.one_of("journal", "checkpoint", "replay"), "--rollback MODE",
+        "How a recurrent model undoes rejected drafts: journal (the default), checkpoint or replay.")
+    checkpoint_f32: bool = _row(
+        False, "Model", values.switch, "--checkpoint-f32",
+        "Roll back to checkpoints, in F32. F16 ones can change the text.",
+        ("DFLASH_SINGLE_CHAIN_CHECKPOINT_F32",))
+    rollback_threshold: int | None = _row(
+        None, "Model", values.whole(1, 5), "--rollback-threshold N",
+        "Restore a checkpoint from this many accepted rows, the anchor included (5); replay fewer.",
+        ("DFLASH_FAST_ROLLBACK_THRESHOLD",))
+    snapshot_mb: int = _row(
+        1024, "Model", values.whole(0), "--snapshot-mb N",
+        "The most MiB of a recurrent model's states that the prefix cache keeps.")
 
     max_tokens: int | None = _row(
         None, "Text", values.whole(1), "-n --tokens N",
@@ -130,11 +144,11 @@ class Settings:
         "Report each token's log-probability, with the N likeliest tokens at its place.")
 
     draft: tuple[str, ...] = _row(
-        ("auto",), "Speculation", values.some_of("dspark", "model", "lookup", alone=("auto", "none")),
-        "--draft LIST", "Drafters: auto (all at hand), none, or a comma list from dspark, model, lookup.")
+        ("auto",), "Speculation", values.some_of("dspark", "mtp", "model", "lookup", alone=("auto", "none")),
+        "--draft LIST", "Drafters: auto (all at hand), none, or a comma list of dspark, mtp, model, lookup.")
     draft_model: str | None = _row(
         None, "Speculation", values.source, "--draft-model --mtp MODEL",
-        "A DSpark or DFlash drafter, or a small model with the same vocabulary.")
+        "A DSpark or DFlash drafter, an MTP head, or a small model with the same vocabulary.")
     dspark: bool = _row(
         False, "Speculation", values.switch, "--dspark",
         "Draft as ds4 does: with the DSpark drafter, and the threshold scheduler.")
@@ -220,6 +234,9 @@ class Settings:
     verbose: bool = _row(
         False, "Report", values.switch, "--verbose",
         "Show each cycle's drafts, confidences and verdicts, and colour text by its source.")
+    rollback_diag: bool = _row(
+        False, "Report", values.switch, "--rollback-diag",
+        "Print how a recurrent model's drafts were rolled back.", ("DFLASH_SINGLE_CHAIN_ROLLBACK_DIAG",))
     # fmt: on
 
     @classmethod
@@ -242,6 +259,12 @@ class Settings:
     def given_rules(self) -> dict[str, Any]:
         """The `threshold` scheduler's settings that are not left to the backend."""
         return {name: value for name in Rules._fields if (value := getattr(self, name)) is not None}
+
+    @property
+    def rollback_policy(self) -> Rollback:
+        """Without snapshots, whose number depends on the model."""
+        mode: Any = self.rollback or ("checkpoint" if self.checkpoint_f32 else "journal")
+        return Rollback(mode, self.checkpoint_f32, self.rollback_threshold or DEFAULT_ROLLBACK.threshold)
 
     def policy(self, backend: str, drafters: tuple[str, ...]) -> Policy:
         threshold = self.scheduler == "threshold" if self.scheduler else self.dspark or self.given_rules

@@ -16,7 +16,7 @@ class Admission:
         self._pool, self._sequences, self._on_leave = pool, sequences, on_leave
 
     def unfed(self, request: Request) -> int:
-        """Tokens without K/V: 1 while decoding, more during prefill."""
+        """Tokens without K/V: 1 while decoding, more during prefill or before a replay."""
         return len(request.tokens) - self.running[request].length
 
     def refresh(self, chunk: int) -> None:
@@ -36,7 +36,7 @@ class Admission:
             and sum(map(self.unfed, self.running)) < chunk + len(self.running)
         ):
             request = self.waiting[0]
-            slot = self._pool.open(request.tokens)
+            slot = self._pool.open(request.tokens, request.marks)
             if slot is None:
                 break
             if self.archive:

@@ -13,7 +13,7 @@ from forerun.core.drafter import MAX_DRAFT, Draft, Drafter, Proposal, Room, Sche
 from forerun.core.errors import ContextError, PromptError, SettingsError
 from forerun.core.model import Model
 from forerun.core.ops import Backend
-from forerun.core.policy import Policy
+from forerun.core.policy import DEFAULT_ROLLBACK, Policy, Rollback
 from forerun.core.sampling import Sampling
 from forerun.engine.admission import Admission
 from forerun.engine.request import Cycle, Grammar, Request
@@ -22,6 +22,7 @@ from forerun.speculation.curve import CostCurve
 from forerun.speculation.stats import Stats
 from forerun.speculation.threshold import ThresholdScheduler
 from forerun.state.archive import Archive
+from forerun.state.recurrent import snapshot_points
 from forerun.state.runner import Runner, Span
 
 PREFILL_CHUNK = 128
@@ -48,6 +49,7 @@ class Engine:
         sequences: int = 8,
         chunk: int = PREFILL_CHUNK,
         clock: Callable[[], float] = time.perf_counter,
+        rollback: Rollback = DEFAULT_ROLLBACK,
     ) -> None:
         self.max_draws = sequences + DRAFT_ROWS
         self.runner = Runner(
@@ -58,6 +60,7 @@ class Engine:
             rows=chunk + self.max_draws,
             draws=self.max_draws,
             passengers=[drafter.passenger for drafter in drafters if drafter.passenger],
+            rollback=rollback,
         )
         self.stats = Stats()
         """The sum over finished requests."""
@@ -92,8 +95,12 @@ class Engine:
         watch: Callable[[int], bool] | None = None,
         policy: Policy = DEFAULT_POLICY,
         grammar: Grammar | None = None,
+        turn_ends: Collection[int] = frozenset(),
     ) -> Request:
-        """Queue a prompt. `watch` sees each committed token but a stop token; True ends the reply."""
+        """Queue a prompt. `watch` sees each committed token but a stop token; True ends the reply.
+
+        `turn_ends` are the tokens that close a chat's turns, which is where recurrent state is worth keeping.
+        """
         context = self.runner.context
         if len(prompt) >= context:
             raise ContextError(len(prompt), context)
@@ -108,6 +115,8 @@ class Engine:
         request = Request(
             tokens, len(tokens), sampling, longest, policy, drafters, stop_tokens, watch, grammar
         )
+        if self.runner.rollback:
+            request.marks = snapshot_points(tokens, turn_ends)
         if max_tokens == 0:
             request.finish_reason = "length"
         else:
@@ -159,6 +168,9 @@ class Engine:
                 request.stats.prefill_seconds += verified - started
                 request.first_token_time = verified
                 self._curve.unsettle()
+            else:
+                request.stats.late_tokens += len(request.tokens) - before
+                request.stats.gen_seconds = verified - request.first_token_time
         for request, span in spans.items():
             if self._queue.archive:
                 self._queue.archive.save(span.slot, request.tokens)
@@ -183,9 +195,14 @@ class Engine:
         spans, left = {}, self._chunk
         for request in requests:
             slot = self._queue.running[request]
-            if tokens := request.tokens[slot.length : slot.length + left]:
-                whole = len(tokens) == self._queue.unfed(request)
-                spans[request] = Span(slot, tokens, request.path() if whole else None)
+            end = slot.length + self.runner.pool.stride(slot, left)
+            if tokens := request.tokens[slot.length : end]:
+                whole = end >= len(request.tokens)
+                spans[request] = (
+                    Span(slot, tokens, request.path())
+                    if whole
+                    else Span(slot, tokens, None, request.tokens[end])
+                )
                 left -= len(tokens)
         return spans
 
@@ -211,7 +228,8 @@ class Engine:
     def _make_room(self, request: Request) -> int:
         """The longest draft. A cycle yields a token more than it accepts; drafts get only spare pages."""
         slot, length = self._queue.running[request], len(request.tokens)
-        limit = min(MAX_DRAFT, request.longest - length - 1)
+        rollback = self.runner.rollback
+        limit = min(rollback.rows - 1 if rollback else MAX_DRAFT, request.longest - length - 1)
         reach = max(drafter.reach for drafter in request.drafters)
         self.runner.pool.reserve(slot, length + max(limit, reach - 1))
         request.pages = slot.pages
@@ -243,6 +261,9 @@ class Engine:
 
     def _review(self, request: Request, verdict: Verdict, tokens: Sequence[int]) -> None:
         request.stats.count_cycle(verdict, len(tokens))
+        if (rollback := self.runner.rollback) and verdict.proposal.length:
+            rows = 1 + verdict.accepted
+            (request.stats.restored if rollback.is_fast(rows) else request.stats.replayed)[rows] += 1
         if request.drafters and FORCED not in verdict.proposal.draft.sources:
             self._schedulers[request.policy.scheduler].review(request, verdict)
         if request.policy.trace:

@@ -47,6 +47,8 @@ class Request(Decoding):
     stop_tokens: Collection[int]
     watch: Callable[[int], bool] | None
     grammar: Grammar | None = None
+    marks: Collection[int] = ()
+    """Lengths at which later prompts are likely to part from this one."""
     output: list[int] = field(default_factory=list)
     """The generated ids. A stop token, if one came, is the last."""
     logprobs: list[Logprob] = field(default_factory=list)
@@ -65,6 +67,7 @@ class Request(Decoding):
     def take(self, drawn: Drawn[NDArray[Any]], row: int, vocab_size: int) -> int:
         """Append the token of one draw, and see whether it ends the reply."""
         token = int(drawn.tokens[row])
+        self.draw = row
         self.tokens.append(token)
         self.output.append(token)
         if self.sampling.logprobs is not None:

@@ -1,13 +1,17 @@
 """The Llama transformer. Mistral adds a window to it, Qwen2 biases, and Qwen3 a norm on each q and k head."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from forerun.core.batch import Rows
 from forerun.core.model import Forward
 from forerun.core.ops import Backend, Cache, KeyValues, Ops, StateSpec, Tensor
 from forerun.core.stored import StoredTensor
 from forerun.models.rope import Rope
+
+Block: TypeAlias = Callable[[Ops, Tensor, Tensor, Rows[Tensor], Cache], Tensor]
+"""A layer: takes the residual stream, the rows' RoPE turns, the rows and its cache."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +33,8 @@ class LlamaConfig:
     qk_norm: bool
     tied: bool
     """The embedding table is also the vocabulary head."""
+    gated: bool = False
+    """The input also gives a sigmoid gate on attention's result."""
 
     @property
     def state(self) -> StateSpec:
@@ -53,6 +59,20 @@ class Projection:
         return y if bias is None else ops.add(y, bias)
 
 
+class FeedForward:
+    def __init__(
+        self, backend: Backend, config: LlamaConfig, weights: Mapping[str, StoredTensor], index: int
+    ) -> None:
+        self.eps = config.eps
+        self.norm = backend.constant(weights[f"blk.{index}.ffn_norm.weight"].floats())
+        self.gate_up = Projection(backend, weights, f"blk.{index}.ffn_gate", f"blk.{index}.ffn_up")
+        self.down = Projection(backend, weights, f"blk.{index}.ffn_down")
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        gate, up = self.gate_up.parts(ops, ops.rms_norm(x, self.norm, self.eps))
+        return self.down.onto(ops, ops.swiglu(gate, up), residual=x)
+
+
 class Layer:
     def __init__(
         self, backend: Backend, config: LlamaConfig, weights: Mapping[str, StoredTensor], index: int
@@ -66,27 +86,24 @@ class Layer:
         self.config = config
         self.window = config.windows[index]
         self.attn_norm = norm("attn_norm")
-        self.qkv = projection("attn_q", "attn_k", "attn_v")
+        self.qkv = projection(*["attn_q_gate"] * config.gated, "attn_q", "attn_k", "attn_v")
         if config.qk_norm:
             self.q_norm, self.k_norm = norm("attn_q_norm"), norm("attn_k_norm")
         self.output = projection("attn_output")
-        self.ffn_norm = norm("ffn_norm")
-        self.gate_up = projection("ffn_gate", "ffn_up")
-        self.down = projection("ffn_down")
+        self.feed_forward = FeedForward(backend, config, weights, index)
 
     def __call__(self, ops: Ops, x: Tensor, turns: Tensor, rows: Rows[Tensor], cache: Cache) -> Tensor:
         eps, head_dim = self.config.eps, self.config.head_dim
 
-        q, k, v = self.qkv.parts(ops, ops.rms_norm(x, self.attn_norm, eps))
+        *gates, q, k, v = self.qkv.parts(ops, ops.rms_norm(x, self.attn_norm, eps))
         if self.config.qk_norm:
             q, k = ops.rms_norm(q, self.q_norm, eps), ops.rms_norm(k, self.k_norm, eps)
         q, k = ops.rope(q, turns, head_dim), ops.rope(k, turns, head_dim)
         ops.store(cache, k, v, rows)
         attended = ops.attention(q, cache, rows, head_dim**-0.5, self.window)
-        x = self.output.onto(ops, attended, residual=x)
-
-        gate, up = self.gate_up.parts(ops, ops.rms_norm(x, self.ffn_norm, eps))
-        return self.down.onto(ops, ops.swiglu(gate, up), residual=x)
+        for gate in gates:
+            attended = ops.multiply(attended, ops.sigmoid(gate))
+        return self.feed_forward(ops, self.output.onto(ops, attended, residual=x))
 
 
 class Llama:
@@ -100,9 +117,12 @@ class Llama:
         self.state = config.state
         self.turns = backend.constant(config.rope.table(context))
         self.embedding = backend.matrix(weights["token_embd.weight"])
-        self.layers = [Layer(backend, config, weights, index) for index in range(config.layers)]
+        self.layers = [self._layer(backend, weights, index) for index in range(config.layers)]
         self.norm = backend.constant(weights["output_norm.weight"].floats())
         self.head = self.embedding if config.tied else backend.matrix(weights["output.weight"])
+
+    def _layer(self, backend: Backend, weights: Mapping[str, StoredTensor], index: int) -> Block:
+        return Layer(backend, self.config, weights, index)
 
     def forward(
         self, ops: Ops, rows: Rows[Tensor], caches: Sequence[Cache], taps: Sequence[int] = ()

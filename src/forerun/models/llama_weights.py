@@ -67,11 +67,16 @@ def gather_weights(family: str, config: LlamaConfig, checkpoint: Checkpoint) -> 
     if not config.tied:
         take("output.weight", _HEAD, config.vocab_size, config.width)
     inventory.finish("rope_freqs.weight", "rotary_emb.inv_freq", _HEAD)
+    return round_weights(weights, config, checkpoint.quant)
 
-    if checkpoint.quant is None:
+
+def round_weights(
+    weights: dict[str, StoredTensor], config: LlamaConfig, quant: str | None
+) -> dict[str, StoredTensor]:
+    if quant is None:
         return weights
     # The head's errors reach the logits directly, so it keeps eight bits whatever the rest has.
-    head, kind = "token_embd.weight" if config.tied else "output.weight", checkpoint.quant.upper()
+    head, kind = "token_embd.weight" if config.tied else "output.weight", quant.upper()
     return {name: rounded(tensor, "Q8_0" if name == head else kind) for name, tensor in weights.items()}
 
 

@@ -63,7 +63,7 @@ def split_pairs(tensor: StoredTensor, head_dim: int) -> StoredTensor:
 
 
 def rounded(tensor: StoredTensor, kind: str) -> StoredTensor:
-    """Vectors, and matrices whose columns do not fill blocks, stay as they are."""
-    if len(tensor.shape) == 1 or tensor.columns % TYPES[kind].block:
+    """Vectors, filters, and matrices whose columns do not fill blocks, stay as they are."""
+    if len(tensor.shape) == 1 or "conv1d" in tensor.name or tensor.columns % TYPES[kind].block:
         return tensor
     return tensor.quantized(kind)

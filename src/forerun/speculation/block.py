@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.core.batch import PAGE, Draws, Rows
-from forerun.core.drafter import Decoding, Draft, Drafter
+from forerun.core.drafter import Decoding, Draft, Drafter, Ride
 from forerun.core.ops import Backend, Cache, Ops, Tensor
 from forerun.core.sampling import Path, Sampling, largest_draws, plan_draws
 from forerun.models.dspark import DSpark, Guess
@@ -17,16 +17,15 @@ from forerun.speculation.odds import chance_of, log_odds
 from forerun.state.pages import pool_pages
 from forerun.state.runner import largest_rows
 
-# The confidence head does not see the token that was drawn, so that token's own probability says more.
-# Logistic regressions on (1, the confidence's log odds, the token's), fitted by tools/tune_speculation.py.
-GREEDY = (0.0, 0.6, 0.4)
-SAMPLED = (0.0, 0.6, 0.4)
+# The confidence head does not see the token that was drawn, so that token's own probability says far more.
+# A logistic regression on (1, the confidence's log odds, the token's), fitted by tools/tune_speculation.py.
+CHANCE = (1.51, 0.08, 1.02)
 
 Inputs = tuple[Rows[Tensor], Tensor, Draws[Tensor]]
 
 
-def chances(confidence_odds: Sequence[float], probabilities: Sequence[float], sampled: bool) -> list[float]:
-    shift, by_head, by_token = SAMPLED if sampled else GREEDY
+def chances(confidence_odds: Sequence[float], probabilities: Sequence[float]) -> list[float]:
+    shift, by_head, by_token = CHANCE
     pairs = zip(confidence_odds, probabilities, strict=True)
     return [chance_of(shift + by_head * head + by_token * log_odds(own)) for head, own in pairs]
 
@@ -71,8 +70,12 @@ class BlockDrafter(Drafter):
         )
         self._step = self._backend.compile(step, largest)
 
-    def absorb(self, ops: Ops, rows: Rows[Tensor], taps: Sequence[Tensor]) -> None:
+    def absorb(self, ops: Ops, rows: Rows[Tensor], taps: Sequence[Tensor], ride: Ride[Tensor]) -> tuple[()]:
         self._network.inject(ops, rows, taps, self._caches)
+        return ()
+
+    def alight(self, luggage: tuple[()]) -> None:
+        """Nothing is read back."""
 
     def propose(self, sequences: Sequence[Decoding], limits: Sequence[int], floor: float) -> list[Draft]:
         """A sequence whose pages have no room for a block gets no draft."""
@@ -81,7 +84,7 @@ class BlockDrafter(Drafter):
             first = np.arange(0, len(fitting) * self.reach, self.reach, dtype=np.int32)
             guesses = self._step((self._rows(fitting), first, self._draws(fitting)))
             for number, sequence in enumerate(fitting):
-                drafts[sequence] = self._draft(guesses, number, sequence.sampling.temperature > 0)
+                drafts[sequence] = self._draft(guesses, number)
         return list(drafts.values())
 
     def _rows(self, sequences: Sequence[Decoding]) -> Rows[NDArray[np.int32]]:
@@ -112,14 +115,14 @@ class BlockDrafter(Drafter):
         draws.counts[:, 1] = 0  # the drawn token's logprob, and no other's
         return draws
 
-    def _draft(self, guesses: Sequence[Guess[NDArray[Any]]], number: int, sampled: bool) -> Draft:
+    def _draft(self, guesses: Sequence[Guess[NDArray[Any]]], number: int) -> Draft:
         tokens = [guess.tokens.item(number) for guess in guesses]
         own = [math.exp(guess.logprobs.item(number, 0)) for guess in guesses]
         sources = [self.name] * len(tokens)
         if not self._config.confident:
-            return Draft(tokens, own, sources)
+            return Draft(tokens, chances([0.0] * len(own), own), sources)
         odds = [
             guess.confidence[0].item(number, 0) / temperature + bias
             for guess, (temperature, bias) in zip(guesses, self._config.calibration, strict=True)
         ]
-        return Draft(tokens, chances(odds, own, sampled), sources, [*map(chance_of, odds)])
+        return Draft(tokens, chances(odds, own), sources, [*map(chance_of, odds)])

@@ -3,7 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
+from numpy.typing import NDArray
+
+from forerun.core.batch import Drawn
 from forerun.core.drafter import Decoding, Draft, Drafter
 from forerun.core.model import Model
 from forerun.core.ops import Backend
@@ -15,6 +19,15 @@ CHUNK = 128
 LONGEST = 8
 
 
+def chance_of_draw(drawn: Drawn[NDArray[Any]], row: int) -> float:
+    """The token's own probability would understate it, since the target shares the noise."""
+    return math.exp(drawn.logprobs.item(row, 0) / 2)
+
+
+def worth_another(chances: Sequence[float], floor: float) -> bool:
+    return math.prod(chances) * 0.7 >= floor
+
+
 class ModelDrafter(Drafter):
     """Its K/V is brought up to date only when it is asked for a draft, so a pause costs nothing."""
 
@@ -23,7 +36,7 @@ class ModelDrafter(Drafter):
 
     def __init__(self, backend: Backend, model: Model, *, context: int, sequences: int) -> None:
         """Past `context` tokens it proposes nothing."""
-        rows = CHUNK + 2 * sequences
+        rows = CHUNK + LONGEST * sequences
         self._runner = Runner(
             backend, model, context=context, sequences=sequences, rows=rows, draws=sequences
         )
@@ -63,11 +76,8 @@ class ModelDrafter(Drafter):
                     self._runner.pool.commit(self._slots[sequence], sequence.tokens, len(sequence.tokens))
                 self._guessed[sequence] = tokens[sequence].copy()
                 tokens[sequence].append(int(drawn.tokens[row]))
-                # The drawn token's own probability understates its chance, since the target shares the noise.
-                chances[sequence].append(math.exp(drawn.logprobs[row, 0] / 2))
-            active = [
-                s for s in active if len(tokens[s]) < lengths[s] and math.prod(chances[s]) * 0.7 >= floor
-            ]
+                chances[sequence].append(chance_of_draw(drawn, row))
+            active = [s for s in active if len(tokens[s]) < lengths[s] and worth_another(chances[s], floor)]
         return [Draft(tokens[s], chances[s], [self.name] * len(tokens[s]), chances[s]) for s in sequences]
 
     def _prepare(self, sequence: Decoding, limit: int) -> int:
@@ -90,6 +100,8 @@ class ModelDrafter(Drafter):
         path = Path(replace(sequence.sampling, logprobs=0), sequence.tokens, sequence.prompt_length, draft)
         if not draft:
             return Span(slot, self._known(sequence.tokens[slot.length :]), path)
+        if self._runner.rollback:  # a recurrent layer goes on from committed rows only
+            return Span(slot, draft, path)
         return Span(replace(slot, length=slot.length + len(draft) - 1), draft[-1:], path)
 
     def _known(self, tokens: Sequence[int]) -> list[int]:

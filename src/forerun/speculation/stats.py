@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from forerun.core.drafter import Verdict
+from forerun.core.policy import LOW_ROWS
 
 
 def _ratio(top: float, bottom: float) -> float:
@@ -25,6 +26,8 @@ class Stats:
     prefill_seconds: float = 0.0
     cycles: int = 0
     cycle_tokens: int = 0
+    late_tokens: int = 0
+    """Drawn by steps that fed committed tokens again: after a replay, or after waiting for pages."""
     full: int = 0
     """Cycles whose whole draft was accepted."""
     partial: int = 0
@@ -46,6 +49,9 @@ class Stats:
     accepted_by: Counter[str] = field(default_factory=Counter)
     draft_lengths: Counter[int] = field(default_factory=Counter)
     accepted_lengths: Counter[int] = field(default_factory=Counter)
+    restored: Counter[int] = field(default_factory=Counter)
+    """A recurrent model's fast rollbacks, by the rows accepted, the anchor included."""
+    replayed: Counter[int] = field(default_factory=Counter)
 
     def count_cycle(self, verdict: Verdict, tokens: int) -> None:
         (draft, length, skipped), accepted = verdict.proposal, verdict.accepted
@@ -109,7 +115,19 @@ class Stats:
 
     @property
     def gen_tps(self) -> float:
-        return _ratio(self.cycle_tokens, self.gen_seconds)
+        return _ratio(self.cycle_tokens + self.late_tokens, self.gen_seconds)
+
+    @property
+    def rollbacks(self) -> dict[str, Any]:
+        """Under lucebox's names. Its fallback follows a failed restore, and ours cannot fail."""
+        low = sum(count for rows, count in self.restored.items() if rows < LOW_ROWS)
+        return {
+            "fast_low": low,
+            "fast_high": self.restored.total() - low,
+            "legacy_replay": self.replayed.total(),
+            "failed_fallback": 0,
+            "accept_hist": _histogram(self.restored + self.replayed),
+        }
 
     def as_dict(self) -> dict[str, Any]:
         """Ready for JSON."""
@@ -127,4 +145,5 @@ class Stats:
             },
             "draft_len_hist": _histogram(self.draft_lengths),
             "accepted_len_hist": _histogram(self.accepted_lengths),
+            **({"rollback": self.rollbacks} if self.restored or self.replayed else {}),
         }

@@ -1,6 +1,6 @@
 """Who holds which page of K/V. Pages that nobody holds stay on as a prefix cache until they are needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from forerun.core.batch import PAGE
@@ -49,27 +49,46 @@ class PagePool:
         """Pages that no slot holds."""
         return len(self._free) + len(self._idle)
 
-    def open(self, tokens: Sequence[int]) -> Slot | None:
-        """A slot with room for `tokens`, holding as many as are cached, bar the last. None if there is no room."""
+    def cached(self, tokens: Sequence[int]) -> int:
+        """How many of the tokens, bar the last, have their cells in the cache."""
+        shared, _, matched = self._match(tokens, len(tokens) - 1)
+        return len(shared) * PAGE + matched
+
+    def open(self, tokens: Sequence[int], marks: Collection[int] = ()) -> Slot | None:
+        """A slot with room for `tokens`, holding the cached ones. None if there is no room.
+
+        `marks` are lengths at which other texts are likely to part from this one. Pages can be cut anywhere.
+        """
+        return self._open(tokens, len(tokens) - 1)
+
+    def stride(self, slot: Slot, count: int) -> int:
+        """How many of its next `count` tokens the slot should be fed in one step."""
+        return count
+
+    def _match(self, tokens: Sequence[int], end: int) -> tuple[list[_Node], _Node, int]:
+        """The full pages of the tokens below `end`; the page that has most of the rest; and how many."""
         shared: list[_Node] = []
         node, start = self._root, 0
-        while start + PAGE < len(tokens) and (
-            child := node.children.get(tuple(tokens[start : start + PAGE]))
-        ):
+        while start + PAGE <= end and (child := node.children.get(tuple(tokens[start : start + PAGE]))):
             shared.append(child)
             node, start = child, start + PAGE
+        rest = tokens[start : min(start + PAGE, end)]
+        nearest = max(
+            node.children.values(), key=lambda child: _common(child.tokens, rest), default=self._root
+        )
+        return shared, nearest, _common(nearest.tokens, rest)
+
+    def _open(self, tokens: Sequence[int], end: int) -> Slot | None:
+        shared, nearest, matched = self._match(tokens, end)
         if pool_pages(len(tokens)) - len(shared) > self.available - sum(n.holders == 0 for n in shared):
             return None
         for held in shared:
             self._hold(held)
-        slot = Slot([held.page for held in shared], shared, start)
-        rest = tokens[start : min(start + PAGE, len(tokens) - 1)]
-        nearest = max(node.children.values(), key=lambda child: _common(child.tokens, rest), default=None)
+        slot = Slot([held.page for held in shared], shared, len(shared) * PAGE + matched)
         self.reserve(slot, len(tokens))
-        if nearest and (matched := _common(nearest.tokens, rest)):
+        if matched:
             # Reserving may have evicted that page, but nothing has written to it since.
             self._copy_page(nearest.page, slot.pages[len(shared)])
-            slot.length += matched
         return slot
 
     def reserve(self, slot: Slot, cells: int) -> bool:
