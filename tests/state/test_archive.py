@@ -7,7 +7,8 @@ import random
 import pytest
 
 import forerun
-from forerun.state import archive
+from forerun.state import files
+from tests.support.hybrid import hybrid_folder
 from tests.support.tiny import tiny_folder
 
 PROMPT = random.Random(0).choices(range(3, 250), k=5 * 64 + 10)
@@ -92,8 +93,8 @@ def test_a_full_disk_gives_one_warning(reply, cache, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     warnings = []
-    monkeypatch.setattr(archive, "owner_only", full)
-    monkeypatch.setattr(archive._log, "warning", lambda *arguments: warnings.append(arguments))
+    monkeypatch.setattr(files, "owner_only", full)
+    monkeypatch.setattr(files._log, "warning", lambda *arguments: warnings.append(arguments))
     assert reply() == reply(kv_disk_dir=None)
     assert (len(warnings), list(cache.iterdir())) == (1, [])
 
@@ -102,3 +103,25 @@ def test_a_file_is_no_folder(reply, cache):
     cache.touch()
     with pytest.raises(forerun.SettingsError, match="for the prefix cache"):
         reply()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("system", [40, 128])
+def test_a_recurrent_model_resumes_from_its_snapshots(reply, cache, tmp_path, backend, system):
+    model = {"model": hybrid_folder(tmp_path / "hybrid", mtp=True), "backend": backend}
+    end = 2  # closes a turn
+    opening = [*PROMPT[: system - 1], end]
+    first = [*opening, *PROMPT[system:199], end, 5, 6]
+    second, other = [*first[:200], 7, 8, end, 9, 9, end, 5, 6], [*opening, 9, 9, 9, end, 5, 6]
+
+    def check(prompt, cached):
+        assert reply(prompt, **model) == (cached, reply(prompt, **model, kv_disk_dir=None)[1])
+
+    check(first, 0)
+    check(second, 200)
+    check(other, system)
+    next(cache.glob("*-206.kv")).write_bytes(b"damaged")
+    check(second, 200)
+    for page in cache.glob("?" * 40 + ".kv"):
+        page.unlink()
+    check(second, system if system < 64 else 0)

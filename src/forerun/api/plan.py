@@ -200,9 +200,7 @@ class Plan:
             engine = Engine(
                 backend, model, context=context, drafters=drafters, sequences=sequences, rollback=rollback
             )
-            if self.settings.kv_disk_dir and self.rollback:
-                _log.warning("--kv-disk-dir is ignored: recurrent state is kept only in memory")
-            elif folder := self.settings.kv_disk_dir:
+            if folder := self.settings.kv_disk_dir:
                 weights = "\n".join(tensor.origin for tensor in self.source.checkpoint.tensors.values())
                 engine.keep_pages(Path(folder).absolute(), self.settings.kv_disk_space_mb << 20, weights)
         except BaseException:

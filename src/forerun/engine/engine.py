@@ -21,7 +21,7 @@ from forerun.speculation.cost import CostScheduler
 from forerun.speculation.curve import CostCurve
 from forerun.speculation.stats import Stats
 from forerun.speculation.threshold import ThresholdScheduler
-from forerun.state.archive import Archive
+from forerun.state.archive import open_archive
 from forerun.state.recurrent import snapshot_points
 from forerun.state.runner import Runner, Span
 
@@ -79,8 +79,8 @@ class Engine:
         return not self._queue.running and not self._queue.waiting
 
     def keep_pages(self, folder: Path, budget: int, weights: str) -> None:
-        """Keep the prefix cache on disk too, from before the first request until `close`. See `Archive`."""
-        self._queue.archive = Archive(self.runner, folder, budget, weights)
+        """Keep the prefix cache on disk too, from before the first request until `close`."""
+        self._queue.archive = open_archive(self.runner, folder, budget, weights)
 
     def close(self) -> None:
         if self._queue.archive:

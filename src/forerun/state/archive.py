@@ -1,202 +1,137 @@
-"""The prefix cache on disk: a file for each full page, named by a hash of the tokens up to its end.
+"""The prefix cache on disk: a file for each full page, named by a hash of the tokens up to its end."""
 
-Any of it can be recomputed, so a file that is missing, damaged or unwritable only costs time.
-"""
-
-import contextlib
-import errno
 import hashlib
 import logging
-import os
-import re
-import struct
-import time
 from array import array
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import xxhash
-
 from forerun.core.batch import PAGE
-from forerun.core.errors import SettingsError
-from forerun.core.files import owner_only, replacing
+from forerun.state.files import MAGIC, CacheFiles
 from forerun.state.pages import Slot
+from forerun.state.recurrent import RecurrentPool
 from forerun.state.runner import Runner, Span
-
-MAGIC = b"forerun page 1\n\0"
-"""A file is this, the 128-bit XXH3 of its name and its page, and the page."""
-
-BACKLOG_BYTES = 256 << 20
-"""Of pages that wait to be written. Later ones are offered again after the next step."""
-
-_HEADER = struct.Struct("16s16s")
-_NAME = re.compile(r"[0-9a-f]{40}\.kv")
-_ABANDONED = re.compile(rf"\.{_NAME.pattern}\.[0-9a-f]+\.part")
 
 _log = logging.getLogger(__name__)
 
 
-def _header(name: str, page: bytes) -> bytes:
-    checksum = xxhash.xxh3_128(name.encode())
-    checksum.update(page)
-    return _HEADER.pack(MAGIC, checksum.digest())
+def _digest(before: str, tokens: Sequence[int]) -> str:
+    return hashlib.sha256(before.encode() + array("i", tokens).tobytes()).hexdigest()[:40]
 
 
-class PageFiles:
-    """A folder within a budget. The caller reads; one thread of its own writes and deletes."""
-
-    def __init__(self, folder: Path, budget: int, page_bytes: int) -> None:
-        self._folder, self._budget, self._file_bytes = folder, budget, _HEADER.size + page_bytes
-        self.capacity = budget // self._file_bytes
-        self._sizes: dict[str, int] = {}  # least recently used first
-        self._total = 0
-        self._waiting: set[str] = set()
-        self._warned = False
-        self._writer = ThreadPoolExecutor(1, "forerun-archive")
-        try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            self._survey()
-        except OSError as problem:
-            if problem.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise SettingsError(f"cannot use {folder} for the prefix cache: {problem.strerror}") from None
-            self._warn(problem)
-        if not self.capacity:
-            _log.warning("--kv-disk-space-mb is too small for one page of %d KiB", page_bytes >> 10)
-
-    @property
-    def busy(self) -> bool:
-        return len(self._waiting) * self._file_bytes >= BACKLOG_BYTES
-
-    def has(self, name: str) -> bool:
-        return name in self._waiting or os.path.exists(self._folder / name)  # noqa: PTH110 (never raises)
-
-    def read(self, name: str) -> bytes | None:
-        try:
-            with (self._folder / name).open("rb") as file:
-                header, page = file.read(_HEADER.size), file.read(self._file_bytes)
-            if len(header) + len(page) == self._file_bytes and header == _header(name, page):
-                return page
-            (self._folder / name).unlink()  # so that it is written again
-        except OSError:
-            pass
-        return None
-
-    def write(self, name: str, page: bytes) -> None:
-        self._waiting.add(name)
-        with contextlib.suppress(RuntimeError):  # Python is exiting
-            self._writer.submit(self._write, name, page)
-
-    def touch(self, names: Sequence[str]) -> None:
-        """Mark as used, the last one most recently."""
-        with contextlib.suppress(RuntimeError):
-            self._writer.submit(self._touch, names)
-
-    def close(self) -> None:
-        self._writer.shutdown()
-
-    def _survey(self) -> None:
-        """Only files with our kind of name are counted, or ever deleted."""
-        found = []
-        for path in self._folder.iterdir():
-            with contextlib.suppress(OSError):
-                if _ABANDONED.fullmatch(path.name):
-                    path.unlink()
-                elif _NAME.fullmatch(path.name):
-                    status = path.stat()
-                    found.append((status.st_mtime_ns, path.name, status.st_size))
-        self._sizes = {name: size for _, name, size in sorted(found)}
-        self._total = sum(self._sizes.values())
-        self._shrink(self._budget)
-
-    def _shrink(self, size: int) -> None:
-        while self._sizes and self._total > size:
-            oldest = next(iter(self._sizes))
-            self._total -= self._sizes.pop(oldest)
-            with contextlib.suppress(OSError):
-                (self._folder / oldest).unlink()
-
-    def _write(self, name: str, page: bytes) -> None:
-        self._total -= self._sizes.pop(name, 0)
-        self._shrink(self._budget - self._file_bytes)
-        try:
-            with replacing(self._folder / name) as temporary, owner_only(temporary) as file:
-                file.write(_header(name, page))
-                file.write(page)
-        except OSError as problem:
-            self._warn(problem)
-        else:
-            self._sizes[name] = self._file_bytes
-            self._total += self._file_bytes
-        finally:
-            self._waiting.discard(name)
-
-    def _touch(self, names: Sequence[str]) -> None:
-        now = time.time_ns()
-        for place, name in enumerate(names):
-            if name in self._sizes:
-                self._sizes[name] = self._sizes.pop(name)
-                with contextlib.suppress(OSError):
-                    os.utime(self._folder / name, ns=(now + 1000 * place,) * 2)
-
-    def _warn(self, problem: OSError) -> None:
-        if not self._warned:
-            self._warned = True
-            _log.warning("cannot write to %s (%s); replies are not affected", self._folder, problem.strerror)
-
-
-def _probe(runner: Runner) -> bytes:
-    """The page that some fixed tokens make. It differs wherever the arithmetic or the layout does."""
+def _probe(runner: Runner) -> tuple[bytes, bytes]:
+    """The page and any recurrent state that some fixed tokens make, which differ if the arithmetic does."""
     tokens = [token % runner.vocab_size for token in range(min(PAGE, runner.context))]
     slot = runner.pool.open(tokens)
     assert slot
     runner.run([Span(slot, tokens)])
-    page = runner.state.read_page(slot.pages[0])
+    made = runner.state.read_page(slot.pages[0]), runner.state.read_recurrent(0) if runner.rollback else b""
     runner.pool.close(slot, tokens)
-    return page
+    return made
+
+
+def open_archive(runner: Runner, folder: Path, budget: int, weights: str) -> "Archive":
+    """Before the runner has fed anything. `weights` differs whenever the model's weights may."""
+    return (SnapshotArchive if runner.rollback else Archive)(runner, CacheFiles(folder, budget), weights)
 
 
 class Archive:
-    """Made before the runner has fed anything. `weights` differs whenever the model's weights may."""
-
-    def __init__(self, runner: Runner, folder: Path, budget: int, weights: str) -> None:
-        probe = _probe(runner)
-        self._runner = runner
-        self._root = hashlib.sha256(MAGIC + weights.encode(errors="replace") + probe).hexdigest()
-        self._files = PageFiles(folder, budget, len(probe))
+    def __init__(self, runner: Runner, files: CacheFiles, weights: str) -> None:
+        page, state = _probe(runner)
+        self._runner, self._files = runner, files
+        self._page_bytes, self._state_bytes = len(page), len(state)
+        self._root = hashlib.sha256(MAGIC + weights.encode(errors="replace") + page + state).hexdigest()
+        self._capacity = files.room_for(len(page), beside=len(page) + len(state) if state else 0)
         self._chains: dict[Slot, list[str]] = {}  # the names of the pages that need no saving
+        if not self._capacity:
+            _log.warning("--kv-disk-space-mb is too small to keep anything of this model")
 
     def restore(self, slot: Slot, tokens: Sequence[int]) -> None:
         """Extend a slot that has just been opened with what the disk has. The last token is left to feed."""
-        chain: list[str] = []
-        for index in range((len(tokens) - 1) // PAGE):
-            chain.append(self._next_name(chain, tokens))
-            if index >= len(slot.shared):
-                page = self._files.read(chain[-1])
-                if page is None:
-                    break
-                self._runner.state.write_page(slot.pages[index], page)
-                self._runner.pool.commit(slot, tokens, (index + 1) * PAGE)
-        self._files.touch(chain[::-1])
+        chain = self._chain(tokens, len(tokens) - 1)
+        if (count := self._load(slot, chain)) > len(slot.shared):
+            self._runner.pool.commit(slot, tokens, count * PAGE)
+        self._files.touch(chain[:count][::-1])
 
     def save(self, slot: Slot, tokens: Sequence[int]) -> None:
         """Offer the slot's full pages. Of a conversation larger than the budget, the start is kept."""
         chain = self._chains.setdefault(slot, [])
-        while len(chain) < min(len(slot.shared), self._files.capacity) and not self._files.busy:
-            name = self._next_name(chain, tokens)
-            if not self._files.has(name):
-                self._files.write(name, self._runner.state.read_page(slot.pages[len(chain)]))
-            chain.append(name)
+        while len(chain) < min(len(slot.shared), self._capacity) and not self._files.busy:
+            self._extend(chain, tokens)
+            if not self._files.has(chain[-1]):
+                self._files.write(chain[-1], self._runner.state.read_page(slot.pages[len(chain) - 1]))
 
     def forget(self, slot: Slot) -> None:
         """A page is no use without those before it, so they must outlast it."""
         self._files.touch(self._chains.pop(slot, [])[::-1])
 
     def close(self) -> None:
-        """Wait for the pages that are still to be written."""
+        """Wait for what is still to be written."""
         self._files.close()
 
-    def _next_name(self, chain: Sequence[str], tokens: Sequence[int]) -> str:
-        own = array("i", tokens[len(chain) * PAGE : (len(chain) + 1) * PAGE])
-        before = chain[-1] if chain else self._root
-        return hashlib.sha256(before.encode() + own.tobytes()).hexdigest()[:40] + ".kv"
+    def _extend(self, chain: list[str], tokens: Sequence[int]) -> None:
+        own = tokens[len(chain) * PAGE : (len(chain) + 1) * PAGE]
+        chain.append(_digest(chain[-1] if chain else self._root, own) + ".kv")
+
+    def _chain(self, tokens: Sequence[int], length: int) -> list[str]:
+        """The names of the full pages below `length`."""
+        chain: list[str] = []
+        for _ in range(length // PAGE):
+            self._extend(chain, tokens)
+        return chain
+
+    def _load(self, slot: Slot, chain: Sequence[str]) -> int:
+        """Fill the slot's own pages, without committing them. Returns how many of the chain it then has."""
+        for index in range(len(slot.shared), len(chain)):
+            page = self._files.read(chain[index], self._page_bytes)
+            if page is None:
+                return index
+            self._runner.state.write_page(slot.pages[index], page)
+        return len(chain)
+
+
+class SnapshotArchive(Archive):
+    """With recurrent layers, pages count only as far as a snapshot. Its file, whose name ends in its length,
+    holds the page in which it falls, and then the state."""
+
+    def __init__(self, runner: Runner, files: CacheFiles, weights: str) -> None:
+        super().__init__(runner, files, weights)
+        assert isinstance(runner.pool, RecurrentPool)
+        self._pool = runner.pool
+        self._lengths = {int(name[41:-3]) for name in files.found if "-" in name}
+
+    def restore(self, slot: Slot, tokens: Sequence[int]) -> None:
+        chain, state = self._chain(tokens, len(tokens) - 1), self._runner.state
+        named = {n: self._name(chain, tokens, n) for n in sorted(self._lengths) if n < len(tokens)}
+        lengths = [length for length, name in named.items() if self._files.has(name)]
+        if not lengths:
+            return
+        count = self._load(slot, chain[: lengths[-1] // PAGE])
+        for length in (each for each in reversed(lengths) if each > slot.length and each // PAGE <= count):
+            if data := self._files.read(named[length], self._page_bytes + self._state_bytes):
+                state.write_page(slot.pages[length // PAGE], data[: self._page_bytes])
+                state.write_recurrent(self._pool.adopt(slot, length), data[self._page_bytes :])
+                self._pool.commit(slot, tokens, length)
+                break
+        # The first is the system prompt's, and the last is the conversation's. Those between may go.
+        self._files.touch([named[lengths[-1]], named[lengths[0]], *chain[:count][::-1]])
+
+    def save(self, slot: Slot, tokens: Sequence[int]) -> None:
+        """Also the snapshot that the slot has just left in its prompt, if it has."""
+        super().save(slot, tokens)
+        length, snapshots = slot.length, self._pool.snapshots
+        if length // PAGE > self._capacity or not self._capacity or length not in map(len, snapshots):
+            return
+        number = snapshots.get(tuple(tokens[:length]))
+        name = self._name(self._chain(tokens, length), tokens, length)
+        if number is not None and not self._files.busy and not self._files.has(name):
+            state = self._runner.state
+            self._files.touch(self._chains[slot][::-1])  # or making room for it might take them
+            self._files.write(
+                name, state.read_page(slot.pages[length // PAGE]) + state.read_recurrent(number)
+            )
+            self._lengths.add(length)
+
+    def _name(self, chain: Sequence[str], tokens: Sequence[int], length: int) -> str:
+        full = length // PAGE
+        return f"{_digest(chain[full - 1] if full else self._root, tokens[full * PAGE : length])}-{length}.kv"
