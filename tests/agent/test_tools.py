@@ -90,7 +90,6 @@ def test_no_file_tool_leaves_the_workspace(box, root, path, name, arguments):
         ("edit_file", {"path": "src/a.py", "old": " = ", "new": "="}, "more than once"),
         ("edit_file", {"path": "src/a.py", "old": "three", "new": "3"}, "is not in"),
         ("edit_file", {"path": "src/a.py", "old": "", "new": "3"}, "is empty"),
-        ("edit_file", {"path": "src/a.py", "old": "one", "new": "one"}, "as it is"),
     ],
 )
 def test_refusals(box, root, name, arguments, cause):
@@ -110,6 +109,7 @@ def test_a_change_is_shown_first_and_keeps_the_files_form(box, root):
     assert (file.read_bytes(), file.stat().st_mode & 0o777) == (b"\xef\xbb\xbfa\r\nB\r\nB\r\nc\r\n", 0o750)
     use(box, "write_file", path="run.bat", content="x\ny\n")
     assert file.read_bytes() == b"\xef\xbb\xbfx\r\ny\r\n"
+    assert not box.plan("write_file", {"path": "run.bat", "content": "x\ny\n"}).question
     use(box, "write_file", path="new/deep.txt", content="é")
     assert (root / "new/deep.txt").read_text(encoding="utf-8") == "é"
 

@@ -89,6 +89,13 @@ def test_yes_skips_the_question_but_not_the_walls(agent, root):
     assert "Error: ../b.py is outside the workspace" in done.prompts[-1]
 
 
+def test_the_files_that_a_task_names_are_shown_with_it(agent, root):
+    (root / "../outside.txt").write_text("SECRET")
+    [prompt] = agent("-p", "Is ../outside.txt or none.py like `a.py`?", script=["No."]).prompts
+    assert ("x = 1" in prompt, "SECRET" in prompt) == (True, False)
+    assert "Is ../outside.txt" in agent("--list").out
+
+
 def test_a_preview_cannot_hide_anything_from_the_user(agent):
     done = agent("-p", "Go.", script=[[("run_command", {"command": "true\r\x1b[2Kls"})]])
     assert "$ true\\r\\x1b[2Kls\n" in done.err
@@ -102,6 +109,12 @@ def test_a_reply_that_is_cut_off_runs_nothing(agent, root):
 def test_a_model_that_gets_nowhere_is_stopped(agent):
     assert "same calls" in agent("-p", "Go.", script=[[READ]] * 3).err
     assert "after 2 steps" in agent("-p", "Go.", "--max-steps", 2, script=[[READ]] * 2).err
+
+
+def test_an_edit_that_the_model_repeats_is_made_once(agent, root):
+    append = ("edit_file", {"path": "a.py", "old": "1", "new": "1 + y"})
+    assert agent("-p", "Go.", "--yes", script=[[append], [append], "Done."]).status == 0
+    assert (root / "a.py").read_text() == "x = 1 + y\n"
 
 
 def test_resuming(agent, root, tmp_path):

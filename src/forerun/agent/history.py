@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,9 @@ class Conversation:
 
     @property
     def title(self) -> str:
-        return next((" ".join(turn.text.split())[:60] for turn in self.turns if turn.role == "user"), "")
+        """The first task. The files that it names come before it."""
+        opening = list(takewhile(lambda turn: turn.role != "assistant", self.turns))
+        return " ".join(opening[-1].text.split())[:60] if opening else ""
 
     def save(self) -> None:
         turns = _TURNS.dump_python(self.turns, exclude_defaults=True)

@@ -1,5 +1,7 @@
 """Ask the model, carry out its calls, tell it the results, and again, until it has no more calls."""
 
+import contextlib
+import re
 import threading
 from collections.abc import Sequence
 from typing import Protocol
@@ -16,8 +18,8 @@ from forerun.text.conversation import Call, Turn
 
 INSTRUCTIONS = """\
 You are a coding assistant, working in the user's project. Do what the user asks by calling the tools. \
-Read a file before you change it, and change only what is needed. Paths are relative to the project. \
-When the work is done, say so in one sentence."""
+Change only what is needed, with edit_file, in files that you have seen. Edit before you run anything. \
+Paths are relative to the project. When the work is done, say so in one sentence."""
 
 MAX_RESULT_CHARACTERS = 24_000
 LISTING_CHARACTERS = 1_000
@@ -53,6 +55,7 @@ class Agent:
         self._toolbox = Toolbox(Workspace(conversation.workspace), min(MAX_RESULT_CHARACTERS, model.context))
         self._window = list(conversation.turns)
         self._unsaved = False
+        self._written: Call | None = None  # the latest call, if it changed a file
 
     def work(self, task: str) -> None:
         """Raises UnfinishedError, or ContextError for a task that cannot fit; that one is not kept."""
@@ -60,7 +63,8 @@ class Agent:
         system = [turn for turn in (*opening, *self._window) if turn.role == "system"]
         if (size := self._count([*system, Turn("user", task)])) >= self._model.context:
             raise ContextError(size, self._model.context)
-        self._add(*opening, Turn("user", task))
+        self._written = None
+        self._add(*opening, *self._named_files(task), Turn("user", task))
 
         rounds = []
         for _ in range(self._max_steps):
@@ -80,6 +84,21 @@ class Agent:
         )
         parts = INSTRUCTIONS, self._model.settings.system, f"The project's files:\n{files}"
         return "\n\n".join(filter(None, parts))
+
+    def _named_files(self, task: str) -> list[Turn]:
+        """Showing them unasked saves a step, and it is between steps that small models lose their way."""
+        words = dict.fromkeys(
+            word.rstrip(".") for word in re.findall(r"[\w./-]+", task) if "." in word.rstrip(".")
+        )
+        turns, room = [], self._toolbox.limit
+        for name in words:
+            with contextlib.suppress(ToolError, OSError):
+                text = self._toolbox.plan("read_file", {"path": name}).perform()
+                if len(text) <= room:
+                    room -= len(text)
+                    self._console.note(f"read_file {name}")
+                    turns.append(Turn("user", f"This is {name}:\n```\n{text.rstrip()}\n```"))
+        return turns
 
     def _add(self, *turns: Turn) -> None:
         self.conversation.turns += turns
@@ -156,6 +175,11 @@ class Agent:
     def _perform(self, call: Call) -> str | None:
         shown = [str(call.arguments[key]) for key in ("text", "path") if key in call.arguments]
         self._console.note(" ".join([call.name, *shown]))
+        if (
+            self._written and self._written[1:] == call[1:]
+        ):  # an edit that keeps its old text would apply again
+            return "That was just done, so it was not repeated."
+        self._written = None
         try:
             action = self._toolbox.plan(call.name, call.arguments)
             if action.question and not self._console.permit(action.preview, action.question):
@@ -168,4 +192,7 @@ class Agent:
         if call.name == "run_command":
             for line in result.splitlines()[-20:]:
                 self._console.note(f"  {line}")
+        elif action.question:
+            self._written = call
+            result += " If the task is now done, say so without a call."
         return result

@@ -170,7 +170,7 @@ class Toolbox:
 
     def _change(self, path: str, before: str | None, after: str) -> Action:
         if after == before:
-            raise ToolError(f"that would leave {path} as it is")
+            return Action(lambda: f"{path} is already like that, so nothing was changed.")
         name = self.workspace.name_of(self.workspace.locate(path))  # the user sees where a link leads
 
         def write() -> str:

@@ -16,7 +16,7 @@ You can call functions. These are the tools you have access to:
 
 To call one or more of them, reply with nothing but a list in this format:
 <tool_call>[{{"name": "function_name", "arguments": {{"argument": "value"}}}}]</tool_call>
-The results come back in <tool_response> tags. When no call is needed, answer in plain text."""
+When no call is needed, answer in plain text."""
 
 _RESERVED = {"self", "messages", "tools", "add_generation_prompt", "prefill", "context"}
 
@@ -104,7 +104,7 @@ def _spelled_out(turns: Sequence[Turn], tools: Sequence[Tool], dialect: Dialect)
         turns = [*turns[:own], listed, *turns[own:]]
     for turn in turns:
         if turn.role == "tool":
-            yield Turn("user", f"<tool_response>\n{turn.text}\n</tool_response>")
+            yield Turn("user", f"The call returned:\n{turn.text}")  # in tags, small models only echo it
         elif turn.calls:
             calls = (dialect.heads_of(c.name)[0] + _dump(c.arguments) + dialect.tail for c in turn.calls)
             spelled = dialect.opener + dialect.lead + (dialect.between or "").join(calls) + dialect.closer
