@@ -49,7 +49,7 @@ class Layer:
         return self.feed(self.text, Run(0, LENGTH, LENGTH, -1, 2, 0, 0))
 
     def speculate(self, cycles):
-        """Each cycle is `(sure, accepted, rejected)` rows, after another sequence's. Returns the true rows."""
+        """Each cycle is `(sure, accepted, rejected)` rows, beside another sequence's."""
         results, done, source, kept = [], 0, -1, 0
         for number, (sure, accepted, rejected) in enumerate([*cycles, (LENGTH, 0, 0)]):
             sure = min(sure, LENGTH - done)

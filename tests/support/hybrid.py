@@ -1,4 +1,4 @@
-"""Tiny random Qwen3.5 models. `ratio` is the value heads for each key head; other keywords are config keys."""
+"""Tiny random Qwen3.5 models. `ratio` is the value heads for each key head; the rest are config keys."""
 
 from pathlib import Path
 
@@ -76,7 +76,7 @@ def hybrid_weights(config, seed=0):
 
 
 def hybrid_folder(path, seed=0, multimodal=False, **config):
-    """A multimodal one has the names and nesting of the released checkpoints, and a trace of a vision tower."""
+    """A multimodal one has the names and nesting of the released checkpoints, and a vision tensor."""
     config = hybrid_config(**config)
     weights = hybrid_weights(config, seed)
     if multimodal:

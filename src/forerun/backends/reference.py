@@ -346,5 +346,8 @@ class ReferenceBackend:
 
         return program
 
+    def probes(self, nbytes: int) -> Sequence[Callable[[], object]]:
+        return [np.arange(nbytes // 8, dtype=np.int64).max]
+
     def close(self) -> None:
         """There are no threads to stop."""

@@ -215,5 +215,8 @@ class Backend(Protocol):
         record it, so it must not depend on anything that changes.
         """
 
+    def probes(self, nbytes: int) -> Sequence[Callable[[], object]]:
+        """Calls that each read one new buffer of whole MiB once, in the ways that may be the fastest."""
+
     def close(self) -> None:
         """Stop the backend's threads. Its programs may not be called afterwards."""

@@ -29,7 +29,7 @@ class Blocks(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightType:
-    """With two levels, a group's scale is `factor * (subscale - subzero)` and its minimum `-factor * subscale`."""
+    """With two levels, a scale is `factor * (subscale - subzero)`, and a minimum `-factor * subscale`."""
 
     block: int
     block_bytes: int

@@ -128,7 +128,7 @@ class PagePool:
         slot.pages, slot.shared, slot.length = [], [], 0
 
     def _publish(self, slot: Slot, index: int, tokens: tuple[int, ...]) -> _Node:
-        """File the slot's page under its tokens. If a page that covers them is there, keep that one instead."""
+        """File the slot's page under its tokens. If a page that covers them is there, keep that one."""
         parent = slot.shared[-1] if slot.shared else self._root
         for sibling in list(parent.children.values()):
             if sibling.tokens[: len(tokens)] == tokens:

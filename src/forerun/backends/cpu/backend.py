@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.cpu import cores, isa, pool, recorder, storage, tensor, weights
+from forerun.backends.cpu import calls, cores, isa, pool, recorder, storage, tensor, weights
 from forerun.backends.cpu.library import library_for
+from forerun.backends.cpu.memory import Buffer, Place
 from forerun.backends.cpu.program import RecordedProgram
 from forerun.core.ops import NO_RECURRENCE, Ops, Progress, Recurrence, State, StateSpec
 from forerun.core.stored import StoredTensor
@@ -63,6 +65,19 @@ class CpuBackend:
         assert not self._pending, "load the weights before compiling a step"
         self._pool = self._pool or pool.ThreadPool(self._library, self.threads)
         return RecordedProgram(step, largest, self._library, self._pool)
+
+    def probes(self, nbytes: int) -> list[Callable[[], object]]:
+        tasks = nbytes // (4 * calls.PROBE_TASK)
+        place = Place(Buffer.allocated(nbytes + (1 << 13)))
+        words = place.buffer.bytes.view(np.uint64)
+        words.fill(0x9E3779B97F4A7C15)
+        np.cumsum(words, out=words)  # a virtual machine may merge pages that are alike
+
+        def probe(streams: int, ahead: int) -> Callable[[], object]:
+            arguments = calls.Probe(place, tasks, streams, ahead)
+            return partial(self.compile(lambda ops, _: cast(recorder.Recorder, ops).probe(arguments), ()), ())
+
+        return [probe(1, 2048), probe(2, 1024), probe(2, 4096), probe(4, 2048), probe(8, 1024)]
 
     def close(self) -> None:
         if self._pool:

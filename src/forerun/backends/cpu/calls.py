@@ -28,6 +28,9 @@ STRIP = 64
 CHANNELS = 512
 """Columns in one convolution task."""
 
+PROBE_TASK = 1 << 16
+"""Values that one task of the bandwidth probe reads."""
+
 LOG_ENTRIES = ("journal", "f32", "f16")
 
 ATTENTION_ROWS = 16
@@ -209,6 +212,14 @@ class Sample(NamedTuple):
     masks: Ints
     allowed: Ints
     history: Ints
+
+
+class Probe(NamedTuple):
+    data: IntPointer
+    tasks: int
+    streams: int
+    ahead: int
+    """How many bytes on a line is requested."""
 
 
 class Plan(NamedTuple):

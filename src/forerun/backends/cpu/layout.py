@@ -6,10 +6,10 @@ sums. A *unit* is the weights of one half for one *step* of 32 columns:
     float unit      32 columns x [16 lanes]
     quantized unit  the codes, as planes
 
-Units are numbered by tile, then step, then half, and dealt round-robin to a few *streams* of memory, because a
-core reads several runs at once faster than it reads one. The *headers* follow as one more run, by tile, then
-block, then half: [16 lanes] F16 scales; as many minimums, if the type has them; then any second-level scales,
-as planes.
+Units are numbered by tile, then step, then half, and dealt round-robin to a few *streams* of memory, because
+a core reads several runs at once faster than it reads one. The *headers* follow as one more run, by tile,
+then block, then half: [16 lanes] F16 scales; as many minimums, if the type has them; then any second-level
+scales, as planes.
 
 *Planes* hold n values a lane in 64-byte vectors of [16 lanes, 4 bytes]. Values 4j to 4j+3 of every lane
 make *quad* j, which is what one int8 dot-product instruction takes. A value's bits are split into fields

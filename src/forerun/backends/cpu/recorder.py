@@ -70,6 +70,12 @@ class Recorder:
         self._rowwise(kernel, x.length, calls.Pair(out.view, x.view, y.view))
         return out
 
+    def probe(self, arguments: calls.Probe) -> tuple[()]:
+        """Not one of `Ops`: only reads memory."""
+        self._need_scratch(LANES)
+        self._alone("probe.read", arguments)
+        return ()
+
     def embed(self, table: PackedMatrix, ids: Tensor) -> Tensor:
         (slab,) = table.slabs
         out = Tensor.new(ids.length, table.columns)

@@ -73,7 +73,7 @@ def _accumulator(row_stride: int) -> object:
         keep: Value,
         upcoming: Value,
     ) -> None:
-        """`out[count, 64] = (out if keep else 0) + x[count, depth] @ page[depth, 64]`; prefetch `upcoming`."""
+        """`out[count, 64] = (out if keep else 0) + x[count, depth] @ page[depth, 64]`. Warms `upcoming`."""
         for queries in ir.cases(count, range(1, QUERIES + 1)):
             for first in range(0, 4, ISA.span):
                 vectors = range(first, first + ISA.span)
