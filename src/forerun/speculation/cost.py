@@ -216,6 +216,8 @@ class CostScheduler:
 
     def _share_rows(self, offers: Offers, room: Room) -> Plan:
         """Give rows to the likeliest tokens of all the drafts, and stop at the best count of all."""
+        if not offers:
+            return Plan({}, room.anchors, self._curve.steps(room.rows))
         rows = [(survival, sequence) for sequence, offer in offers.items() for survival in offer.survivals]
         if len(offers) > 1:
             rows.sort(key=lambda row: -row[0])
