@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -172,6 +174,13 @@ def test_a_shipped_drafter_is_for_its_own_target_in_any_quantization(folder, shi
     assert not caplog.text
     assert plan(relative, shipped).drafters == ("dspark", "lookup")
     assert "trained on other weights (tiny)" in caplog.text
+
+
+@pytest.mark.skipif("FORERUN_PEER" not in os.environ, reason="needs SmolLM2 as llama.cpp converts it")
+@pytest.mark.parametrize("name", ["360M-F16", "360M-Q8_0", "360M-Q4_K_M", "135M-Q8_0"])
+def test_the_real_shipped_drafter_knows_its_model(name):
+    drafters = plan(Path(os.environ["FORERUN_PEER"], "models", f"{name}.gguf")).drafters
+    assert ("dspark" in drafters) == name.startswith("360M")
 
 
 @pytest.mark.parametrize(("changes", "said"), [({}, "confidence: yes"), (DFLASH, "confidence: no")])
