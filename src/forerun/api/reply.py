@@ -7,6 +7,7 @@ from itertools import chain, repeat
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
+from forerun.api.profile import Profile
 from forerun.core.policy import Policy
 from forerun.core.sampling import Sampling
 from forerun.core.settings import Settings
@@ -39,6 +40,8 @@ class Completion:
     stats: Stats
     cycles: list[Cycle] | None
     """With `verbose`: each cycle's draft, how much of it was verified and accepted, and its tokens."""
+    profile: Profile | None = None
+    """With `profile`: where the time of its steps went."""
 
 
 class Piece(str):
@@ -69,6 +72,7 @@ class Reply:
         self.pieces: SimpleQueue[str | None] = SimpleQueue()
         """New text after each cycle that made any, and None at the end."""
         self.constraint: Constraint | None = None
+        self.profile = Profile() if settings.profile else None
         self._ids = ids
         self._max_tokens = settings.max_tokens
         self._sampling = _sampling(settings)
@@ -131,6 +135,7 @@ class Reply:
                 logprobs=None if self._sampling.logprobs is None else list(request.logprobs),
                 stats=request.stats,
                 cycles=request.cycles if self._policy.trace else None,
+                profile=self.profile,
             )
         )
 

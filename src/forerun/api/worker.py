@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import Literal
 
 from forerun.api.plan import Loaded
+from forerun.api.profile import profiled_step
 from forerun.api.reply import Reply
 from forerun.core.errors import ForerunError
 from forerun.engine import Request
@@ -49,7 +50,7 @@ class Worker:
         try:
             while self._take_orders(loaded):
                 if self._running:
-                    loaded.engine.step()
+                    self._step(loaded)
                     self._report()
             for request in self._running.values():
                 loaded.engine.cancel(request)
@@ -59,6 +60,12 @@ class Worker:
         finally:
             loaded.engine.close()
             loaded.backend.close()
+
+    def _step(self, loaded: Loaded) -> None:
+        if profiles := {request: reply.profile for reply, request in self._running.items() if reply.profile}:
+            profiled_step(loaded, profiles)
+        else:
+            loaded.engine.step()
 
     def _take_orders(self, loaded: Loaded) -> bool:
         """Waits for one if nothing is running. False when it is time to close."""

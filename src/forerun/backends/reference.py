@@ -4,9 +4,10 @@ Whatever sums or calls a library function does so for one row at a time, because
 vector loops promise a row the same bits in a batch of another size.
 """
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,7 @@ from forerun.core.ops import (
     Recurrent,
     StateSpec,
 )
+from forerun.core.profile import OpCost, Timing, Watch, cells_read
 from forerun.core.sampling import gumbel
 from forerun.core.stored import StoredTensor
 
@@ -282,6 +284,38 @@ def _filter(scores: Floats, top_k: int, top_p: float, min_p: float) -> NDArray[n
     return np.sort(kept[(scores[kept] >= scores[kept[last]]) & (shares >= min_p * shares[0])])
 
 
+def _bytes_read(op: str, *arguments: Any, **named: Any) -> int:
+    match op, arguments:
+        case (("linear" | "linears"), (x, matrix, *_)) if len(x):
+            return sum(part.nbytes for part in matrix.parts)
+        case "attention", (_, cache, rows, *rest):
+            window = rest[1] if len(rest) > 1 else named.get("window", 0)
+            return int(
+                2 * cache.keys[0, 0].nbytes * cells_read(rows.slots, rows.cells, rows.horizons, window)
+            )
+        case "convolve", (_, _, cache, rows):
+            return int(len(rows.runs) * cache.inputs[0].nbytes)
+        case "delta_rule", (_, cache, rows):
+            return int(len(rows.runs) * cache.matrices[0].nbytes)
+    return 0
+
+
+class _TimedOps:
+    """`ReferenceOps`, noting what each call costs."""
+
+    def __init__(self) -> None:
+        self.costs: list[OpCost] = []
+
+    def __getattr__(self, op: str) -> Callable[..., Any]:
+        def timed(*arguments: Any, **named: Any) -> Any:
+            started = time.perf_counter()
+            result = getattr(ReferenceOps(), op)(*arguments, **named)
+            self.costs.append(OpCost(op, time.perf_counter() - started, _bytes_read(op, *arguments, **named)))
+            return result
+
+        return timed
+
+
 class ReferenceBackend:
     """A `core.ops.Backend` that holds weights dequantized, and runs a step anew at each call."""
 
@@ -289,6 +323,7 @@ class ReferenceBackend:
 
     def __init__(self) -> None:
         self._matrices: list[_Matrix] = []
+        self._watch: Watch | None = None
 
     def describe(self) -> str:
         return "NumPy reference, F32"
@@ -342,12 +377,20 @@ class ReferenceBackend:
             for array, (length, dtype) in zip(tree.leaves(inputs), limits, strict=True):
                 if len(array) > length or array.dtype != dtype:
                     raise ValueError(f"{len(array)} of {array.dtype} given for at most {length} of {dtype}")
-            return step(ReferenceOps(), inputs)
+            if not self._watch:
+                return step(ReferenceOps(), inputs)
+            ops, started = _TimedOps(), time.perf_counter()
+            results = step(cast(Ops, ops), inputs)
+            self._watch(Timing(started, time.perf_counter(), ops.costs))
+            return results
 
         return program
 
     def probes(self, nbytes: int) -> Sequence[Callable[[], object]]:
         return [np.arange(nbytes // 8, dtype=np.int64).max]
+
+    def profile(self, watch: Watch | None) -> None:
+        self._watch = watch
 
     def close(self) -> None:
         """There are no threads to stop."""

@@ -4,7 +4,7 @@ import math
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from forerun.cli import terminal
+from forerun.cli import profile, terminal
 
 if TYPE_CHECKING:
     from forerun.api import LLM, Completion, Stream
@@ -53,6 +53,8 @@ def as_record(completion: "Completion") -> dict[str, Any]:
             }
             for each in completion.logprobs
         ]
+    if completion.profile:
+        record["profile"] = profile.as_record(completion)
     return record
 
 
@@ -79,13 +81,15 @@ def filled_context(llm: "LLM", completion: "Completion") -> bool:
 
 
 def note_reports(llm: "LLM", completion: "Completion") -> None:
-    """What `--verbose` and `--stats` ask for."""
+    """What `--verbose`, `--stats` and `--profile` ask for."""
     for number, cycle in enumerate(completion.cycles or (), 1):
         terminal.note(f"cycle {number}: {_cycle_line(llm, cycle)}")
     if llm.settings.stats:
         _note_stats(completion)
     if llm.settings.rollback_diag:
         _note_rollbacks(llm.settings, completion)
+    if completion.profile:
+        profile.note(completion)
 
 
 def _cycle_line(llm: "LLM", cycle: "Cycle") -> str:

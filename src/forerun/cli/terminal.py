@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
@@ -58,13 +58,18 @@ def write_json(record: dict[str, Any]) -> None:
     write(json.dumps(record) + "\n")
 
 
-def write_table(rows: Sequence[Sequence[str]], align: str) -> None:
+def table_lines(rows: Sequence[Sequence[str]], align: str) -> Iterator[str]:
     """`align` has `<` or `>` for each column."""
     cells = [[neutralise(cell).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = (f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True))
-        write("  ".join(padded).rstrip() + "\n")
+        yield "  ".join(padded).rstrip()
+
+
+def write_table(rows: Sequence[Sequence[str]], align: str) -> None:
+    for line in table_lines(rows, align):
+        write(line + "\n")
 
 
 def note(message: str) -> None:

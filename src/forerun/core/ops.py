@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.core.batch import Delta, Drawn, Draws, Rows
+from forerun.core.profile import Watch
 from forerun.core.stored import StoredTensor
 
 Tensor: TypeAlias = Any
@@ -217,6 +218,12 @@ class Backend(Protocol):
 
     def probes(self, nbytes: int) -> Sequence[Callable[[], object]]:
         """Calls that each read one new buffer of whole MiB once, in the ways that may be the fastest."""
+
+    def profile(self, watch: Watch | None) -> None:
+        """Have each call of its programs end with a call of `watch`; None stops that, and what it costs.
+
+        Profiling changes no result. The ops' times add up to the device's, near enough.
+        """
 
     def close(self) -> None:
         """Stop the backend's threads. Its programs may not be called afterwards."""

@@ -234,6 +234,9 @@ class Settings:
     verbose: bool = _row(
         False, "Report", values.switch, "--verbose",
         "Show each cycle's drafts, confidences and verdicts, and colour text by its source.")
+    profile: bool = _row(
+        False, "Report", values.switch, "--profile",
+        "Print each step's times, and the time and bandwidth of each op.", ("DS4_METAL_GRAPH_TOKEN_PROFILE",))
     rollback_diag: bool = _row(
         False, "Report", values.switch, "--rollback-diag",
         "Print how a recurrent model's drafts were rolled back.", ("DFLASH_SINGLE_CHAIN_ROLLBACK_DIAG",))
@@ -247,10 +250,12 @@ class Settings:
 
     def for_request(self, options: Mapping[str, Any]) -> "Settings":
         """These settings, with changes to those that do not decide what is loaded."""
+        for name in filter(is_fixed_at_load, _from_given(options)):
+            raise SettingsError(f"{name} cannot change from one request to the next; give it to load()")
+        return self.changed(options)
+
+    def changed(self, options: Mapping[str, Any]) -> "Settings":
         changes = _from_given(options)
-        for name in changes:
-            if ROWS[name].group in ("Model", "Batching", "Cache", "Server") or name == "draft_model":
-                raise SettingsError(f"{name} cannot change from one request to the next; give it to load()")
         if changes.get("dspark") or not changes.keys().isdisjoint(Rules._fields):
             changes.setdefault("scheduler", "threshold")
         return replace(self, **changes)
@@ -295,9 +300,18 @@ def setting_named(key: str) -> str | None:
     return _NAMES.get(_plain(key))
 
 
+def is_fixed_at_load(name: str) -> bool:
+    return ROWS[name].group in ("Model", "Batching", "Cache", "Server") or name == "draft_model"
+
+
+def user_file() -> Path:
+    """It may not exist."""
+    return platformdirs.user_config_path("forerun") / FILE_NAME
+
+
 def settings_files() -> list[Path]:
     """The files that exist, the one that counts most first."""
-    places = [Path(FILE_NAME), platformdirs.user_config_path("forerun") / FILE_NAME]
+    places = [Path(FILE_NAME), user_file()]
     return [path.absolute() for path in places if os.path.isfile(path)]  # noqa: PTH113 (never raises)
 
 

@@ -106,6 +106,20 @@ class _Cursor:
 
 def read_header(file: WeightFile) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     """The file's metadata and its tensors."""
+    metadata, entries = read_listing(file)
+    for name, kind, shape, _ in entries:
+        if kind not in TYPES:
+            raise file.error(
+                f"tensor {quoted(name)} has type {kind}, which is not supported; "
+                f"the types are {', '.join(TYPES)}"
+            )
+        if shape[-1] % TYPES[kind].block:
+            raise file.error(f"damaged: tensor {quoted(name)} of type {kind} cannot have shape {list(shape)}")
+    return metadata, file.tensors(entries)
+
+
+def read_listing(file: WeightFile) -> tuple[dict[str, Any], list[Entry]]:
+    """What the header claims, in types that may not be supported. Nothing need follow it in the file."""
     with file.open() as stream:
         cursor = _Cursor(file, stream)
         _read_signature(cursor)
@@ -122,7 +136,7 @@ def read_header(file: WeightFile) -> tuple[dict[str, Any], dict[str, StoredTenso
             raise file.error(f"damaged: general.alignment is {quoted(alignment)}, not a power of two")
         entries = [_read_entry(cursor, alignment) for _ in range(tensors)]
     data = cursor.at + -cursor.at % alignment
-    return metadata, file.tensors(entry._replace(offset=data + entry.offset) for entry in entries)
+    return metadata, [entry._replace(offset=data + entry.offset) for entry in entries]
 
 
 def _read_signature(cursor: _Cursor) -> None:
@@ -147,11 +161,7 @@ def _read_entry(cursor: _Cursor, alignment: int) -> Entry:
     shape = cursor.numbers("Q", dimensions)[::-1] or (1,)
     number, offset = cursor.integer("I"), cursor.integer("Q")
     kind = TYPE_NAMES.get(number, f"number {number}")
-    if kind not in TYPES:
-        raise file.error(
-            f"tensor {quoted(name)} has type {kind}, which is not supported; the types are {', '.join(TYPES)}"
-        )
-    if 0 in shape or shape[-1] % TYPES[kind].block:
+    if 0 in shape:
         raise file.error(f"damaged: tensor {quoted(name)} of type {kind} cannot have shape {list(shape)}")
     if offset % alignment:
         raise file.error(f"damaged: tensor {quoted(name)} is not aligned to {alignment} bytes")

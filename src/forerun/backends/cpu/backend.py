@@ -13,6 +13,7 @@ from forerun.backends.cpu.library import library_for
 from forerun.backends.cpu.memory import Buffer, Place
 from forerun.backends.cpu.program import RecordedProgram
 from forerun.core.ops import NO_RECURRENCE, Ops, Progress, Recurrence, State, StateSpec
+from forerun.core.profile import Watch
 from forerun.core.stored import StoredTensor
 
 
@@ -63,8 +64,14 @@ class CpuBackend:
 
     def compile(self, step: Callable[[Ops, Any], Any], largest: Any) -> RecordedProgram:
         assert not self._pending, "load the weights before compiling a step"
+        return RecordedProgram(step, largest, self._library, self._started_pool())
+
+    def _started_pool(self) -> pool.ThreadPool:
         self._pool = self._pool or pool.ThreadPool(self._library, self.threads)
-        return RecordedProgram(step, largest, self._library, self._pool)
+        return self._pool
+
+    def profile(self, watch: Watch | None) -> None:
+        self._started_pool().profile(watch)
 
     def probes(self, nbytes: int) -> list[Callable[[], object]]:
         tasks = nbytes // (4 * calls.PROBE_TASK)

@@ -1,6 +1,7 @@
 """Persistent threads that run plans. They spin between the steps of a reply, and sleep otherwise."""
 
 import ctypes
+import functools
 import sys
 import threading
 import time
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 from forerun.backends.cpu.calls import POOL_CLOCK, POOL_CLOCK_ID, POOL_PLAN, POOL_WORDS, POOL_YIELD
 from forerun.backends.cpu.library import Library
 from forerun.backends.cpu.memory import allocate
+from forerun.core.errors import BackendError
+from forerun.core.profile import Watch
 
 KERNELS = ("replay.lead", "replay.follow")
 
@@ -24,6 +27,13 @@ def _yield_address() -> int:
         ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
     )
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _clock_address() -> int:
+    if sys.platform == "win32":
+        raise BackendError("the CPU backend cannot be profiled on Windows, which has no clock_gettime")
+    return ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
 
 
 @dataclass
@@ -55,6 +65,7 @@ class ThreadPool:
     def __init__(self, library: Library, threads: int) -> None:
         lead, follow = map(library.address, KERNELS)
         self.threads = threads
+        self.watch: Watch | None = None
         self._lead = _Entry(lead)
         self._lock = threading.Lock()
         self._shared = shared = _Shared(allocate(8 * POOL_WORDS).view(np.int64))
@@ -71,10 +82,13 @@ class ThreadPool:
             worker.start()
         self.close = weakref.finalize(self, shared.stop, workers)
 
-    def profile(self, on: bool) -> None:
-        """Have plans note the time after each phase."""
-        clock = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value if on else 0
-        self._shared.words[[POOL_CLOCK, POOL_CLOCK_ID]] = clock, time.CLOCK_MONOTONIC
+    def profile(self, watch: Watch | None) -> None:
+        """While there is a watch, plans note the time after each phase."""
+        words = self._shared.words
+        words[POOL_CLOCK], words[POOL_CLOCK_ID] = (
+            (_clock_address(), time.CLOCK_MONOTONIC) if watch else (0, 0)
+        )
+        self.watch = watch
 
     def run(self, plan: int) -> None:
         """Run the plan at this address, with the calling thread as thread 0."""

@@ -1,9 +1,11 @@
 """A recorded step, laid out in memory for the thread pool. One recording serves every row count."""
 
 import struct
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,13 @@ from numpy.typing import NDArray
 from forerun.backends.cpu.calls import Plan
 from forerun.backends.cpu.library import Library
 from forerun.backends.cpu.memory import LINE, Buffer, Place, allocate, round_up
+from forerun.backends.cpu.meter import Meter
 from forerun.backends.cpu.pool import ThreadPool
 from forerun.backends.cpu.recorder import Phase, Recorder
 from forerun.backends.cpu.tensor import Tensor
 from forerun.core import tree
 from forerun.core.ops import Ops
+from forerun.core.profile import Timing
 
 
 def _place_temporaries(phases: Sequence[Phase], results: Sequence[Tensor]) -> None:
@@ -109,15 +113,25 @@ class RecordedProgram:
         )
         self._encoded_plan = _encode(self._plan)
 
-    def phase_seconds(self) -> NDArray[np.float64]:
-        """How long each phase of the last call took, if the pool was profiling."""
-        stamps = self._stamps.bytes.view(np.int64).reshape(-1, 2)
-        return np.asarray(np.diff(stamps, axis=0) @ [1, 1e-9])
+    @cached_property
+    def _meter(self) -> Meter:
+        return Meter(self.phases)
+
+    def _timed_run(self) -> Timing:
+        started = time.perf_counter()
+        self._pool.run(self._encoded_plan.address)
+        finished = time.perf_counter()
+        stamps = self._stamps.bytes.view(np.int64)
+        nanoseconds = stamps[::2] * 10**9 + stamps[1::2]
+        return Timing(started, finished, self._meter.costs((nanoseconds[1:] - nanoseconds[:-1]) * 1e-9))
 
     def __call__(self, inputs: Any) -> Any:
         for (array, length), values in zip(self._inputs, tree.leaves(inputs), strict=True):
             array[: len(values)] = values
             length[0] = len(values)
         self._counters.bytes.fill(0)
-        self._pool.run(self._encoded_plan.address)
+        if watch := self._pool.watch:
+            watch(self._timed_run())
+        else:
+            self._pool.run(self._encoded_plan.address)
         return tree.apply(_Result.rows, self._results)

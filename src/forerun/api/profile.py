@@ -1,0 +1,98 @@
+"""Where a reply's time goes: step by step, and op by op."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from forerun.api.plan import Loaded
+from forerun.core.profile import OpCost, Timing
+from forerun.engine import Request
+
+PARTS = ("encode", "draft", "execute", "read")
+
+
+class Step(NamedTuple):
+    """Times are in seconds, and are the whole step's even if other requests shared it."""
+
+    drafts: int
+    tokens: int
+    encode: float
+    """On the host, before the model runs: admission, lookup, scheduling, and laying out the rows."""
+    draft: float
+    """On the device, in the drafters' programs."""
+    execute: float
+    """On the device, in the model's step, sampling included."""
+    read: float
+    """On the host, afterwards: reading the tokens, accepting, committing and detokenizing."""
+    total: float
+    """Those four, and the profile's own bookkeeping."""
+
+
+class Stage:
+    """The steps of the prompt, or those of the reply."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._bytes: dict[str, int] = defaultdict(int)
+
+    def add(self, step: Step, costs: Iterable[OpCost]) -> None:
+        self.steps.append(step)
+        for op, seconds, nbytes in costs:
+            self._seconds[op] += seconds
+            self._bytes[op] += nbytes
+
+    @property
+    def ops(self) -> list[OpCost]:
+        """Summed over the steps, the costliest first."""
+        costs = (OpCost(op, seconds, self._bytes[op]) for op, seconds in self._seconds.items())
+        return sorted(costs, key=lambda cost: -cost.seconds)
+
+    def as_dict(self, wall_seconds: float) -> dict[str, Any]:
+        """Ready for JSON. `parts_ms` has the ops in place of the device's time."""
+        host = sum(step.encode + step.read for step in self.steps)
+        return {
+            "wall_ms": 1000 * wall_seconds,
+            "parts_ms": 1000 * (host + sum(self._seconds.values())),
+            "steps": [
+                {"drafts": step.drafts, "tokens": step.tokens}
+                | {f"{part}_ms": 1000 * getattr(step, part) for part in (*PARTS, "total")}
+                for step in self.steps
+            ],
+            "ops": [{"op": op, "ms": 1000 * seconds, "bytes": nbytes} for op, seconds, nbytes in self.ops],
+        }
+
+
+class Profile:
+    def __init__(self) -> None:
+        self.prompt, self.reply = Stage(), Stage()
+
+
+def _standing(request: Request) -> tuple[int, int, int]:
+    return request.stats.prefill_tokens, request.stats.proposed, len(request.output)
+
+
+def profiled_step(loaded: Loaded, profiles: Mapping[Request, Profile]) -> None:
+    """One step of the engine, which goes into the profiles of those requests that it moves on."""
+    before = [*map(_standing, profiles)]
+    calls: list[tuple[Timing, float]] = []  # with the time at which the backend had done its sums
+    loaded.backend.profile(lambda timing: calls.append((timing, time.perf_counter())))
+    try:
+        started = time.perf_counter()
+        loaded.engine.step()
+        ended = time.perf_counter()
+    finally:
+        loaded.backend.profile(None)
+    if not calls:
+        return
+    *drafting, (model, summed) = calls  # drafters run first, and only buffer afterwards
+    encode = model.started - started - sum(end - timing.started for timing, end in drafting)
+    draft = sum(timing.finished - timing.started for timing, _ in drafting)
+    times = encode, draft, model.finished - model.started, ended - summed, ended - started
+    costs = [cost._replace(op=f"draft: {cost.op}") for timing, _ in drafting for cost in timing.ops]
+    for (request, profile), old in zip(profiles.items(), before, strict=True):
+        prefilled, drafts, tokens = (now - then for now, then in zip(_standing(request), old, strict=True))
+        if prefilled or tokens:
+            stage = profile.prompt if prefilled else profile.reply
+            stage.add(Step(drafts, tokens, *times), [*costs, *model.ops])
