@@ -107,7 +107,10 @@ def test_a_reply_that_is_cut_off_runs_nothing(agent, root):
 
 
 def test_a_model_that_gets_nowhere_is_stopped(agent):
-    assert "same calls" in agent("-p", "Go.", script=[[READ]] * 3).err
+    assert "same calls" in agent("-p", "Go.", "--yes", script=[[RUN]] * 3).err
+    assert (
+        agent("-p", "Go.", script=[[READ]] * 3).err.count("read_file a.py") == 2
+    )  # the grammar bars a third
     assert "after 2 steps" in agent("-p", "Go.", "--max-steps", 2, script=[[READ]] * 2).err
 
 

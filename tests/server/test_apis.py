@@ -252,6 +252,7 @@ def test_streams_hold_back_what_is_unfinished_and_escape_line_separators(server)
 
 
 @each_way
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 def test_logprobs_are_those_of_the_python_interface(server, stream):
     options = {"seed": 5, "max_tokens": 20}
     expected = server.model.generate(HI, logprobs=2, **options).logprobs

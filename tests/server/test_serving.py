@@ -186,6 +186,21 @@ def test_the_command_drains_and_then_exits(folder):
     assert "warning" not in "".join(served.notes)
 
 
+def test_a_second_interrupt_ends_the_running_replies_with_an_error(folder):
+    def refuses_connections():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", served.client.base_url.port)) != 0
+
+    with Served("-m", folder, "-t", 1, "-c", 65536) as served:
+        with served.client.stream("POST", CHAT, json=body(stream=True, **ENDLESS)) as reply:
+            served.process.send_signal(signal.SIGINT)
+            eventually(refuses_connections)
+            served.process.send_signal(signal.SIGINT)
+            assert list(events(reply))[-1]["error"]["message"] == "the server is shutting down"
+        assert served.wait() == 0
+    assert "Traceback" not in "".join(served.notes)
+
+
 def test_listening_beyond_loopback_without_a_key_warns(monkeypatch, capsys):
     """With a socket that is never bound, and a model that is missing."""
     unbound = MagicMock()

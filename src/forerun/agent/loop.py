@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from forerun.agent.history import Conversation
-from forerun.agent.tools import TOOLS, Toolbox
+from forerun.agent.tools import LOOKING, TOOLS, Toolbox
 from forerun.agent.window import shrink
 from forerun.agent.workspace import ToolError, Workspace
 from forerun.api import Completion
@@ -67,14 +67,17 @@ class Agent:
         self._add(*opening, *self._named_files(task), Turn("user", task))
 
         rounds = []
+        barred: set[str] = set()
         for _ in range(self._max_steps):
-            calls = self._ask()
+            calls = self._ask([tool.name for tool in TOOLS if tool.name not in barred])
             if not calls:
                 return
             results = self._carry_out(calls)
             rounds.append(([call[1:] for call in calls], results))
             if rounds[-MAX_REPEATS:] == rounds[-1:] * MAX_REPEATS:
                 raise UnfinishedError("the model keeps making the same calls")
+            # Looking again has shown nothing new, so the next reply must do something else.
+            barred = {call.name for call in calls} & LOOKING if rounds[-2:] == rounds[-1:] * 2 else set()
         raise UnfinishedError(f"the model is not done after {self._max_steps} steps (--max-steps)")
 
     def _instructions(self) -> str:
@@ -122,13 +125,13 @@ class Agent:
             self._console.note("the context is full: the model no longer sees the oldest results and turns")
         return self._window != before
 
-    def _ask(self) -> list[Call]:
+    def _ask(self, allowed: Sequence[str]) -> list[Call]:
         context = self._model.context
         self._make_room(context - min(context // 4, 8192))
-        answer = self._generate()
+        answer = self._generate(allowed)
         filled = answer.prompt_tokens + len(answer.result().tokens) >= context
         if answer.ending == "length" and filled and self._make_room(context // 3):
-            answer = self._generate()
+            answer = self._generate(allowed)
         cut = answer.ending == "length"
         number = len(self.conversation.turns)
         calls = [
@@ -141,8 +144,9 @@ class Agent:
             raise UnfinishedError("the reply was cut off, so none of its calls was run (--ctx, --tokens)")
         return calls
 
-    def _generate(self) -> Answer:
-        answer, news = self._model.prepare(Query(turns=self._window, tools=TOOLS)), threading.Event()
+    def _generate(self, allowed: Sequence[str]) -> Answer:
+        answer = self._model.prepare(Query(turns=self._window, tools=TOOLS, allowed=allowed))
+        news = threading.Event()
         try:
             answer.start(news.set)
             while answer.completion is None:

@@ -39,6 +39,7 @@ TOOLS = (
     ),
     _tool("run_command", "Run a shell command.", 1, command=""),
 )
+LOOKING = {"read_file", "list_files", "search_files"}
 
 
 class Action(NamedTuple):

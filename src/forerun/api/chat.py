@@ -1,6 +1,5 @@
 """The one request that the server's APIs and the agent all come down to, and its answer."""
 
-import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from queue import Empty
@@ -57,8 +56,8 @@ class ChatModel(LLM):
         if plan.settings.raw_prompt:
             raise SettingsError("--raw-prompt is only for `forerun run`")
         self.dialect = detect_dialect(plan.source.tokenizer.template_source(with_tools=True))
-        self._grammars: Grammars | None = None
-        self._grammars_lock = threading.Lock()
+        # Now, since building it holds Python's lock for long enough to stall every request.
+        self._grammars = Grammars(plan.source.tokenizer, plan.source.architecture.vocab_size)
         super().__init__(plan, progress)
 
     @property
@@ -97,9 +96,8 @@ class ChatModel(LLM):
             parallel=query.parallel,
             schema=query.schema,
         )
-        constraint = None
-        if tools or query.schema is not None:
-            constraint, settings = self._constrain(shape), replace(settings, ignore_eos=False)
+        if constraint := self._grammars.constrain(shape):
+            settings = replace(settings, ignore_eos=False)
         return Answer(self, ids, settings, continuing, shape, constraint)
 
     def _encode(self, query: Query, settings: Settings) -> Encoded:
@@ -118,11 +116,6 @@ class ChatModel(LLM):
             self.tokenizer, self.dialect, turns, query.tools, variables, self.context
         )
         return Encoded(encode_prompt(self._source, ids, settings, self.context), thinking)
-
-    def _constrain(self, shape: Shape) -> Constraint | None:
-        with self._grammars_lock:  # made on first use, since it reads the whole vocabulary
-            self._grammars = self._grammars or Grammars(self.tokenizer, self._source.architecture.vocab_size)
-        return self._grammars.constrain(shape)
 
 
 def _callable_tools(query: Query) -> list[Tool]:

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -61,34 +63,34 @@ class Service:
     async def aside(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-    async def reply(self, adapt: Adapt, request: Request, send: Send) -> int:
-        """Returns the status to count."""
-        settings, adapter = self.model.settings, None
-        arrived = time.monotonic()
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        """Taken before a body is read, so that the queue bounds their memory too."""
+        if self._active >= self.model.settings.sequences + self.model.settings.max_queue:
+            raise RefusalError("the queue is full; try again", 429, "queue_full", {"retry-after": "1"})
         self._active += 1
         try:
-            if self._active > settings.sequences + settings.max_queue:
-                raise RefusalError("the queue is full; try again", 429, "queue_full", {"retry-after": "1"})
-            body = await read_body(request)
-
-            def prepare() -> Adapter:
-                nonlocal adapter
-                adapter = adapt(parse_body(body), self.model.name)
-                adapter.answer = self.model.prepare(adapter.query)
-                return adapter
-
-            exchange = Exchange(adapter := await self.aside(prepare), request.scope, request.receive, send)
-            status = await exchange.run()
-        except Exception as error:
-            refusal = refusal_for(error)
-            events = adapter and adapter.refused(refusal)
-            response = (
-                Response(events, media_type=EVENT_STREAM) if events else refusal.response(request.url.path)
-            )
-            await response(request.scope, request.receive, send)
-            return refusal.status
+            yield
         finally:
             self._active -= 1
+
+    async def reply(self, adapt: Adapt, request: Request, send: Send) -> int:
+        """Returns the status to count."""
+        arrived, adapter = time.monotonic(), None
+        try:
+            with self.place():
+                body = await read_body(request)
+                adapter = await self.aside(lambda: adapt(parse_body(body), self.model.name))
+                adapter.answer = await self.aside(partial(self.model.prepare, adapter.query))
+                exchange = Exchange(adapter, request.scope, request.receive, send)
+                status = await exchange.run()
+        except Exception as error:
+            refusal = refusal_for(error)
+            response: Response = refusal.response(request.scope["path"])
+            if events := adapter and adapter.refused(refusal):
+                response = Response(events, media_type=EVENT_STREAM)
+            await response(request.scope, request.receive, send)
+            return refusal.status
         if completion := adapter.answer.completion:
             first = exchange.first_output and exchange.first_output - arrived
             self.metrics.count(completion, first, time.monotonic() - arrived)
@@ -154,8 +156,9 @@ def create_app(model: ChatModel, on_reply: Callable[[Completion], None] = lambda
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        body = await read_body(request)
-        count = await service.aside(lambda: model.count(Messages(parse_body(body), model.name).query))
+        with service.place():
+            body = await read_body(request)
+            count = await service.aside(lambda: model.count(Messages(parse_body(body), model.name).query))
         return Json({"input_tokens": count})
 
     @app.get("/v1/models")

@@ -56,6 +56,10 @@ class Exchange:
             return await self._relay(left)
         except TimeoutError:
             return 499
+        except asyncio.CancelledError:
+            return await self._fail(RefusalError("the server is shutting down", 503))
+        except Exception as error:
+            return await self._fail(refusal_for(error))
         finally:
             left.cancel()
             if answer.completion is None:
@@ -77,10 +81,7 @@ class Exchange:
             self._news.clear()
             if left.done():
                 return 499
-            try:
-                update = answer.poll()
-            except Exception as error:
-                return await self._fail(refusal_for(error))
+            update = answer.poll()
             if update.deltas and self.first_output is None:
                 self.first_output = time.monotonic()
             if adapter.streamed:

@@ -1,5 +1,6 @@
 """The socket, and the server's life on it."""
 
+import gc
 import logging
 import signal
 import socket
@@ -56,6 +57,8 @@ def serve(app: ASGIApp, listener: socket.socket) -> None:
     """Until a signal, and then until the running replies end. A second Ctrl-C does not wait for them."""
     sys.setswitchinterval(SWITCH_SECONDS)
     server = make_server(app)
+    server.config.load()
+    gc.freeze()  # or each full collection would stop all threads to walk through what the imports made
     with ExitStack() as handlers:
         # Uvicorn raises the signal again when it is done, which would leave cache pages unwritten.
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -55,17 +55,19 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self._stop_ids = frozenset(token for token in tokenizer.stop_ids if token < size)
-        if not self._stop_ids:
-            raise ModelError(f"{tokenizer.name} has no token that ends a turn, so it cannot follow a grammar")
         self._python_tag = min(tokenizer.named_controls([PYTHON_TAG]), default=None)
-        spelling = TokenizerWrapper(_Spelling(tokenizer, size))
-        self._vocabulary = LLTokenizer(spelling, eos_token=sorted(self._stop_ids))
+        self._vocabulary: LLTokenizer | None = None
+        if self._stop_ids:
+            spelling = TokenizerWrapper(_Spelling(tokenizer, size))
+            self._vocabulary = LLTokenizer(spelling, eos_token=sorted(self._stop_ids))
         self._words = -(-size // 32)
 
     def constrain(self, shape: Shape) -> "Constraint | None":
         grammar = write_grammar(shape, self._python_tag)
         if grammar is None:
             return None
+        if self._vocabulary is None:
+            raise ModelError("the model has no token that ends a turn, so it cannot follow a grammar")
         limits = LLParserLimits(verbose_errors=False)
         constraint = Constraint(
             LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits), self._words, self._stop_ids
