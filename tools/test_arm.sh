@@ -1,0 +1,29 @@
+#!/bin/sh
+# Run the backend tests on the Arm dot-product path from an x86 Linux machine, under emulation.
+#
+#     tools/test_arm.sh FOLDER [pytest arguments]
+#
+# It needs qemu-aarch64-static (Debian: qemu-user-static) and micromamba. FOLDER gets an Arm Python.
+set -eu
+folder=$(realpath -m "${1:?name a folder for the Arm Python}")
+shift
+cd "$(dirname "$0")/.."
+
+if [ ! -x "$folder/python" ]; then
+  micromamba create -q -y -p "$folder/env" --platform linux-aarch64 -c conda-forge python=3.12 sysroot_linux-aarch64=2.34
+  python3 -m pip install -q --no-compile --target "$folder/site" --only-binary=:all: --python-version 3.12 \
+    --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64 \
+    --platform manylinux_2_31_aarch64 --platform manylinux_2_34_aarch64 \
+    . pytest hypothesis scipy
+  rm -r "$folder/site/forerun"
+  # Python finds itself through argv[0], so the kernel compiler that it starts is emulated too.
+  cat > "$folder/python" <<EOF
+#!/bin/sh
+export PYTHONHOME="$folder/env"
+exec qemu-aarch64-static -cpu neoverse-n1 -L "$folder/env/aarch64-conda-linux-gnu/sysroot" -0 "\$0" "$folder/env/bin/python3.12" "\$@"
+EOF
+  chmod +x "$folder/python"
+fi
+
+[ $# -gt 0 ] || set -- tests/backends -k "not portable"
+PYTHONPATH="$PWD/src:$folder/site" exec "$folder/python" -m pytest -o cache_dir="$folder/cache" "$@"
