@@ -107,7 +107,7 @@ def plain(options: argparse.Namespace) -> None:
 
 
 def divergence(options: argparse.Namespace) -> None:
-    """Mean KL divergence from the unquantized model, over the second half of each window, as llama.cpp has it.
+    """Mean KL divergence from the unquantized model, over the second half of each window.
 
     Both sides are measured against the log-probabilities that llama-perplexity saved.
     """

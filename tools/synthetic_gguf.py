@@ -2,7 +2,7 @@
 
     python tools/synthetic_gguf.py 0.8b OUT.gguf
 
-Each tensor has the type that llama.cpp's Q4_K_M gives it. There is no tokenizer, and the output means nothing.
+Each tensor has the type that llama.cpp's Q4_K_M gives it. There is no tokenizer; the output means nothing.
 """
 
 import argparse

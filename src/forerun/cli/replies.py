@@ -112,7 +112,7 @@ def _note_rollbacks(settings: "Settings", completion: "Completion") -> None:
     rows = counts.pop("accept_hist")
     bins = [f"{n}:{rows.get(str(n), 0)}" for n in range(1, 16)]
     bins.append(f"16+:{sum(count for n, count in rows.items() if int(n) >= 16)}")
-    fields = {"mode": policy.mode, "checkpoint": "F32" if policy.f32 else "default"}
+    fields: dict[str, object] = {"mode": policy.mode, "checkpoint": "F32" if policy.f32 else "default"}
     fields |= {"threshold": policy.threshold, **counts, "accept_hist": ",".join(bins)}
     terminal.note(" ".join(["[chain-rollback-policy]", *(f"{key}={value}" for key, value in fields.items())]))
 

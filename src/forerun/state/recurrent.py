@@ -118,4 +118,4 @@ class RecurrentPool(PagePool):
     def _free_state(self) -> int:
         """The lowest, so that a backend which commits memory as it is touched keeps to a few."""
         used = {*self.snapshots.values(), *(track.target for track in self._tracks.values())}
-        return min({*range(self._sequences + self.rollback.snapshots)} - used)
+        return next(state for state in range(self._sequences + self.rollback.snapshots) if state not in used)

@@ -138,8 +138,8 @@ class Runner:
             np.array(wanted, np.int32),
             plan_draws([span.path for span in spans if span.path]),
         )
-        drawn: Drawn[NDArray[Any]]
-        drawn, luggage = self._step(inputs)
+        results: tuple[Drawn[NDArray[Any]], Sequence[Any]] = self._step(inputs)
+        drawn, luggage = results
         for passenger, own in zip(self._passengers, luggage, strict=True):
             passenger.alight(own)
         return drawn

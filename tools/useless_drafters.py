@@ -1,0 +1,82 @@
+"""What a drafter that is always wrong costs, as a share of plain decoding's speed.
+
+    python tools/useless_drafters.py MODEL SMALL_MODEL PROMPTS.jsonl
+
+A free drafter, the shipped DSpark drafter and a small model each do their real work, claim their real
+confidence, and have their tokens replaced. The engines take turns step by step, so that drift hits all.
+"""
+
+import argparse
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from statistics import geometric_mean
+
+from forerun.api.plan import Plan, choose_backend
+from forerun.cli.prompts import read_prompts
+from forerun.core.drafter import Decoding, Draft, Drafter
+from forerun.core.sampling import Sampling
+from forerun.core.settings import Settings
+from forerun.engine import Engine
+from forerun.speculation.block import BlockDrafter
+from forerun.speculation.draft_model import ModelDrafter
+from forerun.speculation.lookup import LookupDrafter
+
+NEVER_DRAWN = 5
+
+
+def spoil(drafter: Drafter) -> None:
+    honest = drafter.propose
+
+    def propose(sequences: Sequence[Decoding], limits: Sequence[int], floor: float) -> list[Draft]:
+        return [d._replace(tokens=[NEVER_DRAWN] * len(d.tokens)) for d in honest(sequences, limits, floor)]
+
+    drafter.propose = propose
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    for name in "model", "small", "prompts":
+        parser.add_argument(name)
+    parser.add_argument("--tokens", type=int, default=256)
+    options = parser.parse_args()
+    ratios = defaultdict(list)
+    with ExitStack() as stack:
+        given = {"model": options.model, "draft_model": options.small, "context": 2048}
+        plan = Plan(Settings.resolve(given))
+        backend = stack.enter_context(closing(choose_backend(plan.settings)()))
+        model = plan.source.architecture.build(backend, 2048)
+        network = plan.drafting.block.build(backend, model, 2048)
+        small = plan.drafting.small.architecture.build(backend, 2048)
+        backend.load()
+        drafters = [
+            LookupDrafter(),
+            BlockDrafter(backend, network, context=2048, sequences=1),
+            ModelDrafter(backend, small, context=2048, sequences=1),
+        ]
+        engines = {"none": Engine(backend, model, context=2048, sequences=1)}
+        for drafter in drafters:
+            spoil(drafter)
+            engines[drafter.name] = Engine(backend, model, context=2048, drafters=[drafter], sequences=1)
+        tokenizer = plan.source.tokenizer
+        for entry in read_prompts(Path(options.prompts)):
+            ids, seconds = tokenizer.encode_chat([{"role": "user", "content": entry.prompt}]), Counter()
+            replies = {
+                n: e.submit(ids, Sampling(), options.tokens, tokenizer.stop_ids) for n, e in engines.items()
+            }
+            while not replies["none"].finish_reason:
+                for name, engine in engines.items():
+                    decoding, start = bool(replies[name].output), time.perf_counter()
+                    engine.step()
+                    seconds[name] += (time.perf_counter() - start) * decoding
+            for name, reply in replies.items():
+                assert reply.output == replies["none"].output and not reply.stats.accepted_draft
+                ratios[name].append(seconds["none"] / seconds[name])
+    for name in list(engines)[1:]:
+        print(f"{name}: {geometric_mean(ratios[name]):.3f}")
+
+
+if __name__ == "__main__":
+    main()
