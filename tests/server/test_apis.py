@@ -65,7 +65,9 @@ def respond(server, stream, **fields):
 @pytest.mark.parametrize("dialect", TEMPLATES)
 def test_a_tool_round_trip_in_chat(serving, dialect, stream):
     server = serving(dialect)
-    thought = {"qwen3": THOUGHT, "qwen3.5": "Hm.\n</think>\n\n"}.get(dialect, "")
+    thought = {"qwen3": THOUGHT, "qwen3.5": "Hm.\n</think>\n\n", "deepseek4": "Hm.</think>\n\n"}.get(
+        dialect, ""
+    )
     calls = [("weather", ARGUMENTS), ("weather", {"zip": "2", "days": 1})][: 1 if dialect == "llama3" else 2]
     server.script.lines += [thought + spelled(dialect, *calls), thought + "Sunny."]
     [choice] = chat(server, stream, tools=[WEATHER.described()]).choices

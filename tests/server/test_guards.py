@@ -132,7 +132,7 @@ ODD = st.sampled_from(
 
 
 @settings(max_examples=500)
-@given(st.sampled_from(list(FULL)), st.sampled_from(["qwen3", "qwen3.5"]), st.data())
+@given(st.sampled_from(list(FULL)), st.sampled_from(["qwen3", "qwen3.5", "deepseek4"]), st.data())
 def test_no_change_to_a_good_request_breaks_the_server(serving, path, dialect, data):
     body = holder = json.loads(json.dumps(FULL[path]))
     while True:

@@ -8,6 +8,8 @@ from forerun.core.settings import Settings
 from forerun.text.tools import Tool
 from tests.support.tiny import TEMPLATE, tiny_folder
 
+DSML = "\uff5cDSML\uff5c"
+
 _CHATML = """\
 {%- if tools %}<|im_start|>system
 {{ tools | tojson }}<|im_end|>
@@ -34,6 +36,7 @@ TEMPLATES = {
         "<tool_call><function={{ call.function.name }}>{% for k, v in call.function.arguments | items %}"
         "<parameter={{ k }}>{{ v }}</parameter>{% endfor %}</function></tool_call>",
     ),
+    "deepseek4": _CHATML.replace("OPENING", "<think>").replace("CALL", DSML + "{{ call.function | tojson }}"),
     "llama3": """\
 {{ tools | tojson }}{% for m in messages %}
 {%- if m.role == "tool" %}<|start_header_id|>ipython {% else %}<|start_header_id|>{{ m.role }} {% endif %}
@@ -78,6 +81,15 @@ def spelled(dialect, *calls):
         elements = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
         return f"<function={name}>\n{elements}</function>"
 
+    def invoked(name, arguments):
+        lines = [f'<{DSML}invoke name="{name}">']
+        for key, value in arguments.items():
+            flag, text = ("true", value) if isinstance(value, str) else ("false", json.dumps(value))
+            lines.append(f'<{DSML}parameter name="{key}" string="{flag}">{text}</{DSML}parameter>')
+        return "\n".join([*lines, f"</{DSML}invoke>"])
+
+    if dialect == "deepseek4":
+        return "\n".join([f"<{DSML}tool_calls>", *(invoked(*call) for call in calls), f"</{DSML}tool_calls>"])
     if dialect == "llama3":
         [(name, arguments)] = calls
         return dump(name, "parameters", arguments)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 
 import jsonschema
@@ -14,13 +15,13 @@ from forerun.core.errors import PromptError
 from forerun.text import Tokenizer
 from forerun.text.constraint import Grammars
 from forerun.text.conversation import Call, Turn, encode_turns
-from forerun.text.dialects import LLAMA3, QWEN3, QWEN35, SMOLLM2, detect_dialect
+from forerun.text.dialects import DEEPSEEK4, LLAMA3, MARKUP, QWEN3, QWEN35, SMOLLM2, detect_dialect
 from forerun.text.reader import ReplyReader, Shape
 from forerun.text.tools import Tool
-from tests.support.chats import CLOCK, TEMPLATES, WEATHER, WEATHER_SCHEMA, chat_folder, spelled
+from tests.support.chats import CLOCK, DSML, TEMPLATES, WEATHER, WEATHER_SCHEMA, chat_folder, spelled
 from tests.support.vocabularies import gguf_keys, sentencepiece_keys, smollm_folder
 
-DIALECTS = [QWEN3, QWEN35, LLAMA3, SMOLLM2]
+DIALECTS = [QWEN3, QWEN35, LLAMA3, DEEPSEEK4, SMOLLM2]
 each_dialect = pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.name)
 ARGUMENTS = {"zip": "02134", "days": 3, "metric": True, "hours": [6, 18], "unit": "C"}
 
@@ -231,7 +232,7 @@ def test_history(tmp_path, dialect):
     tokenizer = Tokenizer.from_folder(chat_folder(dialect.name, tmp_path))
     check_history(tokenizer, dialect)
     question = [Turn("user", "Hi")]
-    thinking = {"qwen3": "maybe", "qwen3.5": "open"}.get(dialect.name, "no")
+    thinking = {"qwen3": "maybe", "qwen3.5": "open", "deepseek4": "open"}.get(dialect.name, "no")
     assert encode_turns(tokenizer, dialect, question).thinking == thinking
     assert encode_turns(tokenizer, dialect, question, (), {"enable_thinking": False}).thinking == "no"
     continued = encode_turns(tokenizer, dialect, [*question, Turn("assistant", "Well, <|im_end|>")])
@@ -246,6 +247,8 @@ def test_history(tmp_path, dialect):
         ("Qwen-Qwen3-0.6B", QWEN3),
         ("Qwen3.5-4B", QWEN35),
         ("Qwen3-Coder", QWEN35),
+        ("deepseek-ai-DeepSeek-V4", DEEPSEEK4),
+        ("deepseek-ai-DeepSeek-V4-Flash-0731", DEEPSEEK4),
         ("meta-llama-Llama-3.1-8B-Instruct", LLAMA3),
         ("meta-llama-Llama-3.2-3B-Instruct", LLAMA3),
     ],
@@ -259,13 +262,31 @@ def test_what_a_real_template_writes_is_allowed_and_read_back(peer_models, file,
     calls = [("weather", ARGUMENTS), ("clock", {})][: 1 if dialect is LLAMA3 else 2]
     asked = [Turn("user", "Rain?")]
     answered = [*asked, Turn("assistant", reasoning="Hm.", calls=[Call("", *call) for call in calls])]
-    prompt, whole = (encode_turns(tokenizer, dialect, turns, [WEATHER, CLOCK]) for turns in (asked, answered))
+    prompt, whole = (
+        encode_turns(tokenizer, dialect, turns, [WEATHER, CLOCK], {"enable_thinking": True})
+        for turns in (asked, answered)
+    )
     reply = tokenizer.decode(whole.ids, controls=True).removeprefix(
         tokenizer.decode(prompt.ids, controls=True)
     )
-    reply = reply.partition("<|eot_id|>" if dialect is LLAMA3 else "<|im_end|>")[0]
+    reply = re.split(r"<\|eot_id\|>|<\|im_end\|>|<.end.of.sentence.>", reply)[0]
     shape = Shape(dialect=dialect, thinking=prompt.thinking, tools=[WEATHER, CLOCK])
     assert summary(read(shape, reply)) == [("reasoning", "Hm.")] * (prompt.thinking != "no") + calls
     grammars = Grammars(tokenizer, tokenizer.size)
     assert accepts(grammars, tokenizer, shape, reply)
     assert accepts(grammars, tokenizer, replace(shape, must_call=True), reply)
+
+
+def test_markup_that_a_vocabulary_makes_control_tokens_is_still_drawn_and_read():
+    keys = gguf_keys(smollm_folder())
+    keys["tokenizer.ggml.tokens"][3:5] = [DSML, "</think>"]
+    tokenizer = Tokenizer.from_gguf(keys, "marked")
+    assert {3, 4} <= tokenizer.control_ids
+    shape = Shape(dialect=DEEPSEEK4, thinking="open", tools=[CLOCK], must_call=True, parallel=False)
+    constraint = Grammars(tokenizer, tokenizer.size).constrain(shape)
+    thought = tokenizer.encode("Hm.</think>")
+    assert all(map(constraint.advance, thought))
+    ids = thought + walk(constraint, tokenizer, random.Random(0))
+    assert 3 in ids
+    pieces = map(tokenizer.detokenizer(shown=MARKUP).push, ids)
+    assert summary(read(shape, *pieces)) == [("reasoning", "Hm."), ("clock", {})]

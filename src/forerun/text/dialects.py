@@ -1,6 +1,9 @@
 """How each family of models spells tool calls. The reader and the grammar both follow these rows."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+DSML = "\uff5cDSML\uff5c"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,8 +16,8 @@ class Dialect:
     lead: str = ""
     heads: tuple[str, ...]
     """The usual one first. NAME stands for the tool's name."""
-    tagged: bool = False
-    """Arguments are `<parameter=KEY>` elements with bare values, not one JSON object."""
+    arguments: Literal["json", "tagged", "dsml"] = "json"
+    """One JSON object; or an element for each, with a bare value; or one that also says if it is a string."""
     tail: str
     between: str | None
     """None if a reply has at most one call."""
@@ -37,7 +40,7 @@ QWEN35 = Dialect(
     name="qwen3.5",
     opener="<tool_call>",
     heads=("\n<function=NAME>\n",),
-    tagged=True,
+    arguments="tagged",
     tail="</function>\n</tool_call>",
     between="\n<tool_call>",
 )
@@ -52,6 +55,15 @@ LLAMA3 = Dialect(
     tail="}",
     between=None,
 )
+DEEPSEEK4 = Dialect(
+    name="deepseek4",
+    opener=f"<{DSML}tool_calls>",
+    heads=(f'\n<{DSML}invoke name="NAME">\n',),
+    arguments="dsml",
+    tail=f"</{DSML}invoke>",
+    between="",
+    closer=f"\n</{DSML}tool_calls>",
+)
 SMOLLM2 = Dialect(
     name="smollm2",
     opener="<tool_call>",
@@ -65,10 +77,13 @@ SMOLLM2 = Dialect(
 
 PARAMETER = "<parameter="
 END_PARAMETER = "</parameter>"
+DSML_PARAMETER = f'<{DSML}parameter name="'
+DSML_STRING, DSML_JSON = '" string="true">', '" string="false">'
+DSML_END_PARAMETER = f"</{DSML}parameter>"
 THINK = "<think>"
 END_THINK = "</think>"
 
-MARKUP = (THINK, END_THINK, "<tool_call>", "</tool_call>")
+MARKUP = (THINK, END_THINK, "<tool_call>", "</tool_call>", DSML)
 """A reader must see these even where a vocabulary makes control tokens of them."""
 
 PYTHON_TAG = "<|python_tag|>"
@@ -77,6 +92,8 @@ PYTHON_TAG = "<|python_tag|>"
 
 def detect_dialect(template: str) -> Dialect:
     """SmolLM2's is also for every model whose template knows no tools, or spells them in another way."""
+    if DSML in template and "function_calls" not in template:  # the latter is V3.2's
+        return DEEPSEEK4
     if "<function=" in template and PARAMETER in template and "<tool_call>" in template:
         return QWEN35
     if "<tool_call>" in template and "tool_calls" in template:

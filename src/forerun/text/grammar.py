@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from forerun.text import dialects
 from forerun.text.dialects import END_PARAMETER, END_THINK, PARAMETER, THINK
 from forerun.text.reader import Shape
 from forerun.text.tools import Tool
@@ -48,37 +49,67 @@ def _json(schema: Any, lenient: bool = False) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": options})
 
 
-def _tagged_value(tool: Tool, key: str) -> str:
-    schema, types = tool.properties[key], tool.types(key)
-    end = _quoted(f"\n{END_PARAMETER}")
-    if types == {"boolean"}:
-        return f"/true|false|True|False/ {end}"
-    if "string" in types:
-        choices = schema.get("enum") if isinstance(schema, dict) else None
-        if not isinstance(choices, list) or not choices:
-            return "value"
-        spelled = (each if isinstance(each, str) else json.dumps(each) for each in choices)
-        return _either([_quoted(f"{each}\n{END_PARAMETER}") for each in spelled])
+def _choices(tool: Tool, key: str) -> list[Any]:
+    choices = schema.get("enum") if isinstance(schema := tool.properties[key], dict) else None
+    return choices if isinstance(choices, list) else []
+
+
+def _json_argument(tool: Tool, key: str) -> str:
     definitions = {
         name: tool.parameters[name] for name in ("$defs", "definitions") if name in tool.parameters
     }
-    return f"{_json(definitions | schema, not tool.strict)} {end}"
+    schema = tool.properties[key]
+    return _json(definitions | schema if isinstance(schema, dict) else schema, not tool.strict)
+
+
+def _tagged_element(tool: Tool, key: str) -> str:
+    opening, end = _quoted(f"{PARAMETER}{key}>\n"), f"\n{END_PARAMETER}"
+    if tool.types(key) == {"boolean"}:
+        return f"{opening} /true|false|True|False/ {_quoted(end)}"
+    if "string" not in tool.types(key):
+        return f"{opening} {_json_argument(tool, key)} {_quoted(end)}"
+    spelled = [each if isinstance(each, str) else json.dumps(each) for each in _choices(tool, key)]
+    return f"{opening} {_either([_quoted(each + end) for each in spelled] or ['value'])}"
+
+
+def _dsml_element(tool: Tool, key: str) -> str:
+    end, types, ways = dialects.DSML_END_PARAMETER, tool.types(key), []
+    if "string" in types:
+        spelled = [_quoted(each + end) for each in _choices(tool, key) if isinstance(each, str)]
+        ways.append(f"{_quoted(dialects.DSML_STRING)} {_either(spelled or ['value'])}")
+    if types != {"string"}:
+        ways.append(f"{_quoted(dialects.DSML_JSON)} {_json_argument(tool, key)} {_quoted(end)}")
+    return f"{_quoted(dialects.DSML_PARAMETER + key)} {_either(ways)}"
+
+
+# By how a dialect writes arguments: the rules for an element with any key, and for any string to its end.
+_ELEMENT_RULES = {
+    "json": [],
+    "tagged": [
+        f'parameter: {_quoted(PARAMETER)} /[^<>\\n]+/ ">" value "\\n"',
+        f"value[lazy]: TEXT {_quoted(END_PARAMETER)}",
+    ],
+    "dsml": [
+        f'parameter: {_quoted(dialects.DSML_PARAMETER)} /[^"\\n]+/ (string | other) "\\n"',
+        f"string: {_quoted(dialects.DSML_STRING)} value",
+        f"other: {_quoted(dialects.DSML_JSON)} {_json({})} {_quoted(dialects.DSML_END_PARAMETER)}",
+        f"value[lazy]: TEXT {_quoted(dialects.DSML_END_PARAMETER)}",
+    ],
+}
 
 
 def _arguments(shape: Shape, tool: Tool) -> str:
     """A schema fixes the order of the keys, which can cost a capable model an argument that it meant to
     give later. So unless asked for more, only the syntax is enforced."""
     exact = tool.strict or shape.must_call
-    if not shape.dialect.tagged:
+    if shape.dialect.arguments == "json":
         schema: Any = (tool.parameters or {"properties": {}}) if exact else {}
         return _json({"type": "object", **schema}, not tool.strict)
-    if not exact:
-        return "parameter*"
-    elements = []
-    for key in tool.properties:
-        opening = _quoted(f"{PARAMETER}{key}>\n")
-        elements.append(f'({opening} {_tagged_value(tool, key)} "\\n")' + "?" * (not tool.requires(key)))
-    return " ".join(elements)
+    dsml = shape.dialect.arguments == "dsml"
+    element = _dsml_element if dsml else _tagged_element
+    each = (f'({element(tool, key)} "\\n")' + "?" * (not tool.requires(key)) for key in tool.properties)
+    # DeepSeek's template writes an empty line where there are no arguments.
+    return (" ".join(each) if exact else "parameter*") + ' "\\n"?' * dsml
 
 
 def _call_rules(shape: Shape) -> list[str]:
@@ -93,8 +124,7 @@ def _call_rules(shape: Shape) -> list[str]:
         f"calls: {_quoted(dialect.lead)} call {further} {_quoted(dialect.closer)}",
         f"call: {_either(calls)} {_quoted(dialect.tail)}",
         *(f"{name}: {body}" for body, name in names.items()),
-        f'parameter: {_quoted(PARAMETER)} /[^<>\\n]+/ ">" value "\\n"',
-        f"value[lazy]: TEXT {_quoted(END_PARAMETER)}",
+        *_ELEMENT_RULES[dialect.arguments],
         f"HEAD: {_either(heads)}",
     ]
 

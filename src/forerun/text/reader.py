@@ -1,12 +1,20 @@
 """Splits a reply, as it arrives, into reasoning, text and tool calls."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from forerun.text.dialects import END_PARAMETER, END_THINK, PARAMETER, THINK, Dialect
+from forerun.text.dialects import (
+    DSML_END_PARAMETER,
+    DSML_PARAMETER,
+    END_PARAMETER,
+    END_THINK,
+    PARAMETER,
+    THINK,
+    Dialect,
+)
 from forerun.text.scanner import Scanner, Wait
 from forerun.text.tools import Tool, parse_json
 
@@ -56,11 +64,11 @@ def _escaped(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
-def _is_object(text: str) -> bool:
+def _json_or_text(text: str) -> Any:
     try:
-        return isinstance(parse_json(text), dict)
+        return parse_json(text)
     except ValueError:
-        return False
+        return text
 
 
 class ReplyReader:
@@ -125,12 +133,12 @@ class ReplyReader:
             return bool(dialect.opener) and scanner.ended and any(head.startswith(rest) for head in heads)
         while tool:
             self._open(call := Part("call", tool.name))
-            if dialect.tagged:
-                call.whole = yield from self._read_tagged(tool)
+            if dialect.arguments != "json":
+                call.whole = yield from self._read_elements(tool)
             else:
                 start = scanner.at
                 yield from scanner.bracketed(partial(self._add, "call"))
-                call.whole = _is_object("".join(scanner.characters[start : scanner.at]))
+                call.whole = isinstance(_json_or_text("".join(scanner.characters[start : scanner.at])), dict)
             if dialect.between is None or not (yield from scanner.accept(dialect.tail + dialect.between)):
                 break
             tool = yield from self._read_head()
@@ -142,31 +150,50 @@ class ReplyReader:
                 return tool
         return None
 
-    def _read_tagged(self, tool: Tool) -> Wait[bool]:
-        """Turn `<parameter=KEY>` elements into a JSON object. Strings flow; other values are held."""
-        scanner, write = self._scanner, partial(self._add, "call")
+    def _read_elements(self, tool: Tool) -> Wait[bool]:
+        """Turn an element for each argument into one JSON object."""
+        scanner, dialect, write = self._scanner, self._shape.dialect, partial(self._add, "call")
+        dsml = dialect.arguments == "dsml"
         write("{")
         comma = ""
-        while (yield from scanner.accept(PARAMETER)):
+        yield from scanner.spaces()
+        while (yield from scanner.accept(DSML_PARAMETER if dsml else PARAMETER)):
             letters: list[str] = []
-            if not (yield from scanner.until(">", letters.append)):
+            if not (yield from scanner.until('" string=' if dsml else ">", letters.append)):
                 return False
             key = "".join(letters)
-            flowing = tool.types(key) == {"string"}
-            write(f'{comma}"{_escaped(key)}": ' + '"' * flowing)
-            comma, value = ", ", ""
-            yield from scanner.accept("\n")
-            while not (yield from scanner.accept("\n" + END_PARAMETER, END_PARAMETER)):
-                if not (character := (yield from scanner.take())):
-                    return False
-                if flowing:
-                    write(_escaped(character))
-                else:
-                    value += character
-            write('"' if flowing else json.dumps(tool.typed(key, value), ensure_ascii=False))
+            write(f'{comma}"{_escaped(key)}": ')
+            if not (yield from (self._read_flagged() if dsml else self._read_bare(tool, key))):
+                return False
+            comma = ", "
             yield from scanner.spaces()
         start = scanner.at
-        whole = yield from scanner.accept("</function>")
+        whole = yield from scanner.accept(dialect.tail.partition("\n")[0])
         scanner.at = start
         write("}" * whole)
         return whole
+
+    def _read_bare(self, tool: Tool, key: str) -> Wait[bool]:
+        yield from self._scanner.accept("\n")
+        convert = None if tool.types(key) == {"string"} else partial(tool.typed, key)
+        return (yield from self._read_value(("\n" + END_PARAMETER, END_PARAMETER), convert))
+
+    def _read_flagged(self) -> Wait[bool]:
+        string = yield from self._scanner.accept('"true">')
+        if not string and not (yield from self._scanner.accept('"false">')):
+            return False
+        return (yield from self._read_value((DSML_END_PARAMETER,), None if string else _json_or_text))
+
+    def _read_value(self, ends: Sequence[str], convert: Callable[[str], Any] | None) -> Wait[bool]:
+        """A string flows as it comes. A value that must be converted is held until its end."""
+        scanner, write, value = self._scanner, partial(self._add, "call"), ""
+        write("" if convert else '"')
+        while not (yield from scanner.accept(*ends)):
+            if not (character := (yield from scanner.take())):
+                return False
+            if convert:
+                value += character
+            else:
+                write(_escaped(character))
+        write(json.dumps(convert(value), ensure_ascii=False) if convert else '"')
+        return True
