@@ -6,6 +6,7 @@ from scipy.special import expit
 from transformers import Qwen3Config, Qwen3Model
 
 from forerun.api.source import Source
+from forerun.models import dspark_files
 from forerun.train import export
 from forerun.train.acceptance import Cycles, calibrate, calibration_error
 from forerun.train.loss import SURVIVAL_FLOOR, row_weights, sample_columns
@@ -104,7 +105,7 @@ def test_the_export_has_llama_cpps_layout_and_reads_back(network, tmp_path, from
         key = f"tokenizer.ggml.{key}"
         assert reader.fields[key].contents() == target.fields[key].contents()
     signature = reader.fields["forerun.drafter.target_signature"].contents()
-    assert signature == export.signature(Source(str(folder), "q4_0").architecture)
+    assert signature == dspark_files.signature(Source(str(folder), "q4_0").architecture)
 
     back = export.read_export(path)
     assert back.vocabulary.tolist() == [3, 5, 200]

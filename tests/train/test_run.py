@@ -1,10 +1,12 @@
 import itertools
 import re
+import shutil
 
 import numpy as np
 import pytest
 import torch
 
+import forerun
 from forerun.api.source import Source
 from forerun.core.errors import ModelError, SettingsError
 from forerun.train import corpus
@@ -16,6 +18,7 @@ from forerun.train.saved import WEIGHTS
 from forerun.train.scripts import Material
 from forerun.train.teacher import Teacher
 from forerun.train.team import Team
+from tests.support.converted import converted_path
 from tests.support.tiny import tiny_folder
 
 TEAM = Team(torch.device("cpu"))
@@ -75,6 +78,38 @@ def test_held_out_acceptance_is_that_of_drafting_with_the_export(source, trained
     learner = Learner(network, teacher, run.plan, np.zeros(288, np.int64), TEAM)
     [only_one] = replay(learner, held_out, [torch.tensor([0])])
     assert only_one.tokens_per_cycle < 1.05
+
+
+def test_a_hybrid_models_drafter_learns_and_drafts_in_the_engine(tmp_path):
+    model, output = converted_path("qwen35-x2-bare"), tmp_path / "d.gguf"
+    source, lines = Source(str(model), "none"), []
+    outcome = make_run(source, output, lines.append, minutes=2).train()
+    # A random recurrent model is hard to foresee, so the loss shows more than acceptance does.
+    first, *_, last = map(float, re.findall(r"loss ([\d.]+)", "\n".join(lines)))
+    assert last < 0.9 * first
+    assert outcome.after > outcome.before
+
+    prompt = source.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
+    alone = {"draft": "dspark", "dspark_confidence": 0, "pauses": False, "verbose": True}
+    with forerun.load(model, backend="reference", mtp=output, temperature=0, tokens=30) as llm:
+        plain, reply = llm.generate(prompt, draft="none"), llm.generate(prompt, **alone)
+    assert reply.tokens == plain.tokens
+    assert reply.stats.accepted_draft
+
+    network, teacher = read_export(output).network, Teacher(source.architecture, TEAM.device)
+    tokens, anchor = torch.tensor(prompt + reply.tokens), len(prompt)
+    taps, _ = teacher.forward(tokens, torch.arange(len(tokens)), network.shape.taps)
+    for cycle in reply.cycles[:-1]:
+        expected = network.draft(taps[:anchor], int(tokens[anchor]), teacher.embedding, teacher.head)
+        assert cycle.proposal.draft.tokens == expected.tokens.tolist()
+        anchor += len(cycle.tokens)
+
+
+def test_more_minutes_go_on_from_a_kept_checkpoint(source, trained, tmp_path):
+    first, outcome, _ = trained
+    run = make_run(source, tmp_path / "d.gguf", minutes=5.25)
+    shutil.copytree(first.saved.folder, run.saved.folder)
+    assert 10 <= run.train().steps - outcome.steps <= 15
 
 
 @pytest.mark.parametrize("stop_at", ["wrote", "loss"])

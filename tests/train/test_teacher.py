@@ -3,11 +3,14 @@ import torch
 import transformers
 from torch.nn.attention.flex_attention import create_block_mask
 
+from forerun.backends.reference import ReferenceBackend
 from forerun.formats import open_checkpoint
 from forerun.models import read_architecture
 from forerun.train.layers import span_mask, tiled_mask
 from forerun.train.teacher import Teacher
-from tests.support.converted import CONVERTED, converted_path
+from tests.support.converted import CONVERTED, HYBRIDS, converted_path
+from tests.support.hybrid import hybrid_folder
+from tests.support.logits import file_logits
 from tests.support.tiny import FAMILIES, tiny_folder
 
 CPU = torch.device("cpu")
@@ -50,6 +53,23 @@ def test_a_converted_gguf_matches_transformers(name, tmp_path):
     assert_matches_transformers(load(converted_path(name)), CONVERTED[name].folder(tmp_path))
 
 
+@pytest.mark.parametrize("ratio", [1, 3])
+def test_a_hybrid_folder_matches_transformers(ratio, tmp_path):
+    assert_matches_transformers(load(hybrid_folder(tmp_path, ratio=ratio)), tmp_path)
+
+
+@pytest.mark.parametrize("name", [name for name in HYBRIDS if name.endswith("mtp")])
+def test_a_hybrid_gguf_matches_the_engine(name):
+    """Conversations start at a chunk's edge and inside one, and run over several."""
+    path, generator = converted_path(name), torch.Generator().manual_seed(0)
+    conversations = [torch.randint(288, (length,), generator=generator) for length in (64, 2, 150, 9)]
+    positions = torch.cat([torch.arange(len(tokens)) for tokens in conversations])
+    teacher = load(path)
+    logits = teacher.forward(torch.cat(conversations), positions, [0])[1] @ teacher.head.T
+    expected = [torch.tensor(file_logits(ReferenceBackend(), path, each.tolist())) for each in conversations]
+    torch.testing.assert_close(logits, torch.cat(expected), atol=1e-3, rtol=1e-3)
+
+
 def test_the_gpu_mask_shows_the_same_keys_as_the_cpu_mask():
     rows = torch.arange(896)
     stop = (rows // 7 * 5).clamp(min=1)
@@ -62,8 +82,10 @@ def test_the_gpu_mask_shows_the_same_keys_as_the_cpu_mask():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_agrees_with_the_cpu(tmp_path):
-    architecture = read_architecture(open_checkpoint(tiny_folder("mistral", tmp_path), quant="none"))
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_a_gpu_agrees_with_the_cpu(hybrid, tmp_path):
+    folder = hybrid_folder(tmp_path) if hybrid else tiny_folder("mistral", tmp_path)
+    architecture = read_architecture(open_checkpoint(folder, quant="none"))
     tokens, positions = torch.randint(288, (256,)), torch.arange(256) % 128
     cpu, gpu = Teacher(architecture, CPU), Teacher(architecture, torch.device("cuda", 0))
     expected = cpu.forward(tokens, positions, [0])[1] @ cpu.head.T

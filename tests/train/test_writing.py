@@ -12,7 +12,7 @@ from forerun.train.corpus import Conversation
 from forerun.train.scripts import END, ORDERS, Material, make_scripts, own_openings, read_turns
 from forerun.train.teacher import Teacher
 from forerun.train.writer import Writer
-from tests.support.tiny import tiny_folder
+from tests.support.tiny import TEMPLATE, tiny_folder
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +38,19 @@ def test_the_turn_markers_are_the_templates(source):
     tokenizer, turns = source.tokenizer, read_turns(source.tokenizer)
     messages = [{"role": role, "content": "7"} for role in ("user", "assistant", "user")]
     [seven] = tokenizer.encode("7")
-    expected = [*turns.opening, seven, *turns.to_reply, seven, *turns.to_user, seven, *turns.to_reply]
+    [to_reply] = turns.to_replies
+    expected = [*turns.opening, seven, *to_reply, seven, *turns.to_user, seven, *to_reply]
     assert tokenizer.encode_chat(messages) == expected
+
+
+def test_a_reasoning_model_replies_with_and_without_thinking(tmp_path):
+    folder = tiny_folder("qwen2", tmp_path)
+    switch = "{% if enable_thinking is false %}<think></think>!{% else %}<think>?{% endif %}"
+    (folder / "chat_template.jinja").write_text(TEMPLATE + switch)
+    tokenizer = Source(str(folder)).tokenizer
+    program = make_scripts(tokenizer, 288, [], 40, seed=0).program
+    before_replies = program[np.flatnonzero(program == ORDERS["reply"]) - 1]
+    assert set(tokenizer.decode(before_replies.tolist())) == {"!", "?"}
 
 
 def test_the_users_material_stays_text_and_is_never_cut(source):

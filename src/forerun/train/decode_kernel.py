@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _kernel(  # type: ignore[no-untyped-def]
     queries,
     keys,
@@ -51,8 +51,9 @@ def attend_newest(queries: Tensor, keys: Tensor, values: Tensor, positions: Tens
     queries = queries.contiguous()
     out = queries.new_empty(rows, heads * group * dim)
     padded = [max(16, triton.next_power_of_2(size)) for size in (group, dim)]  # tl.dot's least size
+    cells = max(16, min(64, 4096 // padded[1]))  # wide heads take fewer, to fit in shared memory
     _kernel[(rows * heads,)](
-        queries, keys, values, positions, out, dim**-0.5, heads, group, dim, length, window, *padded, 64,
+        queries, keys, values, positions, out, dim**-0.5, heads, group, dim, length, window, *padded, cells,
         num_warps=2, num_stages=2,
     )  # fmt: skip
     return out

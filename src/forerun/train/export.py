@@ -15,9 +15,8 @@ from forerun.core import quant
 from forerun.core.files import replacing
 from forerun.formats import Checkpoint, open_checkpoint
 from forerun.models import Architecture
+from forerun.models.dspark_files import VERSION, signature
 from forerun.train.network import Network, Shape
-
-VERSION = 1
 
 _SHAPE_KEYS = {
     "width": "embedding_length",
@@ -39,7 +38,7 @@ class Calibration(NamedTuple):
     biases: NDArray[np.floating]
 
     def confidences(self, logits: NDArray[np.floating]) -> NDArray[np.floating]:
-        return 0.5 + 0.5 * np.tanh(0.5 * (logits / self.temperatures + self.biases))
+        return np.asarray(0.5 + 0.5 * np.tanh(0.5 * (logits / self.temperatures + self.biases)))
 
 
 class Export(NamedTuple):
@@ -47,12 +46,6 @@ class Export(NamedTuple):
     calibration: Calibration
     vocabulary: Tensor | None
     """The ids worth drafting, ascending. None is all."""
-
-
-def signature(architecture: Architecture) -> list[float]:
-    """Values that tell a model from its relatives, and that no quantization changes."""
-    names = ("output_norm", f"blk.{architecture.config.layers - 1}.ffn_norm", "blk.0.attn_norm")
-    return [float(value) for name in names for value in architecture.weights[f"{name}.weight"].floats()[:64]]
 
 
 def stored_kind(name: str, tensor: Tensor) -> str:
@@ -106,9 +99,8 @@ def write_export(
         **{f"dflash.{key}": getattr(shape, field) for field, key in _SHAPE_KEYS.items()},
         "dflash.attention.value_length": shape.head_dim,
         "dflash.context_length": architecture.max_context,
-        "dflash.target_layers": [
-            tap + 1 for tap in shape.taps
-        ],  # llama.cpp names the layer that a tap enters
+        # llama.cpp names the layer that a tap enters.
+        "dflash.target_layers": [tap + 1 for tap in shape.taps],
         "dflash.sample_from_anchor": True,
         **_tokenizer_keys(checkpoint, shape.vocab_size),
         "tokenizer.ggml.mask_token_id": shape.mask_token,

@@ -25,13 +25,15 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def turns_at(positions: Tensor, frequencies: Tensor) -> Tensor:
-    """`[rows, 1, head_dim]`: cosines, then sines."""
+    """`[rows, 1, turned columns]`: cosines, then sines."""
     angles = positions[:, None, None].float() * frequencies
     return torch.cat([angles.cos(), angles.sin()], -1)
 
 
 def rope(x: Tensor, turns: Tensor) -> Tensor:
-    """Rotate `[rows, heads, head_dim]`, pairing each column with the one half a head further on."""
+    """Rotate the first columns of `[rows, heads, head_dim]`, pairing their two halves."""
+    if (turned := turns.shape[-1]) < x.shape[-1]:
+        return torch.cat([rope(x[..., :turned], turns), x[..., turned:]], -1)
     (low, high), (cos, sin) = x.chunk(2, -1), turns.chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
@@ -66,7 +68,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
     """From `[rows, heads, head_dim]` to `[rows, heads * head_dim]`."""
     q, k, v = (x.to(values.dtype).transpose(0, 1)[None] for x in (queries, keys, values))
     if isinstance(mask, BlockMask):
-        mixed = cast(Tensor, flex_attention(q, k, v, block_mask=mask, enable_gqa=True))
+        mixed = flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
     else:
         mixed = scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
     return mixed[0].transpose(0, 1).flatten(1)

@@ -74,8 +74,8 @@ class Layer(nn.Module):
         keys = rope(self.attn_k_norm(self.attn_k(both).unflatten(1, heads)), turns)
         x = x + self.attn_output(attend(queries, keys, self.attn_v(both).unflatten(1, heads), mask))
         normed = self.ffn_norm(x)
-        x = x + self.ffn_down(silu(self.ffn_gate(normed)) * self.ffn_up(normed))
-        return x
+        result: Tensor = x + self.ffn_down(silu(self.ffn_gate(normed)) * self.ffn_up(normed))
+        return result
 
 
 class Network(nn.Module):

@@ -10,6 +10,7 @@ import torch
 
 from forerun.core.errors import CapacityError, ModelError
 from forerun.core.memory import available_memory
+from forerun.core.ops import Recurrent
 from forerun.models import Architecture
 from forerun.text import Tokenizer
 from forerun.train.layers import TILE
@@ -18,6 +19,7 @@ from forerun.train.network import Shape
 WRITING_SHARE = 0.3  # of the time
 TAP_DEPTHS = (0.07, 0.32, 0.58, 0.8, 1.0)
 TYPICAL_CONTEXT = 220  # tokens that a row has behind it while it writes
+PROBE_SECONDS = 0.25  # long enough for an idle GPU to raise its clocks
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,10 @@ def make_plan(architecture: Architecture, shape: Shape, device: torch.device) ->
     length, columns = min(1024 if gpu else 512, config.max_context), 16384 if gpu else 4096
     # The drafter has weights, gradients, two moments and a spare copy, all in float32.
     fixed = value * _teacher_weights(architecture) + 20 * drafter_weights(shape)
-    row = value * length * 2 * config.layers * config.kv_heads * config.head_dim
+    row = _row_bytes(architecture, length, value) + 4 * value * config.vocab_size  # with its logits
     # A block row's activations; a batch has about two such rows a token.
     token = 2 * value * (shape.layers * (16 * shape.width + 4 * shape.ffn) + (6 if gpu else 12) * columns)
+    token = max(token, _delta_bytes(architecture))
     room, least = 0.8 * free - fixed, 1024 if gpu else 512
     if room < max(row, least * token):
         raise CapacityError(
@@ -103,20 +106,21 @@ def forecast(
     architecture: Architecture, shape: Shape, plan: Plan, device: torch.device, seconds: float
 ) -> Forecast:
     """For one process, from the work to be done and a moment's measurement of the device."""
-    config, gpu = architecture.config, device.type == "cuda"
+    gpu = device.type == "cuda"
     dtype, side = (torch.bfloat16, 4096) if gpu else (torch.float32, 512)
     square = torch.randn(side, side, device=device, dtype=dtype)
     large = torch.ones(1 << (28 if gpu else 24), device=device, dtype=dtype)
-    # Whole steps reach about these shares of a lone product's rate, and of a lone sum's.
-    flops = (0.42 if gpu else 0.6) * 2 * side**3 / _seconds(lambda: square @ square, device)
+    # Writing and training reach about these shares of a lone product's rate (on an H200, and on one core).
+    flops = 2 * side**3 / _seconds(lambda: square @ square, device)
+    writing_flops, training_flops = (share * flops for share in ((0.45, 0.27) if gpu else (0.6, 0.6)))
     bandwidth = 0.7 * large.nbytes / _seconds(large.sum, device)
 
     teacher, columns = _teacher_weights(architecture), min(plan.columns, shape.vocab_size)
-    cached = plan.rows * TYPICAL_CONTEXT * 2 * config.layers * config.kv_heads * config.head_dim
-    writing_step = 2 * teacher * plan.rows / flops + (teacher + cached) * dtype.itemsize / bandwidth
+    read = teacher * dtype.itemsize + plan.rows * _row_bytes(architecture, TYPICAL_CONTEXT, dtype.itemsize)
+    writing_step = 2 * teacher * plan.rows / writing_flops + read / bandwidth
     trunk = drafter_weights(shape) - 2 * shape.vocab_size * shape.rank
     block_row = 6 * trunk + columns * (4 * shape.width + 6 * shape.rank)
-    training_step = (2 * teacher * plan.tokens + block_row * plan.anchors * shape.block) / flops
+    training_step = (2 * teacher * plan.tokens + block_row * plan.anchors * shape.block) / training_flops
     return Forecast(
         WRITING_SHARE * seconds / writing_step * plan.rows, (1 - WRITING_SHARE) * seconds / training_step
     )
@@ -126,9 +130,26 @@ def _teacher_weights(architecture: Architecture) -> int:
     return sum(math.prod(tensor.shape) for tensor in architecture.weights.values())
 
 
+def _row_bytes(architecture: Architecture, length: int, value: int) -> int:
+    """The state of one conversation of `length` tokens, where a key's number takes `value` bytes."""
+    config = architecture.config
+    return sum(
+        4 * (layer.taps * sum(layer.widths) + layer.value_heads * layer.key_dim * layer.value_dim)
+        if isinstance(layer, Recurrent)
+        else value * length * 2 * config.kv_heads * config.head_dim
+        for layer in architecture.state
+    )
+
+
+def _delta_bytes(architecture: Architecture) -> int:
+    """What a token takes while it passes through a DeltaNet layer: about 16 float32 copies of its heads."""
+    layers = (layer for layer in architecture.state if isinstance(layer, Recurrent))
+    return max((64 * layer.value_heads * (layer.key_dim + layer.value_dim) for layer in layers), default=0)
+
+
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    times = []
-    for _ in range(5):
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < PROBE_SECONDS:
         start = time.perf_counter()
         work()
         if device.type == "cuda":

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from forerun.core.errors import ModelError, PromptError
 from forerun.formats import Checkpoint
 from forerun.models import read_architecture
+from forerun.models.dspark_files import signature
 from forerun.text import Tokenizer
 from forerun.train import corpus, export
 from forerun.train.acceptance import calibrate, calibration_error, replay
@@ -76,7 +77,7 @@ class Run:
         self.saved = Saved(
             job.output,
             {
-                "model": export.signature(architecture),
+                "model": signature(architecture),
                 "--layers": job.layers,
                 "--prompts or --text": xxhash.xxh3_64_hexdigest(ascii(tuple(job.material)).encode()),
             },
@@ -99,9 +100,13 @@ class Run:
 
         torch.manual_seed(self.job.seed)  # the same first weights in every process
         learner = Learner(Network(self.shape), teacher, self.plan, counts, self._team)
+        progress = 0.0
         if resumed:
             learner.restore(resumed["learner"])
-        before = self._learn(learner, training, held_out, spent, resumed["progress"] if resumed else 0.0)
+            # With more minutes than before, less of the run lies behind, and the learning rate rises again.
+            trained, left = spent - written_seconds, max(0, self._seconds - spent)
+            progress = min(resumed["progress"], trained / (trained + left))
+        before = self._learn(learner, training, held_out, spent, progress)
         if not self._team.leads:
             return None
         after = self._finish(learner, held_out, counts)

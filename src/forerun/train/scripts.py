@@ -59,7 +59,8 @@ class Turns(NamedTuple):
 
     opening: tuple[int, ...]
     """Up to the user's first words, with the default system prompt."""
-    to_reply: tuple[int, ...]
+    to_replies: tuple[tuple[int, ...], ...]
+    """From the user's last words to a reply's first: two ways, if the template can turn thinking off."""
     to_user: tuple[int, ...]
     """Starts with the token that closes a reply."""
     around_system: tuple[tuple[int, ...], ...]
@@ -83,8 +84,9 @@ def read_turns(tokenizer: Tokenizer) -> Turns:
     if template is None:
         raise ModelError(f"{tokenizer.name} has no chat template, so it cannot write its own conversations")
 
-    def around(*roles: str) -> list[tuple[int, ...]]:
-        parts = template.render([{"role": role, "content": mark} for role in roles]).split(mark)
+    def around(*roles: str, **variables: bool) -> list[tuple[int, ...]]:
+        messages = [{"role": role, "content": mark} for role in roles]
+        parts = template.render(messages, add_generation_prompt=True, tools=None, **variables).split(mark)
         if len(parts) != len(roles) + 1 or not all(parts):
             raise PromptError(
                 f"{tokenizer.name}: the chat template does not set each message between markers"
@@ -95,8 +97,8 @@ def read_turns(tokenizer: Tokenizer) -> Turns:
         around_system = tuple(around("system", "user")[:2])
     except PromptError:
         around_system = ()
-    opening, to_reply = around("user")
-    return Turns(opening, to_reply, around("user", "assistant", "user")[2], around_system)
+    to_replies = tuple(dict.fromkeys(around("user", enable_thinking=each)[1] for each in (True, False)))
+    return Turns(around("user")[0], to_replies, around("user", "assistant", "user")[2], around_system)
 
 
 def own_openings(tokenizer: Tokenizer, material: Material, room: int) -> tuple[list[list[int]], int]:
@@ -143,6 +145,7 @@ def make_scripts(
     starts = []
     for family in rng.choices(families, [family["weight"] for family in families], k=count):
         starts.append(len(program))
+        to_reply = rng.choice(turns.to_replies)
         if own and rng.random() < OWN_SHARE:
             program += rng.choice(own)
         else:
@@ -150,9 +153,9 @@ def make_scripts(
                 program += [*turns.around_system[0], *message(openers["systems"]), *turns.around_system[1]]
             else:
                 program += turns.opening
-            program += [*message(family["openers"]), *turns.to_reply]
+            program += [*message(family["openers"]), *to_reply]
         while rng.random() < FOLLOW_UP_SHARE:
-            program += [REPLY, *turns.to_user, *message(openers["follow_ups"]), *turns.to_reply]
+            program += [REPLY, *turns.to_user, *message(openers["follow_ups"]), *to_reply]
         program += [REPLY, turns.to_user[0], END]
 
     patterns = [re.compile(span.until) for span in SPANS.values()]

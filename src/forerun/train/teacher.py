@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
 from forerun.models import Architecture
+from forerun.models.qwen35 import Qwen35Config
+from forerun.train.deltanet import DeltaNet, DeltaWeights
 from forerun.train.layers import Mask, attend, fused, rms_norm, rope, span_mask, turns_at
 
 Cache: TypeAlias = list[tuple[Tensor, Tensor]]
-"""Each layer's keys and values, `[rows, kv_heads, length, head_dim]`."""
+"""Each layer's keys and values, `[rows, kv_heads, length, head_dim]`; or a DeltaNet layer's two states."""
 
 
 class Projection(NamedTuple):
@@ -24,13 +26,16 @@ class Weights(NamedTuple):
     """One layer's."""
 
     attn_norm: Tensor
-    qkv: Projection
-    q_norm: Tensor | None
-    k_norm: Tensor | None
-    output: Projection
     ffn_norm: Tensor
     gate_up: Projection
     down: Projection
+    inputs: Projection
+    """Gives q, k and v, or all that DeltaNet takes."""
+    output: Projection
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+    attention_gate: Projection | None = None
+    delta: DeltaWeights | None = None
 
 
 def _project(x: Tensor, projection: Projection) -> Tensor:
@@ -63,15 +68,27 @@ class Teacher:
                 ]
                 return Projection(weight, torch.cat(biases).to(self._dtype))
 
-            return Weights(
+            shared = (
                 read(f"{prefix}attn_norm.weight"),
-                projection("attn_q", "attn_k", "attn_v"),
-                read(f"{prefix}attn_q_norm.weight") if config.qk_norm else None,
-                read(f"{prefix}attn_k_norm.weight") if config.qk_norm else None,
-                projection("attn_output"),
                 read(f"{prefix}ffn_norm.weight"),
                 projection("ffn_gate", "ffn_up"),
                 projection("ffn_down"),
+            )
+            if f"{prefix}ssm_a" in stored:
+                vectors = (read(prefix + name) for name in ("ssm_dt.bias", "ssm_a", "ssm_norm.weight"))
+                return Weights(
+                    *shared,
+                    projection("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta"),
+                    projection("ssm_out"),
+                    delta=DeltaWeights(read(f"{prefix}ssm_conv1d.weight").T.contiguous(), *vectors),
+                )
+            return Weights(
+                *shared,
+                projection("attn_q", "attn_k", "attn_v"),
+                projection("attn_output"),
+                read(f"{prefix}attn_q_norm.weight") if config.qk_norm else None,
+                read(f"{prefix}attn_k_norm.weight") if config.qk_norm else None,
+                projection("attn_q_gate") if config.gated else None,
             )
 
         self.embedding = read("token_embd.weight", dtype=torch.float16 if gpu else torch.float32)
@@ -82,6 +99,9 @@ class Teacher:
         self._fused_layer = fused(self._layer, device)
         self._fused_qkv = fused(self._qkv, device)
         self._fused_rest = fused(self._rest, device)
+        if isinstance(config, Qwen35Config):
+            self._delta = DeltaNet(config.delta, config.eps)
+            self._fused_delta_step = fused(self._delta.step, device)
 
     @torch.no_grad()
     def forward(self, tokens: Tensor, positions: Tensor, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -93,24 +113,36 @@ class Teacher:
             masks[window] = span_mask(rows - earlier, rows, rows, 1, len(rows))
         x, tapped = self.embedding[tokens].float(), {}
         for index, (weights, window) in enumerate(zip(self._layers, self.config.windows, strict=True)):
-            x = self._fused_layer(x, weights, turns, masks[window])
+            if weights.delta:
+                mixed = self._delta.forward(self._inputs(x, weights), weights.delta, positions)
+                x = self._fused_rest(x, mixed, weights)
+            else:
+                x = self._fused_layer(x, weights, turns, masks[window])
             if index in taps:
                 tapped[index] = x
         return torch.cat([tapped[index] for index in taps], 1), self._final(x)
 
     def new_cache(self, rows: int, length: int) -> Cache:
-        shape = (rows, self.config.kv_heads, length, self.config.head_dim)
-        empty = self._layers[0].qkv.weight.new_zeros
-        return [(empty(shape), empty(shape)) for _ in self._layers]
+        cache, cells = [], (rows, self.config.kv_heads, length, self.config.head_dim)
+        for weights in self._layers:
+            shapes = self._delta.state_shapes(rows) if weights.delta else (cells, cells)
+            dtype = torch.float32 if weights.delta else self._dtype
+            first, second = (torch.zeros(shape, dtype=dtype, device=self.device) for shape in shapes)
+            cache.append((first, second))
+        return cache
 
     @torch.no_grad()
     def decode(self, tokens: Tensor, positions: Tensor, cache: Cache) -> Tensor:
         """Logits after one more token a row. Each row has a position of its own."""
         x, turns = self.embedding[tokens].float(), self._turns(positions)
         rows = torch.arange(len(tokens), device=self.device)
-        for weights, window, (keys, values) in zip(self._layers, self.config.windows, cache, strict=True):
-            queries, keys[rows, :, positions], values[rows, :, positions] = self._fused_qkv(x, weights, turns)
-            mixed = _attend_newest(queries, keys, values, positions, window or keys.shape[2])
+        for weights, window, state in zip(self._layers, self.config.windows, cache, strict=True):
+            if weights.delta:
+                mixed = self._fused_delta_step(self._inputs(x, weights), weights.delta, positions, *state)
+            else:
+                keys, values = state
+                q, keys[rows, :, positions], values[rows, :, positions] = self._fused_qkv(x, weights, turns)
+                mixed = _attend_newest(q, keys, values, positions, window or keys.shape[2])
             x = self._fused_rest(x, mixed, weights)
         return linear(self._final(x), self.head)
 
@@ -120,9 +152,11 @@ class Teacher:
     def _final(self, x: Tensor) -> Tensor:
         return rms_norm(x, self._norm, self.config.eps).to(self.head.dtype)
 
+    def _inputs(self, x: Tensor, weights: Weights) -> Tensor:
+        return _project(rms_norm(x, weights.attn_norm, self.config.eps), weights.inputs)
+
     def _qkv(self, x: Tensor, weights: Weights, turns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        config = self.config
-        heads = _project(rms_norm(x, weights.attn_norm, config.eps), weights.qkv)
+        config, heads = self.config, self._inputs(x, weights)
         q, k, v = heads.unflatten(1, (-1, config.head_dim)).split(
             [config.heads, config.kv_heads, config.kv_heads], 1
         )
@@ -132,6 +166,9 @@ class Teacher:
 
     def _rest(self, x: Tensor, mixed: Tensor, weights: Weights) -> Tensor:
         """A layer, from its attention's result on."""
+        if weights.attention_gate:
+            normed = rms_norm(x, weights.attn_norm, self.config.eps)
+            mixed = mixed * _project(normed, weights.attention_gate).sigmoid()
         x = x + _project(mixed, weights.output)
         gate, up = _project(rms_norm(x, weights.ffn_norm, self.config.eps), weights.gate_up).chunk(2, 1)
         return x + _project(silu(gate) * up, weights.down)
