@@ -184,4 +184,5 @@ def test_a_model_without_a_tokenizer_is_inspected_and_benchmarked(tmp_path):
 
 def test_bench_rows_as_a_table(model):
     done = forerun("bench", "rows", *model, "--rows", "2,64", "--depth", 0, "--repeats", 1)
-    assert [line.split()[0] for line in done.stdout.splitlines()] == ["rows", "2", "64"], done.stderr
+    table = done.stdout.partition("\n\n")[2]
+    assert [line.split()[0] for line in table.splitlines()] == ["rows", "2", "64"], done.stderr

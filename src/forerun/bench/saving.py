@@ -1,0 +1,31 @@
+"""Changes the user's settings file, and keeps its other lines as they are."""
+
+import shutil
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from forerun.core.errors import SettingsError
+from forerun.core.files import replacing
+from forerun.core.reading import read_text
+from forerun.core.settings import MAX_FILE_BYTES, setting_named
+
+
+def save_settings(path: Path, values: Mapping[str, Any], replaced: Collection[str]) -> None:
+    """Take out the `replaced` settings, however they are spelled, and put in `values`."""
+    path = path.resolve()  # a link into someone's dotfiles stays a link
+    try:
+        document = tomlkit.parse(read_text(path, MAX_FILE_BYTES, SettingsError) if path.exists() else "")
+    except tomlkit.exceptions.ParseError as problem:
+        raise SettingsError(f"{path} is not valid TOML: {problem}") from None
+    for key in list(document):
+        if key not in values and setting_named(key) in {*replaced, *values}:
+            del document[key]
+    document.update(values)
+    with replacing(path) as temporary:
+        temporary.touch(0o600)  # the file may hold an API key
+        temporary.write_text(document.as_string(), encoding="utf-8")
+        if path.exists():
+            shutil.copymode(path, temporary)
