@@ -61,6 +61,13 @@ def test_a_useless_drafter_costs_under_three_percent(seconds, steps):
     assert second > 0.98
 
 
+@pytest.mark.parametrize(("share", "least", "most"), [(0, 0.2, 0.35), (0.3, 1, 1)])
+def test_a_free_drafter_is_asked_less_often_only_once_it_is_discredited(share, least, most):
+    drafter = Oracle(TEXT, sometimes(share))
+    request = answer(ScriptedEngine(TEXT, gentle, Clock(), [drafter]), TEXT[:10], max_tokens=600)
+    assert least - 0.02 < drafter.calls / request.stats.cycles <= most
+
+
 def test_a_drafter_that_is_right_but_too_slow_is_dropped():
     clock = Clock()
     engine = ScriptedEngine(TEXT, gentle, clock, [Paid(clock, 3, TEXT, length=2)])

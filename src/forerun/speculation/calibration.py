@@ -10,6 +10,7 @@ DOUBT = (1.0, 0.04)  # the variances that the shift and the slope start with
 DRIFT = (2e-3, 2e-5)  # and gain at each outcome, so that they follow a change of subject
 YOUTH = 24  # outcomes
 FLUKES = (0.02, 1e-4)  # in youth and after it, a run of misses less likely than this discredits the fit
+HOPELESS = 0.05
 ALARM = 6.0  # the shift's variance during such a run
 
 
@@ -65,6 +66,10 @@ class Calibrations:
                 break
             survivals.append(alive)
         return survivals
+
+    def discredited(self, source: str) -> bool:
+        """Whether even the guesses that the drafter is sure of are expected to fail."""
+        return source in self._by_source and self._by_source[source].chance(0.9) < HOPELESS
 
     def sober(self) -> None:
         for calibration in self._by_source.values():

@@ -28,6 +28,9 @@ PROVEN = 100
 PROBE_SHARE = 0.01
 """The share of the time that may go on retrying a drafter that does not pay."""
 
+SHUNNED_CYCLES = 4
+"""A discredited drafter takes part in only one cycle of this many: even a free one costs 2% of a step."""
+
 CATCH_UP_SHARE = 0.1
 """The share of the coming tokens' time that a drafter in good standing may spend on text that it missed."""
 
@@ -110,19 +113,25 @@ class CostScheduler:
         self._records: dict[Drafter, _Record] = defaultdict(_Record)
         self._yields: dict[int, tuple[_Mean, _Mean]] = {}  # by anchors: a cycle's tokens, and its steps
         self._price = 1.0  # tokens a step
+        self._cycles = 0
         self._asked: dict[Decoding, list[Draft]] = {}  # this cycle's drafts, verified or not
 
     def plan(self, sequences: Sequence[Decoding], room: Room) -> list[Proposal]:
+        self._cycles += 1
+        self._asked = {sequence: [] for sequence in sequences}
+        wanted: dict[Drafter, dict[Decoding, int]] = defaultdict(dict)
+        for sequence, limit in zip(sequences, room.limits, strict=True):
+            for drafter in sequence.drafters if limit else ():
+                if not (self._cycles % SHUNNED_CYCLES and self._calibrations.discredited(drafter.name)):
+                    wanted[drafter][sequence] = limit
+        if not wanted:
+            return [Proposal()] * len(sequences)
+
         if room.anchors not in self._yields:
             self._yields[room.anchors] = _Mean(room.anchors, 1), _Mean(self._curve.steps(room.anchors), 1)
         tokens, steps = self._yields[room.anchors]
         self._price = tokens.value / steps.value
 
-        wanted: dict[Drafter, dict[Decoding, int]] = defaultdict(dict)
-        self._asked = {sequence: [] for sequence in sequences}
-        for sequence, limit in zip(sequences, room.limits, strict=True):
-            for drafter in sequence.drafters if limit else ():
-                wanted[drafter][sequence] = limit
         offers: Offers = {}
         plan, spent = self._share_rows(offers, room), 0.0
         for drafter in sorted(wanted, key=lambda drafter: drafter.pace != "free"):
