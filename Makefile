@@ -5,7 +5,7 @@ VENV ?= .venv
 PROMPT ?= Explain in a few sentences why the sky is blue.
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format clean
+.PHONY: demo test test-gpu lint format clean
 
 demo: export DEMO_PROMPT = $(PROMPT)
 demo: $(VENV)/.base
@@ -15,6 +15,10 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest $(ARGS)
+
+# Needs a GPU. The test extra's torch must be a build for it, as PyPI's is for NVIDIA on Linux.
+test-gpu: $(VENV)/.test
+	$(BIN)/python -m pytest --gpu card $(ARGS)
 
 # Type checking reads the test extra's packages too: the trainer imports torch.
 lint: $(VENV)/.test $(VENV)/.lint

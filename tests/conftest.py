@@ -13,6 +13,25 @@ settings.register_profile(
 settings.load_profile("forerun")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu",
+        choices=["card", "interpreter"],
+        help="run only the GPU backend's tests, and all of them: on a card, or in Triton's interpreter",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests marked `gpu` need the option, except for the few that the interpreter runs every time."""
+
+    def wanted(item):
+        on_gpu = item.get_closest_marker("gpu")
+        return bool(on_gpu) if config.option.gpu else not on_gpu or item.get_closest_marker("interpreted")
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config):
     """Runs before test modules are imported, since importing the kernels fixes where they are cached."""
@@ -26,6 +45,11 @@ def pytest_configure(config):
     # Compiled kernels are worth keeping from one run to the next.
     cache = config.cache.mkdir("forerun") if hasattr(config, "cache") else scratch.name
     patch.setenv("FORERUN_CACHE_DIR", str(cache))
+    config.addinivalue_line("markers", "gpu: tests the GPU backend")
+    config.addinivalue_line("markers", "interpreted: a gpu test that also runs without --gpu")
+    if config.option.gpu != "card":
+        patch.setenv("TRITON_INTERPRET", "1")
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
     for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME"):
         patch.setenv(name, str(Path(scratch.name, name.lower())))
 

@@ -20,10 +20,9 @@ def plan(folder, **settings):
     return Plan(Settings.resolve({"model": folder, **settings}))
 
 
-@pytest.mark.parametrize("backend", ["cuda", "rocm", "metal"])
-def test_later_backends_say_so(folder, backend):
-    with pytest.raises(forerun.BackendError, match=f"{backend} backend is not available in this version"):
-        forerun.load(folder, backend=backend)
+def test_later_backends_say_so(folder):
+    with pytest.raises(forerun.BackendError, match="metal backend is not available in this version"):
+        forerun.load(folder, backend="metal")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from forerun.core.batch import PAGE, Rows
 from forerun.core.ops import KeyValues
-from tests.support.ops import assert_conforms, assert_same_bits, compiled, ints, normal
+from tests.support.ops import assert_conforms, assert_same_bits, compiled, examples, ints, normal, tolerance
 
 LENGTHS = (600, 70, 1)
 PAGES = -(-max(LENGTHS) // PAGE)
@@ -51,13 +51,21 @@ def inputs(heads, group, head_dim):
 )
 def test_causal_rows(backend, heads, group, head_dim, window):
     declare = attention(heads, head_dim, window)
-    assert_conforms(backend, declare, *inputs(heads, group, head_dim), rows_of(slice(None)))
+    assert_conforms(
+        backend, declare, *inputs(heads, group, head_dim), rows_of(slice(None)), tolerance=tolerance(backend)
+    )
 
 
 @pytest.mark.parametrize("window", [0, 20])
 def test_rows_that_see_their_whole_block(backend, window):
     horizons = np.minimum(CELLS // 7 * 7 + 7, ints(LENGTHS)[SLOTS])
-    assert_conforms(backend, attention(2, 32, window), *inputs(2, 2, 32), rows_of(slice(None), horizons))
+    assert_conforms(
+        backend,
+        attention(2, 32, window),
+        *inputs(2, 2, 32),
+        rows_of(slice(None), horizons),
+        tolerance=tolerance(backend),
+    )
 
 
 @pytest.mark.parametrize("window", [0, 270])
@@ -66,7 +74,7 @@ def test_any_choice_of_rows_gives_the_same_bits(backend, window):
     step = compiled(backend, attention(2, 64, window), *tensors, rows_of(slice(None)))
     [whole] = step(*tensors, rows_of(slice(None)))
 
-    @settings(max_examples=25)
+    @settings(max_examples=examples(backend, 25))
     @given(st.lists(st.tuples(st.integers(0, len(CELLS) - 1), st.integers(1, 20)), max_size=3))
     def check(runs):
         chosen = ints(sorted({i for start, n in runs for i in range(start, min(start + n, len(CELLS)))}))

@@ -5,7 +5,18 @@ import pytest
 
 from forerun.core.quant import TYPES
 from forerun.core.stored import StoredTensor
-from tests.support.ops import assert_conforms, assert_same_bits, compiled, ints, normal, random_weights, run
+from tests.support.ops import (
+    assert_conforms,
+    assert_same_bits,
+    compiled,
+    examples,
+    in_halves,
+    ints,
+    normal,
+    random_weights,
+    run,
+    tolerance,
+)
 
 
 def product(*parts):
@@ -17,7 +28,7 @@ def product(*parts):
 
 
 def whole_numbers(rows, columns):
-    """Activations that lose nothing as int8: each run of 32 has its own power of two, and reaches 127 of it."""
+    """Activations that lose nothing as int8: each run of 32 reaches 127 times its own power of two."""
     random = np.random.default_rng(0)
     runs = random.integers(-127, 128, (rows, columns // 32, 32))
     runs[..., 5] = random.choice([-127, 127], runs.shape[:2])
@@ -29,8 +40,9 @@ def test_a_product_is_right_and_has_the_same_bits_at_any_row_count(backend, kind
     weights, x = random_weights(kind, 77, 768), whole_numbers(35, 768)
     multiply = compiled(backend, product(weights), x)
     [whole], exact = multiply(x), np.float64(weights.floats())
-    assert (np.abs(whole - x @ exact.T) <= 2e-6 * (np.abs(x) @ np.abs(exact).T)).all()
-    for count in range(18):
+    share = tolerance(backend) if in_halves(backend) else 2e-6
+    assert (np.abs(whole - x @ exact.T) <= share * (np.abs(x) @ np.abs(exact).T)).all()
+    for count in range(18)[-examples(backend, 18) :]:
         assert_same_bits(multiply(x[3 : 3 + count])[0], whole[3 : 3 + count])
 
 
@@ -67,7 +79,7 @@ def test_the_largest_products_do_not_saturate(backend, code):
 def test_parts_may_differ_in_type_and_need_not_fill_a_tile(backend):
     shapes = ("Q8_0", 33), ("Q8_0", 1), ("F16", 20), ("Q4_K", 64)
     parts = [random_weights(kind, rows, 256) for kind, rows in shapes]
-    assert_conforms(backend, product(*parts), whole_numbers(3, 256))
+    assert_conforms(backend, product(*parts), whole_numbers(3, 256), tolerance=tolerance(backend))
 
 
 def test_float_columns_need_not_fill_a_step_and_a_residual_is_added(backend):
@@ -75,7 +87,7 @@ def test_float_columns_need_not_fill_a_step_and_a_residual_is_added(backend):
         matrix = backend.matrix(random_weights("F32", 50, 37))
         return lambda ops, x, residual: [ops.linear(x, matrix, residual)]
 
-    assert_conforms(backend, declare, normal(4, 37), normal(4, 50))
+    assert_conforms(backend, declare, normal(4, 37), normal(4, 50), tolerance=tolerance(backend))
 
 
 def test_one_rows_infinity_reaches_no_other(backend):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from forerun.core.batch import Delta, Rows, Run
 from forerun.core.ops import Recurrence, Recurrent
-from tests.support.ops import REFERENCE, assert_conforms, assert_same_bits, compiled, ints, normal
+from tests.support.ops import REFERENCE, assert_conforms, assert_same_bits, compiled, examples, ints, normal
 
 SPECS = {
     "tiled": Recurrent(2, 6, 16, 8, 4, True),
@@ -82,7 +82,7 @@ CYCLES = st.lists(st.tuples(st.integers(0, 3), st.integers(0, DEPTH), st.integer
 def test_rolling_back_leaves_the_bits_of_plain_decoding(backend, spec, entries):
     for layer in (Layer(each, SPECS[spec], entries) for each in (backend, REFERENCE)):
 
-        @settings(max_examples=15)
+        @settings(max_examples=examples(backend, 15))
         @given(st.just(layer), CYCLES)
         def check(layer, cycles):
             expected, state = layer.plain(), layer.state.read_recurrent(2)

@@ -1,4 +1,4 @@
-"""The sampler against the reference backend draw by draw, and against the distribution that it should have."""
+"""The sampler against the reference backend draw by draw, and against the distribution it should have."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 from forerun.core.sampling import Path, Sampling, largest_draws, plan_draws
-from tests.support.ops import REFERENCE, compiled, ints, normal
+from tests.support.ops import REFERENCE, compiled, examples, ints, normal
 
 WIDTH = 150
 
@@ -42,7 +42,7 @@ SETTINGS = st.builds(
 def test_draws_are_the_references(backend, ids):
     ours, reference = (sampler(each, 4, ids=ids) for each in (backend, REFERENCE))
 
-    @settings(max_examples=120)
+    @settings(max_examples=examples(backend, 120))
     @given(SETTINGS, st.integers(0, 1000), st.booleans(), st.booleans())
     def check(sampling, seed, tied, masked):
         random, logits = np.random.default_rng(seed), 2 * normal(4, WIDTH, seed=seed)

@@ -114,7 +114,7 @@ def test_no_network(tmp_path):
         (("-p", "a", "-n", "0"), "--tokens must be"),
         (("-p", "a", "--tempp", "1"), "No such option"),
         (("-p", "a", "--draft", "lookup,magic"), "'lookup,magic'"),
-        (("-p", "a", "--cuda"), "cuda backend is not available in this version"),
+        (("-p", "a", "--cuda"), "the cuda backend cannot run here: "),
         (("-p", "a", "--cuda", "--cpu"), "one backend"),
         (("-p", "a", "--prompt-file", "b"), "only one of"),
         (("-p", "a", "-c", "2000000000"), "context of 2000000000 needs"),

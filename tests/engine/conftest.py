@@ -4,11 +4,11 @@ from functools import partial
 import pytest
 
 from forerun.engine import Engine
-from tests.support.engines import new_backend
+from tests.support.engines import GPU, new_backend
 from tests.support.tiny import tiny_model
 
 
-@pytest.fixture(scope="module", params=["reference", "cpu"])
+@pytest.fixture(scope="module", params=["reference", "cpu", GPU])
 def backend(request):
     with closing(new_backend(request.param)) as backend:
         yield backend

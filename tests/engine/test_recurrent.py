@@ -15,7 +15,7 @@ from forerun.core.sampling import Sampling
 from forerun.core.settings import Settings
 from forerun.engine import Engine
 from forerun.speculation.draft_model import ModelDrafter
-from tests.support.engines import EVERYTHING, PLAIN, Oracle, answer, drain, new_backend, random_tokens
+from tests.support.engines import EVERYTHING, GPU, PLAIN, Oracle, answer, drain, new_backend, random_tokens
 from tests.support.hybrid import hybrid_architecture, hybrid_folder
 
 EXACT = {
@@ -29,9 +29,9 @@ PROMPT = random_tokens(70)
 END = 2
 
 
-@pytest.fixture(scope="module")
-def engine_with():
-    with closing(new_backend("cpu")) as backend:
+@pytest.fixture(scope="module", params=["cpu", GPU])
+def engine_with(request):
+    with closing(new_backend(request.param)) as backend:
         model = hybrid_architecture().build(backend, 2200)
         backend.load()
 

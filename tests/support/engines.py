@@ -1,8 +1,10 @@
 """Engines around tiny or scripted models, and drafters whose guesses a test decides."""
 
+import os
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from forerun.backends.reference import ReferenceBackend
 from forerun.core.batch import Drawn
@@ -16,10 +18,19 @@ PLAIN = Policy(drafters=())
 EVERYTHING = Policy(scheduler="threshold", rules=Rules(dspark_confidence=0, pauses=False))
 """Verifies whatever the first drafter proposes."""
 
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+"""For a fixture that calls `new_backend`."""
+
 
 def new_backend(name):
     if name == "reference":
         return ReferenceBackend()
+    if name == "gpu":
+        pytest.importorskip("triton")
+        from forerun.backends.gpu.backend import GpuBackend
+        from tests.support.gpu import interpreted_backend
+
+        return interpreted_backend() if os.environ.get("TRITON_INTERPRET") else GpuBackend()
     from forerun.backends.cpu import CpuBackend
 
     return CpuBackend(1)

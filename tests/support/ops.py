@@ -9,6 +9,21 @@ from forerun.core.stored import StoredTensor
 REFERENCE = ReferenceBackend()
 
 
+def in_halves(backend):
+    """Whether it rounds weights, activations, queries and attention weights to F16 before multiplying."""
+    return backend.name in ("cuda", "rocm")
+
+
+def tolerance(backend):
+    """For a product or attention: F32's usual one, or one rounding to F16."""
+    return 2**-11 if in_halves(backend) else 1e-5
+
+
+def examples(backend, count):
+    """Fewer for Triton's interpreter, which is a thousand times slower."""
+    return -(-count // 10) if "interpreter" in backend.describe() else count
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
 

@@ -5,20 +5,23 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from forerun.api.drafting import Drafting, choose_drafters
 from forerun.api.source import Source
+from forerun.backends import gpu
 from forerun.core import memory
 from forerun.core.drafter import Drafter
-from forerun.core.errors import BackendError
+from forerun.core.errors import BackendError, CapacityError
 from forerun.core.memory import MemoryNeeds
 from forerun.core.ops import Backend, Progress, Recurrence
 from forerun.core.policy import DEFAULT_ROLLBACK, Rollback
 from forerun.core.settings import Settings
 from forerun.core.stored import StoredTensor
 from forerun.engine import Engine
+from forerun.engine.engine import DRAFT_ROWS, PREFILL_CHUNK
 from forerun.models.dspark_files import DSparkFile
+from forerun.models.llama import LlamaConfig
 from forerun.models.qwen35 import Mtp
 from forerun.speculation.block import BlockDrafter
 from forerun.speculation.draft_model import ModelDrafter
@@ -37,7 +40,33 @@ MAX_SNAPSHOTS = 64
 _log = logging.getLogger(__name__)
 
 
+@runtime_checkable
+class OnCard(Protocol):
+    """What a backend adds if its memory is not the host's."""
+
+    def available_bytes(self) -> int: ...
+
+    def scratch_bytes(self, rows: int, draws: int, vocabulary: int, queries: int) -> int:
+        """A bound for one step over the matrices declared so far. `queries` is attention's width."""
+
+
+def _wants_gpu(name: str) -> bool:
+    if name in gpu.DRIVER_FILES:
+        if obstacle := gpu.obstacle(name):
+            raise BackendError(f"the {name} backend cannot run here: {obstacle}")
+        return True
+    if name != "auto" or not gpu.has_driver("cuda"):
+        return False
+    if obstacle := gpu.obstacle("cuda"):
+        _log.info("the GPU is not used: %s", obstacle)
+    return not obstacle
+
+
 def choose_backend(settings: Settings) -> Callable[[], Backend]:
+    if _wants_gpu(settings.backend):
+        from forerun.backends.gpu.backend import GpuBackend
+
+        return GpuBackend
     if settings.backend in ("auto", "cpu"):
         from forerun.backends.cpu import CpuBackend
 
@@ -61,6 +90,12 @@ def _note_rollback(settings: Settings, rollback: Rollback | None) -> None:
         )
 
 
+def _step_bytes(backend: Backend, config: LlamaConfig, rows: int, draws: int, on_host: int) -> int:
+    if isinstance(backend, OnCard):
+        return backend.scratch_bytes(rows, draws, config.vocab_size, config.heads * config.head_dim)
+    return on_host
+
+
 class Footprint(NamedTuple):
     """What one model takes on a backend, in bytes."""
 
@@ -71,16 +106,17 @@ class Footprint(NamedTuple):
     logits: int
 
     @classmethod
-    def measure(cls, source: Source, new_backend: Callable[[], Backend]) -> "Footprint":
+    def measure(cls, source: Source, new_backend: Callable[[], Backend], sequences: int) -> "Footprint":
         """Declares the model on a backend of its own, with no context to speak of, and loads nothing."""
-        architecture = source.architecture
+        architecture, draws = source.architecture, sequences + DRAFT_ROWS
+        logits = 4 * architecture.vocab_size * LOGIT_ROWS
         with closing(new_backend()) as backend:
             architecture.build(backend, 2)
             return cls(
                 backend.weight_bytes(),
                 backend.page_bytes(architecture.state),
                 4 * architecture.config.head_dim,
-                4 * architecture.vocab_size * LOGIT_ROWS,
+                _step_bytes(backend, architecture.config, PREFILL_CHUNK + draws, draws, logits),
             )
 
     @classmethod
@@ -88,7 +124,7 @@ class Footprint(NamedTuple):
         cls, block: DSparkFile, source: Source, new_backend: Callable[[], Backend], sequences: int
     ) -> "Footprint":
         """What a block drafter adds to its target, from which it may borrow."""
-        config = block.config
+        config, rows = block.config, sequences * block.config.block
         with closing(new_backend()) as backend:
             target = source.architecture.build(backend, 2)
             before = backend.weight_bytes()
@@ -98,7 +134,7 @@ class Footprint(NamedTuple):
                 backend.weight_bytes() - before,
                 backend.page_bytes(config.trunk.state),
                 4 * (config.trunk.head_dim + 1 + sequences),
-                4 * columns * sequences * (config.block + 4),
+                _step_bytes(backend, config.trunk, rows, rows, 4 * columns * (rows + 4 * sequences)),
             )
 
     @classmethod
@@ -134,8 +170,8 @@ class Plan:
         self.drafting = Drafting(settings, self.source, progress)
         self.drafters = self.drafting.names
         small, block = self.drafting.small, self.drafting.block
-        self._footprint = Footprint.measure(self.source, self._new_backend)
-        self._small_footprint = small and Footprint.measure(small, self._new_backend)
+        self._footprint = Footprint.measure(self.source, self._new_backend, settings.sequences)
+        self._small_footprint = small and Footprint.measure(small, self._new_backend, settings.sequences)
         self._block_footprint = block and Footprint.measure_block(
             block, self.source, self._new_backend, settings.sequences
         )
@@ -171,12 +207,26 @@ class Plan:
         scratch = RUNTIME_BYTES + own.scratch(context) + histories
         return MemoryNeeds(own.weights, own.key_values(context), drafter, scratch, self._recurrent)
 
+    def available(self) -> tuple[int, str | None]:
+        """The free memory, and the card that it is on, if any."""
+        with closing(self._new_backend()) as backend:
+            if isinstance(backend, OnCard):
+                return backend.available_bytes(), backend.describe()
+        return memory.available_memory(), None
+
     @cached_property
     def context(self) -> int:
         """Raises CapacityError if the model, or the context that was asked for, does not fit."""
         trained = self.source.architecture.max_context
-        available = memory.available_memory()
-        return memory.choose_context(self.source.name, self.settings.context, trained, self.needs, available)
+        available, card = self.available()
+        try:
+            return memory.choose_context(
+                self.source.name, self.settings.context, trained, self.needs, available
+            )
+        except CapacityError as error:
+            if not card:
+                raise
+            raise CapacityError(f"on {card}, {error}; --cpu uses the host's memory instead") from None
 
     def load(self, progress: Progress | None = None) -> Loaded:
         context, sequences = self.context, self.settings.sequences

@@ -76,7 +76,7 @@ def with_settings(*groups: Group) -> Callable[[Callable[..., None]], Callable[..
             if name == "backend":
                 for switch, backend in _BACKEND_SWITCHES.items():
                     option = typer.Option(
-                        f"--{backend}", help=f"--backend {backend}", hidden=backend != "cpu"
+                        f"--{backend}", help=f"--backend {backend}", hidden=backend == "metal"
                     )
                     parameters.append(_parameter(switch, bool, option))
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -75,7 +75,7 @@ def _memory(plan: "Plan") -> dict[str, Any]:
     """For the context that `run` would use. What `run` would refuse is still described."""
     from forerun.core import memory
 
-    trained, available = plan.source.architecture.max_context, memory.available_memory()
+    trained, available = plan.source.architecture.max_context, plan.available()[0]
     default = memory.default_context(trained)
     context = plan.settings.context or memory.largest_context(plan.needs, available, default) or default
     needs = plan.needs(context)

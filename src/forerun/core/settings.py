@@ -81,7 +81,7 @@ class Settings:
         "CPU threads. By default, and at most, all usable cores.")
     backend: str = _row(
         "auto", "Model", values.one_of(*BACKENDS), "--backend NAME",
-        "auto, cpu, or reference (plain NumPy, slow).")
+        "auto (cuda if it can run, else cpu), cpu, cuda, rocm, or reference (plain NumPy, slow).")
     rollback: str | None = _row(
         None, "Model", values.one_of("journal", "checkpoint", "replay"), "--rollback MODE",
         "How a recurrent model undoes rejected drafts: journal (the default), checkpoint or replay.")

@@ -1,0 +1,96 @@
+"""`Backend` for NVIDIA and AMD GPUs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from forerun.backends.gpu import storage, weights
+from forerun.backends.gpu.device import Device, Launch, current_card
+from forerun.backends.gpu.kernels.probe import read_through
+from forerun.backends.gpu.memory import total_bytes
+from forerun.backends.gpu.program import RecordedProgram
+from forerun.backends.gpu.tensor import Tensor
+from forerun.core.ops import NO_RECURRENCE, Ops, Progress, Recurrence, State, StateSpec
+from forerun.core.profile import Watch
+from forerun.core.stored import StoredTensor
+
+
+class GpuBackend:
+    def __init__(self, device: Device | None = None) -> None:
+        self.device = device or Device(current_card())
+        self.name = "cuda" if self.device.card.arch.startswith("sm_") else "rocm"
+        self._matrices: list[weights.PackedMatrix] = []
+        self._loaded = 0
+        self._progress: Progress | None = None
+
+    def describe(self) -> str:
+        return f"{self.name} ({self.device.card.name})"
+
+    def matrix(self, *parts: StoredTensor) -> weights.PackedMatrix:
+        self._matrices.append(weights.PackedMatrix(parts))
+        return self._matrices[-1]
+
+    def constant(self, values: NDArray[np.float32] | NDArray[np.int32]) -> Tensor:
+        vector = values.ndim == 1 and values.dtype == np.float32
+        tensor = Tensor.like(values[None] if vector else values)
+        tensor.node.at.buffer.memory = self.device.upload(
+            np.array(values, order="C").reshape(-1).view(np.uint8)
+        )
+        if vector:
+            return replace(tensor, node=tensor.node._replace(stride=0))  # the same row for every row
+        return replace(tensor, bound=int(values.max()) + 1) if values.dtype == np.int32 else tensor
+
+    def weight_bytes(self) -> int:
+        return sum(total_bytes(matrix.buffers) for matrix in self._matrices)
+
+    def page_bytes(self, spec: StateSpec) -> int:
+        return storage.page_bytes(spec)
+
+    def recurrent_bytes(self, spec: StateSpec, recurrence: Recurrence) -> int:
+        return storage.recurrent_bytes(spec, recurrence)
+
+    def available_bytes(self) -> int:
+        return self.device.available()
+
+    def scratch_bytes(self, rows: int, draws: int, vocabulary: int, queries: int) -> int:
+        card, tuning = self.device.card, self.device.tuning
+
+        def product(matrix: weights.PackedMatrix) -> int:
+            segments = -(-matrix.blocks // tuning.segment(card, matrix.outputs, matrix.blocks))
+            count = draws if vocabulary in (part.rows for part in matrix.parts) else rows
+            return 4 * count * (segments * matrix.outputs + matrix.columns)
+
+        attention, sampler = 4 * rows * queries * (tuning.splits + 2), 12 * draws * vocabulary
+        return 2 * max(map(product, self._matrices)) + max(attention, sampler)
+
+    def load(self, progress: Progress | None = None) -> None:
+        """`progress` also hears of the kernels that steps compile, up to the next call."""
+        weights.load(self._matrices[self._loaded :], self.device, progress)
+        self._loaded, self._progress = len(self._matrices), progress
+
+    def state(self, spec: StateSpec, pages: int, recurrence: Recurrence = NO_RECURRENCE) -> State:
+        return storage.Storage(self.device, spec, pages, recurrence)
+
+    def compile(self, step: Callable[[Ops, Any], Any], largest: Any) -> RecordedProgram:
+        return RecordedProgram(step, largest, self.device, self._progress)
+
+    def profile(self, watch: Watch | None) -> None:
+        self.device.watch = watch
+
+    def probes(self, nbytes: int) -> Sequence[Callable[[], object]]:
+        words = self.device.zeros(nbytes).view(torch.int32).random_()
+        sums = self.device.zeros(nbytes // 1024).view(torch.int32)
+
+        def read(size: int, warps: int) -> None:
+            Launch(read_through, (len(words) // size,), (words, sums, size), {"num_warps": warps})()
+            self.device.wait()
+
+        return [partial(read, 4096, 4), partial(read, 16384, 8)]
+
+    def close(self) -> None:
+        """There are no threads to stop. Memory returns to the card once nothing refers to it."""

@@ -1,0 +1,147 @@
+"""The card: its memory, and compiling, capturing and replaying launches."""
+
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from numpy.typing import NDArray
+
+from forerun.backends.gpu.tuning import Card, Tuning, tuning_for
+from forerun.core.errors import BackendError, CapacityError
+from forerun.core.memory import available_memory, format_bytes
+from forerun.core.ops import Progress
+from forerun.core.profile import Watch
+
+THREADS = min(os.cpu_count() or 1, 16)
+
+Start = Callable[[], object]
+"""Puts work on the card's queue."""
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+    """The kernel's constants, and Triton's own options."""
+
+    @property
+    def variant(self) -> Hashable:
+        """Equal for the launches of one call that differ only in their grids."""
+        return id(self.arguments), *self.options.values()
+
+    def compile(self) -> Any:
+        return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options)
+
+    def bound(self, compiled: Any) -> Start:
+        constants = [self.options[name] for name in self.kernel.arg_names[len(self.arguments) :]]
+        return partial(compiled[(*self.grid, 1, 1)[:3]], *self.arguments, *constants)
+
+    def __call__(self) -> None:
+        self.kernel[self.grid](*self.arguments, **self.options)
+
+
+def current_card() -> Card:
+    index = torch.cuda.current_device()
+    card, driver = torch.cuda.get_device_properties(index), triton.runtime.driver.active
+    target = driver.get_current_target()
+    arch = f"sm_{target.arch}" if target.backend == "cuda" else target.arch
+    return Card(
+        card.name,
+        arch,
+        card.multi_processor_count,
+        driver.utils.get_device_properties(index)["max_shared_mem"],
+    )
+
+
+class Device:
+    where = torch.device("cuda")
+
+    def __init__(self, card: Card, tuning: Tuning | None = None) -> None:
+        self.card, self.tuning = card, tuning or tuning_for(card)
+        self.watch: Watch | None = None
+        self.options: dict[str, Any] = {"enable_fp_fusion": False, "CHAINED": self.tuning.chained}
+        """What every launch of a step is given."""
+        if self.tuning.chained:
+            self.options["launch_pdl"] = True
+        if card.arch.startswith("gfx"):
+            self.options["matrix_instr_nonkdim"] = 16  # or the order of a sum would vary with the rows
+
+    def available(self) -> int:
+        """Bytes. A card that shares the host's memory counts the file cache as taken, so ask the host."""
+        if torch.cuda.get_device_properties(self.where).is_integrated:
+            return available_memory()
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    @contextmanager
+    def _room_for(self, nbytes: int) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise CapacityError(
+                f"{self.card.name} has {format_bytes(self.available())} of memory free, but "
+                f"{format_bytes(nbytes)} more is needed; close other programs on it, or lower --ctx"
+            ) from None
+
+    def zeros(self, nbytes: int) -> torch.Tensor:
+        with self._room_for(nbytes):
+            return torch.zeros(nbytes, dtype=torch.uint8, device=self.where)
+
+    def upload(self, values: NDArray[Any]) -> torch.Tensor:
+        with self._room_for(values.nbytes):
+            return torch.from_numpy(values).to(self.where, copy=True)
+
+    def pinned(self, nbytes: int) -> torch.Tensor:
+        """Host memory that the card copies from and to on its own."""
+        return torch.zeros(nbytes, dtype=torch.uint8, pin_memory=True)
+
+    def prepare(self, launches: Sequence[Launch], progress: Progress | None = None) -> list[Start]:
+        """Compile side by side whatever Triton's cache lacks, and load it."""
+        with ThreadPoolExecutor(THREADS) as pool:
+            with triton.AsyncCompileMode(pool):
+                variants = {launch.variant: launch for launch in launches}
+                promised = {variant: launch.compile() for variant, launch in variants.items()}
+                kernels = dict.fromkeys(promised.values())
+                for done, kernel in enumerate(kernels, 1):
+                    kernels[kernel] = kernel.result() if hasattr(kernel, "result") else kernel
+                    if progress:
+                        progress("Compiling kernels", done, len(kernels))
+            try:
+                list(pool.map(lambda kernel: kernel.run, set(kernels.values())))  # builds its launcher
+            except triton.OutOfResources as error:
+                raise BackendError(f"this model's kernels do not fit {self.card.name}: {error}") from error
+        return [launch.bound(kernels[promised[launch.variant]]) for launch in launches]
+
+    def capture(self, starts: Sequence[Start]) -> Start:
+        """One graph of them all."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+            graph.capture_begin(capture_error_mode="relaxed")  # garbage collection may free memory
+            try:
+                for start in starts:
+                    start()
+            finally:
+                graph.capture_end()
+        return graph.replay
+
+    def capture_timed(self, starts: Sequence[Start]) -> Callable[[], list[float]]:
+        """A graph that tells each one's seconds. The clocks between them keep them from overlapping."""
+        clocks = [torch.cuda.Event(enable_timing=True, external=True) for _ in range(len(starts) + 1)]  # type: ignore[no-untyped-call]
+        turns = [each for clock, start in zip(clocks, starts, strict=False) for each in (clock.record, start)]
+        replay = self.capture([*turns, clocks[-1].record])
+
+        def seconds() -> list[float]:
+            replay()
+            self.wait()
+            return [before.elapsed_time(after) / 1000 for before, after in pairwise(clocks)]
+
+        return seconds
+
+    def wait(self) -> None:
+        torch.cuda.current_stream().synchronize()

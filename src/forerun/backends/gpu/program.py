@@ -1,0 +1,156 @@
+"""A recorded step, captured as a graph for each bucket of row counts. A call allocates nothing on the card.
+
+Kernels read the true counts from memory. A bucket only sizes their grids and the products' tiles.
+"""
+
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from forerun.backends.gpu.device import Device, Launch
+from forerun.backends.gpu.memory import Buffer, Place, overlay, share_out, total_bytes
+from forerun.backends.gpu.meter import Given
+from forerun.backends.gpu.recorder import Recorder
+from forerun.backends.gpu.schedule import Call, buffers_of
+from forerun.backends.gpu.tensor import Length, Tensor
+from forerun.core import tree
+from forerun.core.ops import Ops, Progress
+from forerun.core.profile import OpCost, Timing
+
+SMALL_BYTES = 1 << 16
+"""Arrays up to this size travel whole, all in one copy. Of larger ones, only the rows in use do."""
+
+
+def buckets(capacity: int) -> list[int]:
+    """Each is the most rows that it serves."""
+    sizes = [1, 8]
+    while sizes[-1] < capacity:
+        sizes.append(sizes[-1] + min(sizes[-1], max(64, sizes[-1] // 256 * 128)))
+    return [size for size in sizes if size < capacity] + [max(capacity, 1)]
+
+
+class _Exchange:
+    """Buffers on the card, each with a twin on the host."""
+
+    def __init__(self, device: Device, buffers: Sequence[Buffer]) -> None:
+        buffers = sorted(dict.fromkeys(buffers), key=lambda buffer: buffer.nbytes)
+        card, host = device.zeros(total_bytes(buffers)), device.pinned(total_bytes(buffers))
+        share_out(card, buffers)
+        self._twins = dict(zip(buffers, host.split([buffer.nbytes for buffer in buffers]), strict=True))  # type: ignore[no-untyped-call]
+        small = total_bytes(buffer for buffer in buffers if buffer.nbytes <= SMALL_BYTES)
+        self._small = host[:small], card[:small]
+
+    def array(self, place: Place, shape: tuple[int, ...], stride: int = 1) -> NDArray[Any]:
+        dtype = np.float32 if place.dtype == torch.float32 else np.int32
+        return np.ndarray(
+            shape, dtype, self._twins[place.buffer].numpy(), place.offset, (4 * stride, 4)[: len(shape)]
+        )
+
+    def rows(self, x: Tensor) -> NDArray[Any]:
+        """All that it has room for."""
+        return self.array(
+            x.node.at, (x.length.capacity,) if x.flat else (x.length.capacity, x.width), x.node.stride
+        )
+
+    def spans(
+        self, large: Sequence[Tensor], counts: dict[Length, int]
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """What a call has to copy: on the host, and on the card."""
+        spans = [self._small]
+        for x in large:
+            if used := 4 * x.node.stride * counts[x.length]:
+                buffer = x.node.at.buffer
+                spans.append((self._twins[buffer][:used], buffer.memory[:used]))
+        return spans
+
+
+def _large(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [x for x in tensors if x.node.at.buffer.nbytes > SMALL_BYTES]
+
+
+class RecordedProgram:
+    def __init__(
+        self, step: Callable[[Ops, Any], Any], largest: Any, device: Device, progress: Progress | None = None
+    ) -> None:
+        inputs, recorder = tree.apply(Tensor.like, largest), Recorder(device.card, device.tuning)
+        self._device, self._inputs, schedule = device, tree.leaves(inputs), recorder.schedule
+        self._sending = _Exchange(device, buffers_of([(x.node, x.length.place) for x in self._inputs]))
+
+        def result(x: Tensor) -> Tensor:
+            x = schedule.stored(x)
+            return x if x.node.at.buffer.memory is None else schedule.copy(x)
+
+        self._results = tree.apply(result, step(recorder, inputs))
+        schedule.flush()
+        results = tree.leaves(self._results)
+        self._receiving = _Exchange(device, [x.node.at.buffer for x in results])
+        self.scratch_bytes = self._place_temporaries(schedule.calls)
+
+        self._arrays = {x: self._sending.rows(x) for x in self._inputs}
+        self._arrays |= {x: self._receiving.rows(x) for x in results}
+        self._counts = [self._sending.array(x.length.place, (1,)) for x in self._inputs]
+        self._large_inputs, self._large_results = _large(self._inputs), _large(results)
+        self._meters = [call.meter for call in schedule.calls]
+        self._gridded = {length for call in schedule.calls for length in call.lengths}
+        self._buckets = buckets(max(length.capacity for length in self._gridded))
+        self.launches = self._bind(schedule.calls)
+        """For each bucket. They keep every buffer alive."""
+        starts = iter(device.prepare([*chain.from_iterable(self.launches.values())], progress))
+        self._starts = {bucket: [next(starts) for _ in schedule.calls] for bucket in self._buckets}
+        self._graphs = {bucket: device.capture(starts) for bucket, starts in self._starts.items()}
+        self._timed_graphs: dict[int, Callable[[], list[float]]] = {}
+
+    def _place_temporaries(self, calls: Sequence[Call]) -> int:
+        uses = [[buffer for buffer in buffers_of(call.arguments) if buffer.memory is None] for call in calls]
+        offsets = overlay(uses)
+        memory = self._device.zeros(max((at + buffer.nbytes for buffer, at in offsets.items()), default=0))
+        for buffer, offset in offsets.items():
+            buffer.memory = memory[offset : offset + buffer.nbytes]
+        return len(memory)
+
+    def _bind(self, calls: Sequence[Call]) -> dict[int, list[Launch]]:
+        launches: dict[int, list[Launch]] = {bucket: [] for bucket in self._buckets}
+        for kernel, arguments, lengths, shape, _ in calls:
+            bound = tree.apply(lambda leaf: leaf.tensor() if isinstance(leaf, Place) else leaf, arguments)
+            capacity = max(1, *(length.capacity for length in lengths))
+            for bucket, listed in launches.items():
+                grid, options = shape(min(bucket, capacity))
+                listed.append(Launch(kernel, grid, bound, options | self._device.options))
+        return launches
+
+    def __call__(self, inputs: Any) -> Any:
+        counts = {}
+        for x, count, values in zip(self._inputs, self._counts, tree.leaves(inputs), strict=True):
+            self._arrays[x][: len(values)] = values
+            count[0] = counts[x.length] = len(values)
+        for host, card in self._sending.spans(self._large_inputs, counts):
+            card.copy_(host, non_blocking=True)
+        bucket = self._buckets[bisect_left(self._buckets, max(map(counts.__getitem__, self._gridded)))]
+        if watch := self._device.watch:
+            watch(
+                self._timed(bucket, Given(dict(zip(self._inputs, tree.leaves(inputs), strict=True)), counts))
+            )
+        else:
+            self._graphs[bucket]()
+        for host, card in self._receiving.spans(self._large_results, counts):
+            host.copy_(card, non_blocking=True)
+        results = tree.apply(lambda x: self._arrays[x][: counts[x.length]], self._results)
+        self._device.wait()
+        return results
+
+    def _timed(self, bucket: int, given: Given) -> Timing:
+        if bucket not in self._timed_graphs:
+            self._timed_graphs[bucket] = self._device.capture_timed(self._starts[bucket])
+        started = time.perf_counter()
+        seconds = self._timed_graphs[bucket]()
+        costs = [
+            OpCost(label, each, nbytes(given))
+            for (label, nbytes), each in zip(self._meters, seconds, strict=True)
+        ]
+        return Timing(started, started + sum(seconds), costs)

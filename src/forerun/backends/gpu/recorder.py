@@ -1,0 +1,300 @@
+"""`Ops` for the GPU: each op computes nothing, and returns an expression or adds launches to a schedule."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from forerun.backends.gpu import meter
+from forerun.backends.gpu.kernels import attention, products, recurrent, rowwise, sampling
+from forerun.backends.gpu.kernels.common import Read
+from forerun.backends.gpu.memory import Place, power_of_two, round_up, total_bytes
+from forerun.backends.gpu.schedule import Schedule, Shape
+from forerun.backends.gpu.storage import PagedCache, RecurrentCache, journal_columns
+from forerun.backends.gpu.tensor import Tensor
+from forerun.backends.gpu.tuning import Card, Tuning
+from forerun.backends.gpu.weights import PackedMatrix
+from forerun.core import tree
+from forerun.core.batch import MAX_TOP_LOGPROBS, PAGE, Delta, Drawn, Draws, Rows
+
+LARGEST_EXPRESSION = 48
+"""In leaves. An operand beyond this is written to memory, which bounds compile time and repeated work."""
+
+ATTENTION_LINES = 64
+CONVOLVED_ROWS, CONVOLVED_COLUMNS = 16, 64
+
+
+def _fixed(*values: Any) -> list[Any]:
+    return [*map(tl.constexpr, values)]
+
+
+class Recorder:
+    def __init__(self, card: Card, tuning: Tuning) -> None:
+        self.schedule = Schedule()
+        self._card, self._tuning = card, tuning
+        self._shared: dict[Hashable, Place] = {}
+
+    def _read(self, x: Tensor) -> Read:
+        node: Read = self.schedule.stored(x).node
+        return node
+
+    def _once(self, key: Hashable, make: Callable[[], Place]) -> Place:
+        """For what all layers derive from the same rows."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def _operand(self, x: Tensor, fits: bool = True) -> Tensor:
+        """`fits` says whether any norm within `x` suits the tile that it would be computed in."""
+        small = len(tree.leaves(self.schedule.resolve(x.node))) <= LARGEST_EXPRESSION
+        return x if small and (fits or not x.group) else self.schedule.stored(x)
+
+    def _map(self, kind: str, x: Tensor) -> Tensor:
+        x = self._operand(x)
+        return replace(x, node=rowwise.Map(x.node, tl.constexpr(kind)))
+
+    def _pair(self, kind: str, x: Tensor, y: Tensor) -> Tensor:
+        assert x.width == y.width
+        x = self._operand(x)
+        y = self._operand(y, x.group in (0, y.group))
+        return replace(x, node=rowwise.Pair(x.node, y.node, tl.constexpr(kind)), group=x.group or y.group)
+
+    def embed(self, table: PackedMatrix, ids: Tensor) -> Tensor:
+        (slab,) = table.slabs
+        return self.schedule.copy(Tensor(rowwise.Embed(slab, self._read(ids).at), ids.length, table.columns))
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        taken = rowwise.Take(self.schedule.resolve(x.node), self._read(rows).at)
+        return self.schedule.copy(replace(x, node=taken, length=rows.length))
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        out, start = Tensor.new(parts[0].length, sum(part.width for part in parts)), 0
+        for part in parts:
+            self.schedule.write(part, out.columns(start, part.width).node)
+            start += part.width
+        return out
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._pair("add", x, y)
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._pair("multiply", x, y)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return self._map("sigmoid", x)
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return self._map("tanh", x)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self._pair("swiglu", gate, up)
+
+    def decay(self, x: Tensor, rates: Tensor) -> Tensor:
+        return self._pair("decay", x, rates)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        assert x.width % weight.width == 0
+        x = self._operand(x, x.group == weight.width)
+        node = rowwise.Norm(x.node, weight.node.at, *_fixed(float(eps), weight.width))
+        return replace(x, node=node, group=weight.width)
+
+    def rope(self, x: Tensor, turns: Tensor, head_dim: int) -> Tensor:
+        assert x.width % head_dim == 0 and turns.width <= head_dim
+        x = self._operand(x, x.group % head_dim == 0)
+        return replace(x, node=rowwise.Rope(x.node, self._read(turns), *_fixed(head_dim, turns.width // 2)))
+
+    def linear(self, x: Tensor, matrix: PackedMatrix, residual: Tensor | None = None) -> Tensor:
+        (out,) = self.linears(x, matrix)
+        if residual is None:
+            return out
+        total = self.add(out, self._operand(residual, fits=False))
+        return replace(total, node=rowwise.Keep(total.node, Tensor.new(x.length, out.width).node))
+
+    def linears(self, x: Tensor, matrix: PackedMatrix) -> list[Tensor]:
+        assert x.width == matrix.columns
+        card, tuning = self._card, self._tuning
+        segment = tuning.segment(card, matrix.outputs, matrix.blocks)
+        segments, gap = -(-matrix.blocks // segment), x.length.capacity * matrix.outputs
+        sums = Read(Place.new(segments * gap), matrix.outputs, gap, tl.constexpr(segments))
+
+        def shape(rows: int) -> Shape:
+            tiling = tuning.tiling(card, rows, matrix.bits)
+            constants = {"ROWS": tiling.rows, "OUTPUTS": tiling.outputs, "SLICES": tiling.slices}
+            constants |= {"STAGES": tiling.stages, "AHEAD": tuning.ahead, "PTX": tuning.ptx}
+            grid = -(-rows // tiling.rows), matrix.outputs // tiling.outputs, segments
+            return grid, constants | {"num_warps": tiling.warps}
+
+        out = Read(sums.at, sums.stride, gap)  # without the count, which would only multiply the kernels
+        arguments = tuple(matrix.slabs), self.schedule.stage(x, segment), out, x.length.place
+        label = (
+            f"linear {'+'.join(dict.fromkeys(part.kind for part in matrix.parts))} {matrix.outputs}x{x.width}"
+        )
+        read = meter.once(label, total_bytes(matrix.buffers), x.length)
+        self.schedule.launch(products.product, arguments, x.length, shape, read)
+        whole = Tensor(sums, x.length, matrix.outputs)
+        return [
+            whole.columns(start, part.rows) for start, part in zip(matrix.starts, matrix.parts, strict=True)
+        ]
+
+    def _indices(self, node: Any, like: Tensor) -> Place:
+        place: Place = self.schedule.copy(Tensor(node, like.length, 1, torch.int32, flat=True)).node.at
+        return place
+
+    def store(self, cache: PagedCache, keys: Tensor, values: Tensor, rows: Rows[Tensor]) -> None:
+        assert keys.width == values.width == cache.spec.heads * cache.spec.head_dim
+        cell = rowwise.Cell(self._read(rows.slots).at, self._read(rows.cells).at, self._read(rows.pages))
+        places = self._once((rows.slots, rows.cells, rows.pages), lambda: self._indices(cell, keys))
+        for x, at in (keys, cache.keys), (values, cache.values):
+            self.schedule.write(
+                x, rowwise.Scatter(at, x.width, cache.page_stride, places, tl.constexpr(PAGE))
+            )
+
+    def _tiles(self, slots: Tensor, height: int) -> Place:
+        tiles = Place.new(slots.length.capacity + 2, torch.int32)
+        constants = {"HEIGHT": height, "ROOM": power_of_two(max(slots.length.capacity, 256))}
+        arguments = self._read(slots).at, slots.length.place, tiles
+        self.schedule.launch(attention.tile_rows, arguments, slots.length, lambda _: ((1,), constants))
+        return tiles
+
+    def attention(
+        self, queries: Tensor, cache: PagedCache, rows: Rows[Tensor], scale: float, window: int = 0
+    ) -> Tensor:
+        heads, head_dim, tuning, length = cache.spec.heads, cache.spec.head_dim, self._tuning, queries.length
+        assert queries.width % (heads * head_dim) == 0
+        group, padded_dim = queries.width // (heads * head_dim), power_of_two(max(head_dim, 16))
+        lines, partials = (
+            max(ATTENTION_LINES, power_of_two(group)),
+            length.capacity * heads * group * tuning.splits,
+        )
+        block = min(max(tuning.cells * 256 // padded_dim, 16), PAGE)
+        halves = self.schedule.copy(queries, torch.float16).node
+        tiles = self._once((rows.slots, group), lambda: self._tiles(rows.slots, lines // group))
+        layer = attention.Attention._make(
+            (
+                *cache[1:],
+                *(self._read(each).at for each in (rows.slots, rows.cells, rows.horizons)),
+                self._read(rows.pages),
+                Place.new(partials * head_dim),
+                Place.new(partials * 2),
+                *_fixed(window, heads, group, head_dim, padded_dim, block, tuning.splits),
+            )
+        )
+        constants = {"LINES": lines, "STAGES": tuning.attention_stages}
+        sharers = max(1, 512 // padded_dim)
+        self.schedule.launch(
+            attention.attend,
+            (layer, halves, tiles, float(scale)),
+            length,
+            lambda rows: ((min(rows, sharers), heads, tuning.splits), constants),
+            meter.for_each_cell("attention", 4 * heads * head_dim, rows, window),
+        )
+        out = Tensor.new(length, queries.width)
+        arguments = layer, out.node, length.place
+        self.schedule.launch(attention.gather, arguments, length, lambda rows: ((rows, heads * group), {}))
+        return out
+
+    def _over_runs(
+        self,
+        kernel: Any,
+        arguments: tuple[Any, ...],
+        rows: Rows[Any],
+        programs: int,
+        options: dict[str, Any],
+        state_bytes: int,
+    ) -> None:
+        """Several programs share the runs, if that is needed to fill the card."""
+        assert isinstance(rows.runs, Tensor), "recurrent layers need the rows' runs"
+        sharers = max(1, 16 * self._card.processors // (programs * options["num_warps"]))
+        arguments = *arguments, self._read(rows.runs).at, rows.runs.length.place
+        self.schedule.launch(
+            kernel,
+            arguments,
+            rows.runs.length,
+            lambda runs: ((programs, min(runs, sharers)), options),
+            meter.for_each(kernel.__name__, state_bytes, rows.runs.length),
+        )
+
+    def convolve(self, x: Tensor, weights: Tensor, cache: RecurrentCache, rows: Rows[Any]) -> list[Tensor]:
+        out, taps = Tensor.new(x.length, x.width), cache.spec.taps
+        inputs = self.schedule.resolve(x.node)
+        arguments = (
+            inputs if isinstance(inputs, Read) else self._read(x),
+            weights.node,
+            out.node,
+            cache.inputs,
+        )
+        options = {
+            "TAPS": taps,
+            "ROWS": max(CONVOLVED_ROWS, power_of_two(taps)),
+            "COLUMNS": CONVOLVED_COLUMNS,
+        }
+        self._over_runs(
+            recurrent.convolve,
+            arguments,
+            rows,
+            -(-x.width // CONVOLVED_COLUMNS),
+            options | {"num_warps": 8},
+            4 * (taps - 1) * x.width,
+        )
+        queries, keys, values = cache.spec.widths
+        return [out.columns(0, queries), out.columns(queries, keys), out.columns(queries + keys, values)]
+
+    def delta_rule(self, inputs: Delta[Tensor], cache: RecurrentCache, rows: Rows[Any]) -> Tensor:
+        spec, memory = cache.spec, cache.matrices.memory
+        inputs = Delta._make(map(self.schedule.stored, inputs))
+        out = Tensor.new(inputs.values.length, inputs.values.width)
+        arguments = *(tensor.node for tensor in inputs), out.node, cache.matrices
+        strips = spec.value_heads * -(-spec.value_dim // recurrent.STRIP.value)
+        options = {"STAGES": self._tuning.delta_stages, "num_warps": 1}
+        self._over_runs(recurrent.delta_rule, arguments, rows, strips, options, 4 * spec.key_dim * out.width)
+        if cache.matrices.journal and memory.depth.value:
+            runs = rows.runs
+            assert isinstance(runs, Tensor)
+            entry = rowwise.Entry(
+                runs.node.at, runs.length.place, *_fixed(power_of_two(runs.length.capacity)), memory.depth
+            )
+            places = self._once((runs, memory.depth.value), lambda: self._indices(entry, out))
+            for x, start in zip((inputs.keys, inputs.decays), journal_columns(spec), strict=True):
+                self.schedule.write(
+                    x,
+                    rowwise.Scatter(
+                        memory.logs + start, memory.entry.value, memory.log_stride, places, memory.depth
+                    ),
+                )
+        return out
+
+    def sample(self, logits: Tensor, draws: Draws[Tensor], ids: Tensor | None = None) -> Drawn[Tensor]:
+        length, width = logits.length, logits.width
+        assert width <= sampling.LAST_COLUMN.value
+        chunk = min(max(power_of_two(width // 256), 128), 1024)
+        chunks = -(-width // chunk)
+        summaries, listed = (
+            2 * length.capacity * power_of_two(chunks),
+            Place.new(length.capacity, torch.int32),
+        )
+        sampler = sampling.Sampler(
+            self._read(logits),
+            listed if ids is None else ids.node.at,
+            Tensor.new(length, width).node,
+            Tensor.new(
+                length, max(width, 0 if ids is None else round_up(ids.bound, 2) // 2), torch.int64
+            ).node,
+            listed,
+            Place.new(summaries, torch.int64),
+            Place.new(summaries),
+            length.place,
+            *_fixed(width, ids is not None, chunk, power_of_two(chunks)),
+        )
+        how = Draws._make(map(self._read, draws))
+        drawn = Drawn(
+            Tensor.new(length, 1, torch.int32, flat=True),
+            Tensor.new(length, 1 + MAX_TOP_LOGPROBS),
+            Tensor.new(length, MAX_TOP_LOGPROBS, torch.int32),
+        )
+        for kernel in sampling.score, sampling.sift:
+            self.schedule.launch(kernel, (sampler, how), length, lambda rows: ((rows, chunks), {}))
+        arguments = sampler, how, Drawn._make(tensor.node for tensor in drawn)
+        self.schedule.launch(sampling.draw, arguments, length, lambda rows: ((rows,), {}))
+        return drawn

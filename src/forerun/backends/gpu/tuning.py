@@ -1,0 +1,77 @@
+"""Launch shapes, by device. Nothing is tuned at run time, so a device always gives the same bits.
+
+Only `programs`, `cells` and `splits` bear on the order of a sum, and none of them depends on the row count.
+"""
+
+from typing import NamedTuple
+
+from forerun.backends.gpu.layout import BLOCK
+
+MOST_SEGMENTS = 8
+
+
+class Card(NamedTuple):
+    name: str
+    arch: str
+    """Such as `sm_90` or `gfx942`."""
+    processors: int
+    shared_bytes: int
+    """The shared memory that one program may have."""
+
+
+class Tiling(NamedTuple):
+    """How a product is launched. `kernels.products.product` gives the meanings."""
+
+    rows: int
+    outputs: int
+    warps: int
+    slices: int
+    stages: int
+
+
+class Tuning(NamedTuple):
+    tilings: tuple[Tiling, ...]
+    """By rising rows."""
+    programs: int
+    """Product programs of 64 outputs that a processor holds at once. Columns are split to fill them."""
+    cells: int
+    """In a block of attention, for heads of up to 256."""
+    attention_stages: int
+    delta_stages: int = 3
+    splits: int = 32
+    ptx: bool = True
+    chained: bool = False
+    """Whether a kernel may start before the last has ended (programmatic dependent launch)."""
+    ahead: int = 0
+
+    def segment(self, card: Card, outputs: int, blocks: int) -> int:
+        """The blocks that one program sums."""
+        wanted = card.processors * self.programs * 64 // outputs
+        return -(-blocks // max(1, min(wanted, blocks // 2, MOST_SEGMENTS)))
+
+    def tiling(self, card: Card, rows: int, bits: int) -> Tiling:
+        """The one that pads `rows` least, with as many stages as fit for weights of `bits`."""
+        covering = [each for each in self.tilings if each.rows >= rows]
+        tiling = covering[0] if covering else min(self.tilings[:-3:-1], key=lambda each: -rows % each.rows)
+        stage_bytes = BLOCK * (16 * tiling.rows + (bits + 1) * tiling.outputs) // 8
+        return tiling._replace(stages=max(1, min(tiling.stages, card.shared_bytes // stage_bytes)))
+
+
+_NARROW = Tiling(8, 64, 4, 1, 3), Tiling(16, 64, 4, 1, 3), Tiling(32, 64, 4, 1, 3), Tiling(64, 64, 4, 1, 3)
+
+HOPPER = Tuning(
+    (*_NARROW[:2], Tiling(32, 128, 8, 4, 3), Tiling(64, 128, 8, 4, 3), Tiling(128, 128, 8, 4, 3)),
+    programs=5,
+    cells=64,
+    attention_stages=3,
+    chained=True,
+    ahead=4,
+)
+NVIDIA = Tuning(_NARROW, programs=4, cells=16, attention_stages=3)
+AMD = Tuning(
+    (Tiling(16, 64, 4, 1, 2), Tiling(32, 64, 4, 1, 2)), programs=4, cells=16, attention_stages=1, ptx=False
+)
+
+
+def tuning_for(card: Card) -> Tuning:
+    return HOPPER if card.arch == "sm_90" else NVIDIA if card.arch.startswith("sm_") else AMD

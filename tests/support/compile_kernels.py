@@ -1,0 +1,82 @@
+"""Compile a step with Qwen3.6-27B's shapes for cards that are not here, and print a JSON line a kernel.
+
+    python -m tests.support.compile_kernels sm_90,gfx942 --rows 16,128 --kinds Q4_K,Q6_K --kernels product
+
+It runs in a process of its own, since the tests' process has Triton interpreting.
+"""
+
+import argparse
+import json
+
+import numpy as np
+
+from forerun.backends.gpu.backend import GpuBackend
+from forerun.backends.gpu.memory import share_out, total_bytes
+from forerun.core.ops import Recurrent
+from forerun.core.stored import StoredTensor
+from forerun.engine import Engine
+from forerun.models.qwen35 import Qwen35, Qwen35Config
+from forerun.models.rope import Rope
+from tests.support.gpu import OfflineDevice
+
+WIDTH, FFN, VOCABULARY = 5120, 17408, 248320
+CONFIG = Qwen35Config(
+    **{"vocab_size": VOCABULARY, "max_context": 4096, "layers": 2, "width": WIDTH, "ffn_width": FFN},
+    **{"heads": 24, "kv_heads": 4, "head_dim": 256, "eps": 1e-6, "windows": (0, 0), "biases": frozenset()},
+    **{"qk_norm": True, "tied": False, "gated": True, "recurrent": (True, False)},
+    rope=Rope(1e7, "none", (1.0,) * 32),
+    delta=Recurrent(16, 48, 128, 128, 4, True),
+)
+
+
+def hollow_weights(usual, finer):
+    """The matrices have no bytes."""
+    weights = {}
+
+    def add(prefix, matrices, arrays):
+        for name, shape in matrices.items():
+            kind = finer if name in ("attn_qkv", "attn_v", "output") else usual
+            weights[f"{prefix}{name}.weight"] = StoredTensor(name, kind, shape, name, None)
+        for name, shape in arrays.items():
+            weights[prefix + name] = StoredTensor.from_floats(name, np.ones(shape))
+
+    add("", dict.fromkeys(["token_embd", "output"], (VOCABULARY, WIDTH)), {"output_norm.weight": WIDTH})
+    outputs = {"ffn_gate": FFN, "ffn_up": FFN, "ssm_alpha": 48, "ssm_beta": 48, "attn_qkv": 10240}
+    outputs |= {"attn_q": 6144, "attn_q_gate": 6144, "attn_gate": 6144, "attn_k": 1024, "attn_v": 1024}
+    matrices = {name: (rows, WIDTH) for name, rows in outputs.items()}
+    matrices |= {"ffn_down": (WIDTH, FFN), "ssm_out": (WIDTH, 6144), "attn_output": (WIDTH, 6144)}
+    norms = {"attn": WIDTH, "ffn": WIDTH, "attn_q": 256, "attn_k": 256, "ssm": 128}
+    arrays = {f"{name}_norm.weight": size for name, size in norms.items()}
+    for prefix in "blk.0.", "blk.1.":
+        add(prefix, matrices, arrays | {"ssm_conv1d.weight": (10240, 4), "ssm_dt.bias": 48, "ssm_a": 48})
+    return weights
+
+
+def recorded_step(device, usual="Q4_K", finer="Q6_K"):
+    """The backend, and the engine's program."""
+    backend = GpuBackend(device)
+    model = Qwen35(backend, CONFIG, hollow_weights(usual, finer), CONFIG.max_context)
+    buffers = [buffer for matrix in backend._matrices for buffer in matrix.buffers]
+    share_out(device.zeros(total_bytes(buffers)), buffers)
+    return backend, Engine(backend, model, context=CONFIG.max_context).runner._step
+
+
+def compiled_kernels(arch, buckets, kinds, names=()):
+    device = OfflineDevice(arch)
+    launches = recorded_step(device, *kinds)[1].launches
+    wanted = [
+        each for rows in buckets for each in launches[rows] if not names or each.kernel.__name__ in names
+    ]
+    return {device.compile(launch): launch for launch in wanted}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    for name, default in ("archs", None), ("--rows", "16"), ("--kinds", "Q4_K,Q6_K"), ("--kernels", []):
+        parser.add_argument(name, default=default, type=lambda text: text.split(","))
+    arguments = parser.parse_args()
+    for arch in arguments.archs:
+        for kernel in compiled_kernels(arch, [*map(int, arguments.rows)], arguments.kinds, arguments.kernels):
+            assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+            report = {"arch": arch, "kernel": kernel.name, "shared_bytes": kernel.metadata.shared}
+            print(json.dumps(report | {"tensor_cores": "mma" in assembly or "mfma" in assembly}))
