@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from forerun.api.plan import Loaded
@@ -10,6 +10,9 @@ from forerun.core.profile import OpCost, Timing
 from forerun.engine import Request
 
 PARTS = ("encode", "draft", "execute", "read")
+
+MAX_WAITING = 256
+"""Steps whose ops are not yet summed. A step empties the CPU's caches, so summing is far cheaper in bulk."""
 
 
 class Step(NamedTuple):
@@ -36,31 +39,43 @@ class Stage:
         self.steps: list[Step] = []
         self._seconds: dict[str, float] = defaultdict(float)
         self._bytes: dict[str, int] = defaultdict(int)
+        self._waiting: list[Sequence[Timing]] = []
 
-    def add(self, step: Step, costs: Iterable[OpCost]) -> None:
+    def add(self, step: Step, calls: Sequence[Timing]) -> None:
+        """The last call is the model's, and any others are drafters'."""
         self.steps.append(step)
-        for op, seconds, nbytes in costs:
-            self._seconds[op] += seconds
-            self._bytes[op] += nbytes
+        self._waiting.append(calls)
+        if len(self._waiting) == MAX_WAITING:
+            self._sum_up()
+
+    def _sum_up(self) -> None:
+        for calls in self._waiting:
+            for timing in calls:
+                prefix = "" if timing is calls[-1] else "draft: "
+                for op, seconds, nbytes in timing.ops:
+                    self._seconds[prefix + op] += seconds
+                    self._bytes[prefix + op] += nbytes
+        self._waiting.clear()
 
     @property
     def ops(self) -> list[OpCost]:
         """Summed over the steps, the costliest first."""
+        self._sum_up()
         costs = (OpCost(op, seconds, self._bytes[op]) for op, seconds in self._seconds.items())
         return sorted(costs, key=lambda cost: -cost.seconds)
 
     def as_dict(self, wall_seconds: float) -> dict[str, Any]:
         """Ready for JSON. `parts_ms` has the ops in place of the device's time."""
-        host = sum(step.encode + step.read for step in self.steps)
+        ops, host = self.ops, sum(step.total - step.draft - step.execute for step in self.steps)
         return {
             "wall_ms": 1000 * wall_seconds,
-            "parts_ms": 1000 * (host + sum(self._seconds.values())),
+            "parts_ms": 1000 * (host + sum(cost.seconds for cost in ops)),
             "steps": [
                 {"drafts": step.drafts, "tokens": step.tokens}
                 | {f"{part}_ms": 1000 * getattr(step, part) for part in (*PARTS, "total")}
                 for step in self.steps
             ],
-            "ops": [{"op": op, "ms": 1000 * seconds, "bytes": nbytes} for op, seconds, nbytes in self.ops],
+            "ops": [{"op": op, "ms": 1000 * seconds, "bytes": nbytes} for op, seconds, nbytes in ops],
         }
 
 
@@ -90,9 +105,8 @@ def profiled_step(loaded: Loaded, profiles: Mapping[Request, Profile]) -> None:
     encode = model.started - started - sum(end - timing.started for timing, end in drafting)
     draft = sum(timing.finished - timing.started for timing, _ in drafting)
     times = encode, draft, model.finished - model.started, ended - summed, ended - started
-    costs = [cost._replace(op=f"draft: {cost.op}") for timing, _ in drafting for cost in timing.ops]
     for (request, profile), old in zip(profiles.items(), before, strict=True):
         prefilled, drafts, tokens = (now - then for now, then in zip(_standing(request), old, strict=True))
         if prefilled or tokens:
             stage = profile.prompt if prefilled else profile.reply
-            stage.add(Step(drafts, tokens, *times), [*costs, *model.ops])
+            stage.add(Step(drafts, tokens, *times), [timing for timing, _ in calls])

@@ -54,6 +54,7 @@ def _note_ops(name: str, stage: dict[str, Any]) -> None:
             (f"{name}, by op", "ms a step", "share", "MB a step", "GB/s"),
             *(row(op["op"], op["ms"], op["bytes"]) for op in stage["ops"]),
             *(row(f"host: {part}", _sum(stage, f"{part}_ms")) for part in ("encode", "read")),
+            row("host: profiling", _sum(stage, "total_ms") - sum(_sum(stage, f"{x}_ms") for x in TIMES[:-1])),
             row("sum of the parts", stage["parts_ms"], nbytes),
             row("wall clock", wall, nbytes),
         ]

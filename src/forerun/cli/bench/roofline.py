@@ -157,7 +157,8 @@ def _lines(report: dict[str, Any]) -> list[tuple[str, str, str]]:
         ("Floor", f"{report['floor_ms']:.2f} ms", f"{report['floor_tps']:,.1f} t/s"),
     ]
     if report["share"]:
-        reached = f"{report['share'] * report['bandwidth_gbs']:,.1f} GB/s"
+        speed = report["share"] * report["bandwidth_gbs"]
+        reached = f"{speed:,.1f} GB/s, which is {speed / statistics.median(probes):.0%} of the median round's"
         lines += [
             ("Measured step", f"{report['step_ms']:.2f} ms", f"{report['gen_tps']:,.1f} t/s, the median"),
             ("Share reached", f"{report['share']:.0%}", reached),
