@@ -18,7 +18,6 @@ from pathlib import Path
 import httpx
 
 import forerun
-from tests.support.command import records
 from tests.support.serving import Served, client_for, events, eventually
 
 WORKLOADS = Path(forerun.__file__).parent / "bench" / "workloads.jsonl"
@@ -72,16 +71,18 @@ def serve_peer(arguments):
 
 
 def one_stream(arguments):
-    """Tokens a second after the first, over all prompts: at the client, and by `run`'s own clock."""
-    done = records(
-        "run", "-m", arguments.model, "-c", CONTEXT, "--prompts", WORKLOADS, "--temp", 0, "-n", TOKENS
-    )
-    with serve(arguments) as served:
-        replies = [stream(served.client, [user(prompt)]) for prompt in PROMPTS]
-    assert [text for text, *_ in replies] == [record["text"] for record in done]
-    tokens = sum(len(record["tokens"]) - 1 for record in done)
-    direct = sum((len(record["tokens"]) - 1) / record["gen_tps"] for record in done)
-    return tokens / sum(last - first for *_, first, last in replies), tokens / direct
+    """Tokens a second after the first: at the client, and by the engine's own clock in the call that
+    `run --json` makes. The two take turns at each prompt, since a machine's speed drifts."""
+    tokens = direct = served_seconds = 0
+    with serve(arguments) as served, forerun.load(arguments.model, context=CONTEXT) as llm:
+        for prompt in PROMPTS:
+            done = llm.generate(prompt, temperature=0, max_tokens=TOKENS)
+            text, _, first, last = stream(served.client, [user(prompt)])
+            assert text == done.text
+            tokens += len(done.tokens) - 1
+            direct += (len(done.tokens) - 1) / done.stats.gen_tps
+            served_seconds += last - first
+    return tokens / served_seconds, tokens / direct
 
 
 def many_clients(arguments):

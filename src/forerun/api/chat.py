@@ -1,5 +1,7 @@
 """The one request that the server's APIs and the agent all come down to, and its answer."""
 
+import math
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from queue import Empty
@@ -19,6 +21,9 @@ from forerun.text.conversation import Encoded, Turn, encode_turns, is_continued
 from forerun.text.dialects import MARKUP, detect_dialect
 from forerun.text.reader import Delta, Part, ReplyReader, Shape
 from forerun.text.tools import MAX_SCHEMA_DEPTH, Tool, check_depth
+
+WAKE_GAP_SECONDS = 0.05
+"""Text is handed over no more often than this. Each hand-over takes a core from a running step."""
 
 MAX_TOOLS = 512
 MAX_STOPS = 64
@@ -156,6 +161,7 @@ class Answer(Reply):
         self._wake: Callable[[], object] = lambda: None
         self._logprobs: list[Logprob] = []
         self._polled = 0
+        self._woken = -math.inf
 
     def start(self, wake: Callable[[], object]) -> None:
         """`wake` is called on the engine's thread, whenever there is something to `poll`."""
@@ -205,7 +211,8 @@ class Answer(Reply):
     def publish(self, request: Request) -> None:
         self._logprobs = request.logprobs
         super().publish(request)
-        if not self.pieces.empty():
+        if not self.pieces.empty() and (now := time.monotonic()) >= self._woken + WAKE_GAP_SECONDS:
+            self._woken = now
             self._wake()
 
     def end(self, outcome: Completion | BaseException) -> None:
