@@ -135,7 +135,7 @@ class Engine:
         slots = self._queue.running
         if not slots:
             return
-        decoding = [request for request in slots if request.output and self._queue.unfed(request) == 1]
+        decoding = [request for request in slots if request.observed and self._queue.unfed(request) == 1]
         spans = self._prefill_spans([request for request in slots if request not in decoding])
         plain_rows = len(decoding) + sum(len(span.tokens) for span in spans.values())
 
@@ -169,7 +169,9 @@ class Engine:
                 request.first_token_time = verified
                 self._curve.unsettle()
             else:
-                request.stats.late_tokens += len(request.tokens) - before
+                request.stats.late_tokens += len(late := request.tokens[before:])
+                if late and request.policy.trace:
+                    request.cycles.append(Cycle(Proposal(), 0, late))
                 request.stats.gen_seconds = verified - request.first_token_time
         for request, span in spans.items():
             if self._queue.archive:
@@ -257,6 +259,7 @@ class Engine:
         self.runner.pool.commit(span.slot, request.tokens, len(request.tokens) - 1)
         for drafter in request.drafters:
             drafter.observe(request)
+        request.observed = True
         return accepted
 
     def _review(self, request: Request, verdict: Verdict, tokens: Sequence[int]) -> None:
@@ -274,6 +277,7 @@ class Engine:
         self.stats.add(request.stats)
 
     def _forget(self, request: Request) -> None:
+        request.observed = False
         for drafter in request.drafters:
             drafter.forget(request)
         self._schedulers[request.policy.scheduler].forget(request)

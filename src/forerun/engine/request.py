@@ -57,6 +57,8 @@ class Request(Decoding):
     finish_reason: FinishReason | None = None
     stats: Stats = field(default_factory=Stats)
     first_token_time: float = 0.0
+    observed: bool = False
+    """Whether it has drawn a token since it last got its pages. Drafters know nothing of it until then."""
 
     def path(self, draft: Sequence[int] = ()) -> Path:
         """The draws that verify a draft. They stop where it leaves the grammar."""

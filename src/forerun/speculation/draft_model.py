@@ -24,7 +24,10 @@ def chance_of_draw(drawn: Drawn[NDArray[Any]], row: int) -> float:
     return math.exp(drawn.logprobs.item(row, 0) / 2)
 
 
-def worth_another(chances: Sequence[float], floor: float) -> bool:
+def worth_another(sequence: Decoding, chances: Sequence[float], floor: float) -> bool:
+    policy = sequence.policy
+    if policy.scheduler == "threshold" and chances[-1] < policy.rules.dspark_confidence:
+        return False  # the draft is cut here
     return math.prod(chances) * 0.7 >= floor
 
 
@@ -77,7 +80,9 @@ class ModelDrafter(Drafter):
                 self._guessed[sequence] = tokens[sequence].copy()
                 tokens[sequence].append(int(drawn.tokens[row]))
                 chances[sequence].append(chance_of_draw(drawn, row))
-            active = [s for s in active if len(tokens[s]) < lengths[s] and worth_another(chances[s], floor)]
+            active = [
+                s for s in active if len(tokens[s]) < lengths[s] and worth_another(s, chances[s], floor)
+            ]
         return [Draft(tokens[s], chances[s], [self.name] * len(tokens[s]), chances[s]) for s in sequences]
 
     def _prepare(self, sequence: Decoding, limit: int) -> int:

@@ -84,9 +84,9 @@ class MtpDrafter(Drafter):
                 tokens[sequence].append(drawn.tokens.item(row))
                 chances[sequence].append(chance_of_draw(drawn, row))
                 states[sequence] = following[row].copy()
-                if len(tokens[sequence]) >= room[sequence] or not worth_another(chances[sequence], floor):
+                full = len(tokens[sequence]) >= room[sequence]
+                if full or not worth_another(sequence, chances[sequence], floor):
                     del states[sequence]
-        # A token's own probability is what a threshold cuts on.
         return [Draft(tokens[s], chances[s], [self.name] * len(tokens[s]), chances[s]) for s in sequences]
 
     def _advance(
