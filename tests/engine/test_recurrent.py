@@ -113,6 +113,15 @@ def test_later_turns_start_from_the_nearest_snapshot(engine_with):
     assert cached(asked + OPENING)[0] == len(asked)
 
 
+def test_the_system_prompts_snapshot_outlasts_a_long_conversation(engine_with):
+    engine, text = engine_with(Rollback(snapshots=4)), SYSTEM
+    for number in range(5):
+        text = text + turn(9, number)
+        answer(engine, text + OPENING, SAMPLED, 3, turn_ends={END})
+    other = answer(engine, SYSTEM + turn(9, 7) + OPENING, SAMPLED, 1, turn_ends={END})
+    assert other.stats.cached_tokens == len(SYSTEM)
+
+
 def test_texts_that_part_without_a_turn_get_a_snapshot_there(engine_with):
     engine, shared = engine_with(Rollback(snapshots=8)), random_tokens(150)
     replies = [answer(engine, shared + [10 + n] * 9, SAMPLED, 2) for n in range(3)]

@@ -53,13 +53,14 @@ class RecurrentPool(PagePool):
         if len(self._tracks) == self._sequences:
             return None
         cached = self.cached(tokens)
-        usable = (key for key in self.snapshots if len(key) <= cached and tuple(tokens[: len(key)]) == key)
+        usable = [key for key in self.snapshots if len(key) <= cached and tuple(tokens[: len(key)]) == key]
         nearest = max(usable, key=len, default=())
         slot = self._open(tokens, len(nearest))
         if slot is None:
             return None
-        if nearest:
-            self.snapshots[nearest] = self.snapshots.pop(nearest)
+        # The shortest is the system prompt's, which must outlast a long conversation for the next one.
+        for key in (min(usable, key=len), nearest) if usable else ():
+            self.snapshots[key] = self.snapshots.pop(key)
         log = min({*range(self._sequences)} - {track.log for track in self._tracks.values()})
         track = _Track(self.snapshots.get(nearest, -1), self._free_state(), log, len(nearest))
         if self.rollback.snapshots:
