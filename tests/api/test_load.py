@@ -8,6 +8,7 @@ import pytest
 import forerun
 from forerun.api.plan import Plan
 from forerun.core import memory
+from forerun.core.policy import Rules
 from forerun.core.settings import ROWS, Settings
 from tests.support.converted import converted_path
 from tests.support.tiny import tiny_folder
@@ -52,6 +53,11 @@ def test_a_gguf_with_a_short_context_drafts_for_a_folder(folder, llm, tmp_path):
     ):
         with forerun.load(folder, draft="model", draft_model=drafter) as drafting:
             assert drafting.generate("Hello", **GREEDY).tokens == expected
+
+
+def test_a_gguf_is_not_rounded_and_says_so(caplog):
+    forerun.load(converted_path("qwen3"), quant="q4_0", backend="reference", context=64).close()
+    assert "--quant has no effect" in caplog.text
 
 
 def test_drafting_with_a_model_needs_one(folder):
@@ -122,7 +128,9 @@ def test_the_manuals_python_examples_run(folder, monkeypatch, capsys):
 
 
 def test_the_manual_lists_every_setting():
-    manual = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
+    """Each in a table's row of its own, with all its flags. The usage page leaves two sets to others."""
     for name, row in ROWS.items():
-        assert f"`{name}`" in manual
-        assert row.group == "Batching" or all(flag in manual for flag in row.flags)
+        elsewhere = "server" if row.group == "Server" else name in Rules._fields[2:] and "speculation"
+        lines = (DOCS / f"{elsewhere or 'usage'}.md").read_text(encoding="utf-8").splitlines()
+        line = "".join(line for line in lines if line.startswith(f"| `{name}`"))
+        assert set(row.flags) <= set(re.findall(r"`(-[^` ]+)", line)), name

@@ -16,7 +16,7 @@ from forerun.models import vet_config
 from forerun.models.dspark_files import DSparkFile, made_for, read_dspark
 from forerun.models.dspark_layouts import is_block_drafter, layout_from_json
 from forerun.models.qwen35 import Qwen35Config
-from forerun.models.qwen35_weights import read_mtp
+from forerun.models.qwen35_weights import is_mtp_alone, read_mtp
 from forerun.text import Tokenizer
 
 SHIPPED = Path(__file__).resolve().parents[1] / "drafters"
@@ -50,6 +50,8 @@ class Drafting:
             config = target.architecture.config
             if isinstance(config, Qwen35Config) and (head := read_mtp(given, config)):
                 self.mtp = head if "mtp" in wanted else {}
+            elif is_mtp_alone(given):
+                raise ModelError(f"{given.path}: this MTP head is for a model of another shape or family")
             elif not is_block_drafter(given.metadata):
                 self.small = _small_model(given, target) if "model" in wanted else None
             elif "dspark" in wanted:

@@ -224,9 +224,12 @@ class Plan:
                 self.source.name, self.settings.context, trained, self.needs, available
             )
         except CapacityError as error:
-            if not card:
-                raise
-            raise CapacityError(f"on {card}, {error}; --cpu uses the host's memory instead") from None
+            problem = str(error)
+            if self.rollback and (self.rollback.snapshots or self.settings.sequences > 1):
+                problem += "; a lower --snapshot-mb or --sequences shrinks the recurrent state"
+            if card:
+                problem = f"on {card}, {problem}; --cpu uses the host's memory instead"
+            raise CapacityError(problem) from None
 
     def load(self, progress: Progress | None = None) -> Loaded:
         context, sequences = self.context, self.settings.sequences
@@ -272,6 +275,8 @@ class Plan:
         )
         if quant := self.source.checkpoint.quant:
             _log.info("weights rounded to %s (--quant none keeps them as they are)", quant)
+        elif self.settings.quant and self.source.checkpoint.format == "gguf":
+            _log.warning("--quant has no effect on a GGUF, which is used as it is")
         if (small := self.drafting.small) and (quant := small.checkpoint.quant):
             _log.info("draft model %s rounded to %s", small.name, quant)
         if block := self.drafting.block:

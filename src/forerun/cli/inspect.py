@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 MAX_DISTINCT = 7
 
 
-@with_settings("Model", "Speculation")
+@with_settings("Model", "Speculation", "Batching")
 def inspect(
     settings: Settings,
     named: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as -m.")] = None,
@@ -72,7 +72,7 @@ def _tokenizer(source: "Source") -> dict[str, Any]:
 
 
 def _memory(plan: "Plan") -> dict[str, Any]:
-    """For the context that `run` would use. What `run` would refuse is still described."""
+    """For the context that loading would choose. What it would refuse is still described."""
     from forerun.core import memory
 
     trained, available = plan.source.architecture.max_context, plan.available()[0]

@@ -43,6 +43,7 @@ def run(
         )
     if settings.raw_prompt and settings.system:
         terminal.note("note: the system message is not used with --raw-prompt")
+    settings = replace(settings, sequences=1)  # prompts go in turn, and a recurrent state can be large
     drawn = settings.seed is None and not as_json
     if drawn:  # one for the whole run, so that one flag repeats it; JSON records each report their own
         settings = replace(settings, seed=secrets.randbits(32))

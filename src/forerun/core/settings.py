@@ -128,7 +128,7 @@ class Settings:
         (), "Text", values.texts, "--stop TEXT",
         "End the reply before this text. May be given several times.")
     system: str | None = _row(
-        None, "Text", values.text, "--system TEXT",
+        None, "Text", values.text, "-sys --system TEXT",
         "The system message, for a conversation that has none.")
     raw_prompt: bool = _row(
         False, "Text", values.switch, "--raw-prompt",
@@ -147,7 +147,7 @@ class Settings:
         ("auto",), "Speculation", values.some_of("dspark", "mtp", "model", "lookup", alone=("auto", "none")),
         "--draft LIST", "Drafters: auto (all at hand), none, or a comma list of dspark, mtp, model, lookup.")
     draft_model: str | None = _row(
-        None, "Speculation", values.source, "--draft-model --mtp MODEL",
+        None, "Speculation", values.source, "--draft-model --mtp --mtp-model MODEL",
         "A DSpark or DFlash drafter, an MTP head, or a small model with the same vocabulary.")
     dspark: bool = _row(
         False, "Speculation", values.switch, "--dspark",

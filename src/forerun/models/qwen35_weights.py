@@ -125,8 +125,11 @@ def gather_weights(config: Qwen35Config, checkpoint: Checkpoint) -> tuple[Weight
     return round_weights(weights, config, checkpoint.quant), round_weights(mtp, config, checkpoint.quant)
 
 
+def is_mtp_alone(checkpoint: Checkpoint) -> bool:
+    names = checkpoint.tensors
+    return "blk.0.attn_norm.weight" not in names and any(n.endswith(".nextn.eh_proj.weight") for n in names)
+
+
 def read_mtp(checkpoint: Checkpoint, config: Qwen35Config) -> Weights:
     """The MTP head for a model of this shape, if the checkpoint holds one and no trunk."""
-    if "blk.0.attn_norm.weight" in checkpoint.tensors or checkpoint.format != "gguf":
-        return {}
-    return _mtp(_Reader(config, checkpoint), config)
+    return _mtp(_Reader(config, checkpoint), config) if is_mtp_alone(checkpoint) else {}

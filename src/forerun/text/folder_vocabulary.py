@@ -69,6 +69,8 @@ def _named_tokens(*configs: dict[str, Any]) -> dict[str, str]:
 
 def _end_ids(*configs: dict[str, Any]) -> Iterator[int]:
     for config in configs:
+        if isinstance(language_model := config.get("text_config"), dict):
+            yield from _end_ids({"eos_token_id": language_model.get("eos_token_id")})
         value = config.get("eos_token_id")
         yield from (i for i in (value if isinstance(value, list) else [value]) if type(i) is int and i >= 0)
 
