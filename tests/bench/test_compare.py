@@ -127,7 +127,7 @@ def saved(monkeypatch, tmp_path):
     return user_file()
 
 
-def test_tune_saves_the_winner_only_when_asked(bench, flags, rig, saved, monkeypatch):
+def test_tune_saves_the_winner_only_when_asked(bench, flags, rig, saved, monkeypatch, caplog):
     def speed(settings):
         cut = {0.3: 0.5, 0.6: 1.5}.get(settings.dspark_confidence, 1)
         return (
@@ -139,10 +139,12 @@ def test_tune_saves_the_winner_only_when_asked(bench, flags, rig, saved, monkeyp
         )
 
     monkeypatch.setattr(cores, "thread_limit", lambda *_: 2)
+    caplog.set_level("INFO", "forerun")
     seen, before = rig(speed), saved.read_bytes()
     flags = "tune", *flags, "--backend", "cpu", "-t", 2, "--confidences", "0.3,0.6"
     assert "Winner: scheduler=threshold threads=1 pauses=true dspark_confidence=0.6" in bench(*flags)
     assert saved.read_bytes() == before and seen[0].review_skip is None
+    assert "2 threads)" in caplog.text and "1 thread)" in caplog.text
     *tried, last = bench(*flags, "--save", "--json")
     assert [each["stage"] for each in tried] == ["threads", "threshold", "threshold", "pauses", "pauses"]
     assert tomllib.loads(saved.read_text()) == last["winner"] | {"top_k": 5}

@@ -14,6 +14,10 @@ QWEN3_8B = {
     **{"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288},
     **{"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8},
 }
+MIXTRAL = QWEN3_8B | {
+    **{"model_type": "mixtral", "vocab_size": 32000, "intermediate_size": 14336, "num_hidden_layers": 32},
+    **{"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": None},
+}
 QWEN36_27B = {
     **{"model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 5120, "intermediate_size": 17408},
     **{"num_hidden_layers": 64, "num_attention_heads": 24, "num_key_value_heads": 4},
@@ -50,6 +54,7 @@ def predict(bench, tmp_path):
     ("config", "parameters", "experts", "key_values"),
     [
         (QWEN3_8B, 8_190_735_360, 0, 36 * 8 * 256 * 4096),
+        (MIXTRAL, 46_702_792_704, 32 * 2 * 3 * 14336 * 4096, 32 * 8 * 256 * 4096),
         (QWEN36_27B, 26_895_998_464, 0, 16 * 4 * 512 * 4096),
         (QWEN36_35B, 34_660_610_688, 40 * 8 * 3 * 512 * 2048, 10 * 2 * 512 * 4096),
         (V4_FLASH, 284_332_230_231, 43 * 6 * 3 * 2048 * 4096, (43 * 128 + 21 * (512 + 256) + 20 * 32) * 512),

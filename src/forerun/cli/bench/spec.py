@@ -175,6 +175,6 @@ def _cells(line: _Line) -> tuple[str, ...]:
         f"{result.noise - 1:.1%}",
         "" if result.significant else "within noise",
         f"{result.tokens_per_cycle:.2f}",
-        f"{result.net_saved_ms:,.0f}",
+        f"{result.net_saved_ms:z,.0f}",
         ("yes" if matching else "NO") if line.prompt else f"{matching} of {len(line.trials)}",
     )

@@ -106,6 +106,8 @@ def sweep(
             raise SettingsError(
                 f"a sweep needs {bench.SNAPSHOTS} snapshots of the state; raise --snapshot-mb"
             )
+        # More would only have each probe touch new memory, which would count in its first step.
+        plan.rollback = plan.rollback and plan.rollback._replace(snapshots=bench.SNAPSHOTS)
         lengths = bench.frontiers(start, end, step_incr, factor)
         plan.settings = replace(settings, context=room or needed)
         tokens = _tokens(
