@@ -1,6 +1,6 @@
 """Regenerate tests/data/*.gguf: the tiny test models, as llama.cpp's own converter writes them.
 
-    python tools/make_gguf_fixtures.py PATH/TO/llama.cpp
+    python tools/make_gguf_fixtures.py PATH/TO/llama.cpp [NAME ...]
 
 It needs the `test` extra, for the converter's torch and transformers.
 """
@@ -19,12 +19,20 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 def main() -> None:
     parser = argparse.ArgumentParser(description="Regenerate tests/data/*.gguf.")
     parser.add_argument("checkout", type=Path, help="a llama.cpp source tree")
-    checkout = parser.parse_args().checkout
+    parser.add_argument("names", nargs="*", help="only these fixtures")
+    arguments = parser.parse_args()
+    checkout = arguments.checkout
     converter = checkout / "convert_hf_to_gguf.py"
     if not converter.is_file():
         parser.error(f"{converter} does not exist")
 
-    from tests.support.converted import CONVERTED, DATA, HEAD_ONLY, HYBRIDS  # before gguf-py's `tests`
+    from tests.support.converted import (  # before gguf-py's `tests`
+        CONVERTED,
+        DATA,
+        HEAD_ONLY,
+        HYBRIDS,
+        SPARSE,
+    )
 
     sys.path[:0] = [str(checkout), str(checkout / "gguf-py")]
     import transformers.models.auto.tokenization_auto  # noqa: F401 (slow, so before the forks)
@@ -32,7 +40,9 @@ def main() -> None:
 
     # The converter knows pre-tokenizers by hashes of real vocabularies. Ours splits as SmolLM2's does.
     with mock.patch.object(TextModel, "get_vocab_base_pre", return_value="smollm"):
-        for name, fixture in (CONVERTED | HYBRIDS | HEAD_ONLY).items():
+        for name, fixture in (CONVERTED | HYBRIDS | HEAD_ONLY | SPARSE).items():
+            if arguments.names and name not in arguments.names:
+                continue
             with tempfile.TemporaryDirectory() as scratch:
                 folder = fixture.folder(Path(scratch, name))
                 output = ["--outtype", "bf16", "--outfile", str(DATA / f"{name}.gguf")]

@@ -26,12 +26,18 @@ class Shape(NamedTuple):
     kv_heads: int
     value_heads: int
     tied: bool
+    experts: int = 0
+    """Of which 8 are used. Each has the width `ffn`, as has a shared one."""
 
 
-SHAPES = {"0.8b": Shape(24, 1024, 3584, 8, 2, 16, True), "27b": Shape(64, 5120, 17408, 24, 4, 48, False)}
+SHAPES = {
+    "0.8b": Shape(24, 1024, 3584, 8, 2, 16, True),
+    "27b": Shape(64, 5120, 17408, 24, 4, 48, False),
+    "35b-a3b-cut": Shape(8, 2048, 512, 16, 2, 32, False, 256),
+}
 
-Matrix = tuple[str, int, int]
-"""Type, rows and columns."""
+Matrix = tuple[str, *tuple[int, ...]]
+"""Type and shape."""
 
 
 def listing(shape: Shape, random: np.random.Generator) -> dict[str, Matrix | np.ndarray]:
@@ -52,6 +58,12 @@ def listing(shape: Shape, random: np.random.Generator) -> dict[str, Matrix | np.
             "ffn_up": ("Q4_K", shape.ffn, width),
             "ffn_down": (varied, width, shape.ffn),
         }
+        if shape.experts:
+            for part in "gate", "up", "down":
+                kind, *sizes = layer[f"ffn_{part}_shexp"] = layer.pop(f"ffn_{part}")
+                layer[f"ffn_{part}_exps"] = (kind, shape.experts, *sizes)
+            layer["ffn_gate_inp"] = random.normal(size=(shape.experts, width)) / width**0.5
+            layer["ffn_gate_inp_shexp"] = random.normal(size=width) / width**0.5
         if index % 4 == 3:
             layer |= {f"attn_{part}_norm": np.ones(HEAD_DIM) for part in "qk"}
             layer |= {"attn_q": ("Q4_K", 2 * queries, width), "attn_output": ("Q4_K", width, queries)}
@@ -69,7 +81,7 @@ def listing(shape: Shape, random: np.random.Generator) -> dict[str, Matrix | np.
 
 def random_blocks(matrix: Matrix, random: np.random.Generator) -> np.ndarray:
     """Random codes, with factors that centre the weights and give a row a length of about 1."""
-    kind, rows, columns = matrix
+    kind, rows, columns = matrix[0], int(np.prod(matrix[1:-1])), matrix[-1]
     size = quant.TYPES[kind].block_bytes
     blocks = np.frombuffer(random.bytes(rows * columns // 256 * size), np.uint8).reshape(-1, size).copy()
     factors, ratios = (slice(0, 4), [1, 7.5]) if kind == "Q4_K" else (slice(size - 2, size), [1])
@@ -80,7 +92,8 @@ def random_blocks(matrix: Matrix, random: np.random.Generator) -> np.ndarray:
 
 
 def write(shape: Shape, path: Path) -> None:
-    random, writer = np.random.default_rng(0), gguf.GGUFWriter(path, "qwen35")
+    family = "qwen35moe" if shape.experts else "qwen35"
+    random, writer = np.random.default_rng(0), gguf.GGUFWriter(path, family)
     counts = {
         "vocab_size": VOCABULARY,
         "context_length": 262144,
@@ -99,11 +112,14 @@ def write(shape: Shape, path: Path) -> None:
         "ssm.time_step_rank": shape.value_heads,
         "ssm.inner_size": shape.value_heads * STATE,
     }
+    if shape.experts:
+        counts |= {"expert_count": shape.experts, "expert_used_count": 8}
+        counts |= {"expert_feed_forward_length": shape.ffn, "expert_shared_feed_forward_length": shape.ffn}
     for key, count in counts.items():
-        writer.add_uint32(f"qwen35.{key}", count)
-    writer.add_float32("qwen35.attention.layer_norm_rms_epsilon", 1e-6)
-    writer.add_float32("qwen35.rope.freq_base", 1e7)
-    writer.add_array("qwen35.rope.dimension_sections", [11, 11, 10, 0])
+        writer.add_uint32(f"{family}.{key}", count)
+    writer.add_float32(f"{family}.attention.layer_norm_rms_epsilon", 1e-6)
+    writer.add_float32(f"{family}.rope.freq_base", 1e7)
+    writer.add_array(f"{family}.rope.dimension_sections", [11, 11, 10, 0])
     writer.add_string("tokenizer.ggml.model", "none")
     tensors = listing(shape, random)
     for name, tensor in tensors.items():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from forerun.core.quant import TYPES
+from forerun.core.quant import BASIC_TYPES
 from forerun.core.stored import StoredTensor
 from tests.support.ops import (
     assert_conforms,
@@ -35,7 +35,7 @@ def whole_numbers(rows, columns):
     return np.float32(runs * 2.0 ** random.integers(-9, -5, (*runs.shape[:2], 1))).reshape(rows, columns)
 
 
-@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("kind", BASIC_TYPES)
 def test_a_product_is_right_and_has_the_same_bits_at_any_row_count(backend, kind):
     weights, x = random_weights(kind, 77, 768), whole_numbers(35, 768)
     multiply = compiled(backend, product(weights), x)

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun.core import stored
-from forerun.core.quant import TYPES, dequantize
+from forerun.core.quant import BASIC_TYPES, TYPES, dequantize
 from forerun.core.stored import StoredTensor
+from tests.support.extras import factors_of
 
 QUANTIZED = [kind for kind, layout in TYPES.items() if layout.unpack]
 
@@ -18,13 +19,13 @@ def random_blocks(kind, count):
     layout = TYPES[kind]
     data = np.random.default_rng(0).integers(0, 256, (count, layout.block_bytes), np.uint8)
     data[0], data[1] = 0, 0xFB
-    return data[np.isfinite(layout.unpack(data).factors.copy().view(np.float16)).all(axis=1)]
+    return data[(np.abs(factors_of(layout, data)) < 1e37).all(axis=1)]
 
 
-def rebuild(layout, blocks):
+def rebuild(layout, data):
     """The formula in `core/quant.py`, and nothing else."""
-    factors = blocks.factors.copy().view(np.float16).astype(np.float32)
-    scale, minimum = factors[:, :1], factors[:, 1:] if layout.minimums else np.float32(0)
+    blocks, factors = layout.unpack(data), np.float32(factors_of(layout, data) * layout.unit)
+    scale, minimum = np.hsplit(factors, 2) if layout.minimums else (factors, np.float32(0))
     groups = layout.block // layout.group
     if layout.subbits:
         subscales = blocks.subscales.astype(np.float32)
@@ -48,11 +49,15 @@ def test_unpacked_blocks_give_exactly_ggufs_values(kind):
     layout, data = TYPES[kind], random_blocks(kind, 500)
     assert len(data) > 400
     expected = gguf.dequantize(data, gguf.GGMLQuantizationType[kind])
-    np.testing.assert_array_equal(rebuild(layout, layout.unpack(data)), expected)
+    np.testing.assert_array_equal(rebuild(layout, data), expected)
     np.testing.assert_array_equal(dequantize(kind, data), expected)
 
 
-@pytest.mark.parametrize("kind", QUANTIZED)
+def test_every_type_that_gguf_dequantizes_is_here():
+    assert {kind.name for kind in gguf.quants._type_traits} <= TYPES.keys()
+
+
+@pytest.mark.parametrize("kind", [kind for kind in QUANTIZED if kind in BASIC_TYPES])
 def test_unpacked_fields_have_the_declared_widths(kind):
     layout, data = TYPES[kind], random_blocks(kind, 500)
     codes, factors, subscales = layout.unpack(data)
@@ -94,6 +99,14 @@ def test_rounding_in_chunks_equals_rounding_at_once(kind, monkeypatch):
 def test_taken_rows_move_without_loss(order):
     tensor = StoredTensor.from_floats("w", VALUES).quantized("Q4_0")
     np.testing.assert_array_equal(tensor.take_rows(np.array(order)).floats(), tensor.floats()[order])
+
+
+@given(st.integers(0, 24), st.integers(0, 24))
+def test_cut_and_stacked_rows_are_the_same(start, count):
+    tensor, stop = StoredTensor.from_floats("w", VALUES), min(start + count, 24)
+    stack = StoredTensor.stacked("w", tensor.cut(4))
+    assert stack.shape == (4, 6, 64) and len({part.origin for part in tensor.cut(4)}) == 4
+    np.testing.assert_array_equal(stack.read(start, stop), tensor.read(start, stop))
 
 
 def test_an_empty_range_of_rows_can_be_read():

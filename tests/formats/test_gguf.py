@@ -118,7 +118,7 @@ BAD = {
     "dimensions in a tensor": header(entries=[entry(shape=(1,) * 5)]),
     "cannot have shape [8, 0]": header(entries=[entry(shape=(0, 8))]),
     "Q8_0 cannot have shape [33]": header(entries=[entry(shape=(33,), kind=8)]),
-    "type IQ2_XXS, which is not supported": header(entries=[entry(shape=(256,), kind=16)]),
+    "type Q8_K, which is not supported": header(entries=[entry(shape=(256,), kind=15)]),
     "type number 140, which is not supported": header(entries=[entry(kind=140)]),
     "not aligned": header(entries=[entry(offset=4)]),
     "overlaps": header(entries=[entry(shape=(16,)), entry(b"v", offset=32)]),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.support.hybrid import hybrid_folder
+from tests.support.sparse import sparse_folder
 from tests.support.tiny import tiny_folder
 
 DATA = Path(__file__).resolve().parents[1] / "data"
@@ -25,6 +26,8 @@ class Converted(NamedTuple):
         """The safetensors folder that the GGUF was made from."""
         if self.family == "qwen35":
             return hybrid_folder(path, **{**self.config, **config})
+        if self.family.endswith("moe"):
+            return sparse_folder(self.family, path, **config)
         return tiny_folder(self.family, path, **{**_SMALL, **self.config, **config})
 
 
@@ -51,6 +54,7 @@ HYBRIDS = {
     for mtp in (False, True)
 }
 HEAD_ONLY = {"mtp-qwen35-x3": HYBRIDS["qwen35-x3-mtp"]._replace(flags=("--mtp",))}
+SPARSE = {family: Converted(family, {}) for family in ("qwen3moe", "qwen35moe")}
 
 
 def converted_path(name):

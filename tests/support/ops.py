@@ -5,6 +5,7 @@ import numpy as np
 from forerun.backends.reference import ReferenceBackend
 from forerun.core import quant
 from forerun.core.stored import StoredTensor
+from tests.support.extras import factors_of
 
 REFERENCE = ReferenceBackend()
 
@@ -64,6 +65,6 @@ def random_weights(kind, rows, columns, seed=0):
     count, kept = rows * columns // layout.block, []
     while sum(map(len, kept)) < count:
         blocks = random.integers(0, 256, (16 * count, layout.block_bytes), np.uint8)
-        factors = np.abs(np.ascontiguousarray(layout.unpack(blocks).factors).view(np.float16))
+        factors = np.abs(factors_of(layout, blocks))
         kept.append(blocks[((factors > 2**-9) & (factors < 2**-1)).all(axis=1)])
     return StoredTensor.from_bytes(kind, kind, (rows, columns), np.concatenate(kept)[:count])

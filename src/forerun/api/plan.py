@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -193,6 +194,13 @@ class Plan:
         with closing(self._new_backend()) as backend:
             return backend.recurrent_bytes((source or self.source).architecture.state, storage)
 
+    def widening(self, kind: str) -> float:
+        """What weights of this type take on the backend, over what they take in the file."""
+        sample = replace(self.source.architecture.weights["token_embd.weight"], kind=kind, shape=(8192, 4096))
+        with closing(self._new_backend()) as backend:
+            backend.matrix(sample)
+            return backend.weight_bytes() / sample.nbytes
+
     def needs(self, context: int) -> MemoryNeeds:
         drafters = (
             (self._small_footprint, self._small_context(context)),
@@ -251,7 +259,13 @@ class Plan:
                 drafters.append(ModelDrafter(backend, small_model, context=length, sequences=sequences))
             rollback = self.rollback or DEFAULT_ROLLBACK
             engine = Engine(
-                backend, model, context=context, drafters=drafters, sequences=sequences, rollback=rollback
+                backend,
+                model,
+                context=context,
+                drafters=drafters,
+                sequences=sequences,
+                rollback=rollback,
+                traffic=self.source.architecture.bytes_read,
             )
             if folder := self.settings.kv_disk_dir:
                 weights = "\n".join(tensor.origin for tensor in self.source.checkpoint.tensors.values())

@@ -5,15 +5,17 @@ vector loops promise a row the same bits in a batch of another size.
 """
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.reference_extras import Bank, Floats, Ints, ReferenceExtras, log_softmax, stack
 from forerun.core import tree
 from forerun.core.batch import MAX_TOP_LOGPROBS, PAGE, Delta, Drawn, Draws, Rows, Run
+from forerun.core.extras import EVERYTHING
 from forerun.core.ops import (
     NO_RECURRENCE,
     KeyValues,
@@ -27,9 +29,6 @@ from forerun.core.ops import (
 from forerun.core.profile import OpCost, Timing, Watch, cells_read
 from forerun.core.sampling import gumbel
 from forerun.core.stored import StoredTensor
-
-Floats = NDArray[np.float32]
-Ints = NDArray[np.int32]
 
 
 @dataclass
@@ -98,20 +97,7 @@ class _State:
         return [part[state] for c in self.caches if isinstance(c, _Memory) for part in (c.inputs, c.matrices)]
 
 
-def _stack(rows: Iterable[NDArray[Any]], width: int) -> Floats:
-    """`[rows, width]`, even of no rows."""
-    return np.array(list(rows), np.float32).reshape(-1, width)
-
-
-def _log_softmax(x: NDArray[Any]) -> NDArray[np.float64]:
-    """Along the last axis, in F64. If the largest value is infinite, its equals share everything."""
-    x = x.astype(np.float64)
-    peak = x.max(axis=-1, keepdims=True)
-    shifted = np.subtract(x, peak, out=np.zeros_like(x), where=x != peak)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
-
-
-class ReferenceOps:
+class ReferenceOps(ReferenceExtras):
     """`core.ops.Ops` on NumPy arrays, computed at once."""
 
     def embed(self, table: _Matrix, ids: Ints) -> Floats:
@@ -134,28 +120,28 @@ class ReferenceOps:
 
     def sigmoid(self, x: Floats) -> Floats:
         with np.errstate(over="ignore"):  # an infinite denominator gives the right limit
-            return _stack((1 / (1 + np.exp(-row)) for row in x), x.shape[1])
+            return stack((1 / (1 + np.exp(-row)) for row in x), x.shape[1])
 
     def tanh(self, x: Floats) -> Floats:
-        return _stack(map(np.tanh, x), x.shape[1])
+        return stack(map(np.tanh, x), x.shape[1])
 
     def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
         def normalise(row: Floats) -> NDArray[Any]:
             runs = row.reshape(-1, len(weight)).astype(np.float64)
             return np.ravel(runs / np.sqrt(np.mean(runs * runs, axis=1, keepdims=True) + eps) * weight)
 
-        return _stack(map(normalise, x), x.shape[1])
+        return stack(map(normalise, x), x.shape[1])
 
     def linear(self, x: Floats, matrix: _Matrix, residual: Floats | None = None) -> Floats:
         [y] = self.linears(x, matrix)
         return y if residual is None else y + residual
 
     def linears(self, x: Floats, matrix: _Matrix) -> Sequence[Floats]:
-        return [_stack((part @ row.copy() for row in x), len(part)) for part in matrix.parts]
+        return [stack((part @ row.copy() for row in x), len(part)) for part in matrix.parts]
 
     def swiglu(self, gate: Floats, up: Floats) -> Floats:
         with np.errstate(over="ignore"):  # an infinite denominator gives the right limit
-            return _stack((row / (1 + np.exp(-row)) for row in gate), gate.shape[1]) * up
+            return stack((row / (1 + np.exp(-row)) for row in gate), gate.shape[1]) * up
 
     def rope(self, x: Floats, turns: Floats, head_dim: int) -> Floats:
         n = turns.shape[1] // 2
@@ -183,9 +169,9 @@ class ReferenceOps:
             keys, values = cache.keys[where], cache.values[where]  # [cells, heads, head_dim]
             groups = query.reshape(heads, -1, head_dim).copy()
             scores = groups @ keys.transpose(1, 2, 0) * scale  # [heads, group, cells]
-            return np.ravel(np.exp(_log_softmax(scores)) @ values.transpose(1, 0, 2))
+            return np.ravel(np.exp(log_softmax(scores)) @ values.transpose(1, 0, 2))
 
-        return _stack(map(attend, queries, rows.slots, rows.cells, rows.horizons), queries.shape[1])
+        return stack(map(attend, queries, rows.slots, rows.cells, rows.horizons), queries.shape[1])
 
     def convolve(self, x: Floats, weights: Floats, cache: _Memory, rows: Rows[Any]) -> Sequence[Floats]:
         past, out = len(weights) - 1, np.zeros_like(x)
@@ -200,7 +186,7 @@ class ReferenceOps:
         return np.split(self.swiglu(out, np.ones_like(out)), np.cumsum(cache.spec.widths[:2]), axis=1)
 
     def decay(self, x: Floats, rates: Floats) -> Floats:
-        return _stack((np.exp(rates * np.logaddexp(0, row.astype(np.float64))) for row in x), x.shape[1])
+        return stack((np.exp(rates * np.logaddexp(0, row.astype(np.float64))) for row in x), x.shape[1])
 
     def delta_rule(self, inputs: Delta[Floats], cache: _Memory, rows: Rows[Any]) -> Floats:
         spec, (_, _, depth, entries), out = cache.spec, cache.recurrence, np.zeros_like(inputs.values)
@@ -261,7 +247,7 @@ class ReferenceOps:
 
             if alternatives >= 0:
                 best = np.argsort(-given, kind="stable")[:alternatives]
-                drawn.logprobs[row, : 1 + len(best)] = _log_softmax(given)[[column, *best]]
+                drawn.logprobs[row, : 1 + len(best)] = log_softmax(given)[[column, *best]]
                 drawn.top[row, : len(best)] = tokens[best]
         return drawn
 
@@ -279,7 +265,7 @@ def _penalise(
 def _filter(scores: Floats, top_k: int, top_p: float, min_p: float) -> NDArray[np.intp]:
     """The columns that survive, in ascending order. The best always does."""
     kept = np.argsort(-scores, kind="stable")[: top_k or None]
-    shares = np.exp(_log_softmax(scores[kept]))
+    shares = np.exp(log_softmax(scores[kept]))
     last = min(int(np.searchsorted(np.cumsum(shares), top_p)), len(kept) - 1) if top_p < 1 else -1
     return np.sort(kept[(scores[kept] >= scores[kept[last]]) & (shares >= min_p * shares[0])])
 
@@ -320,6 +306,7 @@ class ReferenceBackend:
     """A `core.ops.Backend` that holds weights dequantized, and runs a step anew at each call."""
 
     name = "reference"
+    extras = EVERYTHING
 
     def __init__(self) -> None:
         self._matrices: list[_Matrix] = []
@@ -333,6 +320,9 @@ class ReferenceBackend:
             raise ValueError("a matrix needs at least one part, and its parts must have the same columns")
         self._matrices.append(_Matrix(parts))
         return self._matrices[-1]
+
+    def bank(self, gate: StoredTensor, up: StoredTensor, down: StoredTensor) -> Bank:
+        return Bank(gate.shape[0], self.matrix(gate, up), self.matrix(down))
 
     def constant(self, values: Floats | Ints) -> NDArray[Any]:
         return values.copy()

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from forerun.api.source import Source
 
 MAX_DISTINCT = 7
+PADDING = 1.02
+"""Weights that grow by no more than this in memory do not count as widened."""
 
 
 @with_settings("Model", "Speculation", "Batching")
@@ -129,12 +131,22 @@ def _report(plan: "Plan") -> dict[str, Any]:
         "max_context": architecture.max_context,
         "config": dict(_summary(asdict(architecture.config))),
         "rounded_to": checkpoint.quant,
-        "types": {kind: {"tensors": tensors[kind], "bytes": size} for kind, size in sizes.most_common()},
+        "types": {
+            kind: {"tensors": tensors[kind], "bytes": size, "widening": round(plan.widening(kind), 2)}
+            for kind, size in sizes.most_common()
+        },
         "tokenizer": _tokenizer(source),
         "mtp": bool(architecture.mtp),
         "memory": _memory(plan),
         "rollback": _rollback(plan),
     }
+
+
+def _widened(sizes: dict[str, Any]) -> str:
+    from forerun.core.memory import format_bytes
+
+    factor = sizes["widening"]
+    return f"; widened {factor:.2f}x, to {format_bytes(round(factor * sizes['bytes']))}" * (factor > PADDING)
 
 
 def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
@@ -150,7 +162,7 @@ def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
         *((f"  {key}", str(value)) for key, value in report["config"].items() if value not in (None, [])),
         ("Weights", f"rounded to {report['rounded_to']}" if report["rounded_to"] else "as stored"),
         *(
-            (f"  {kind}", f"{format_bytes(each['bytes'])} in {each['tensors']} tensors")
+            (f"  {kind}", f"{format_bytes(each['bytes'])} in {each['tensors']} tensors{_widened(each)}")
             for kind, each in report["types"].items()
         ),
     ]

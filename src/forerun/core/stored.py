@@ -1,7 +1,7 @@
 """A tensor as a model file stores it: still quantized, and read only when asked."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,6 +42,19 @@ class StoredTensor:
             name, "F32", values.shape, np.ascontiguousarray(values, np.float32).view(np.uint8)
         )
 
+    @classmethod
+    def stacked(cls, name: str, parts: Sequence["StoredTensor"]) -> "StoredTensor":
+        """Along a new first axis. The parts have one shape and type."""
+        first, size = parts[0], parts[0].rows
+
+        def read(start: int, stop: int) -> NDArray[np.uint8]:
+            spanned = range(start // size, -(-stop // size))
+            pieces = [parts[n].read(max(start - n * size, 0), min(stop - n * size, size)) for n in spanned]
+            return np.concatenate(pieces) if pieces else first.read(0, 0)
+
+        origin = xxhash.xxh3_128_hexdigest(ascii([part.origin for part in parts]).encode())
+        return cls(name, first.kind, (len(parts), *first.shape), origin, read)
+
     @property
     def rows(self) -> int:
         return math.prod(self.shape[:-1])
@@ -81,6 +94,20 @@ class StoredTensor:
         return replace(
             self, shape=(len(order), self.columns), origin=f"{self.origin}|rows {digest}", read=read
         )
+
+    def cut(self, count: int) -> list["StoredTensor"]:
+        """The rows, as so many equal matrices."""
+        size = self.rows // count
+
+        def part(first: int) -> StoredTensor:
+            def read(start: int, stop: int) -> NDArray[np.uint8]:
+                return self.read(first + start, first + stop)
+
+            return StoredTensor(
+                self.name, self.kind, (size, self.columns), f"{self.origin}|from {first}", read
+            )
+
+        return [part(number * size) for number in range(count)]
 
     def quantized(self, kind: str) -> "StoredTensor":
         """This tensor, rounded to `kind` as it is read. The columns must fill whole blocks."""

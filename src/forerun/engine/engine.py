@@ -50,6 +50,7 @@ class Engine:
         chunk: int = PREFILL_CHUNK,
         clock: Callable[[], float] = time.perf_counter,
         rollback: Rollback = DEFAULT_ROLLBACK,
+        traffic: Callable[[int], float] | None = None,
     ) -> None:
         self.max_draws = sequences + DRAFT_ROWS
         self.runner = Runner(
@@ -66,7 +67,7 @@ class Engine:
         """The sum over finished requests."""
         self._drafters = {drafter.name: drafter for drafter in drafters}
         self._chunk, self._clock = chunk, clock
-        self._curve = CostCurve()
+        self._curve = CostCurve(traffic)
         # Thresholds go first, so that their drafts do not depend on what the clock made the other take.
         self._schedulers: dict[str, Scheduler] = {
             "threshold": ThresholdScheduler(),

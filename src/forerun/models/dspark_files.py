@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.core import quant
+from forerun.core.extras import require
 from forerun.core.model import Model
 from forerun.core.ops import Backend
 from forerun.core.stored import StoredTensor
@@ -55,6 +56,7 @@ class DSparkFile:
 
     def build(self, backend: Backend, target: Model, context: int) -> DSpark:
         """Declare the weights. The caller then calls `backend.load()`."""
+        require(backend, self.weights.values())
         return DSpark(backend, self.config, self.weights, self.vocabulary, target, context)
 
 

@@ -1,7 +1,7 @@
 """Typed, range-checked access to a model's settings, whether from GGUF keys or `config.json`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from forerun.core.errors import ModelError
@@ -50,6 +50,10 @@ class Fields:
             raise self.bad(key, "an object")
         prefix = f"{self.prefix}{key}."
         return Fields({prefix + name: value for name, value in values.items()}, self.source, prefix)
+
+    def with_values(self, values: Mapping[str, Any]) -> "Fields":
+        """As if the file had these."""
+        return replace(self, values={**self.values, **{self.prefix + key: x for key, x in values.items()}})
 
     def only(self, key: str, *supported: object) -> None:
         """Refuse a setting that would change the result, unless it is absent or one of `supported`."""

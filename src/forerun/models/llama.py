@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from forerun.core.batch import Rows
+from forerun.core.extras import EXPERTS
 from forerun.core.model import Forward
 from forerun.core.ops import Backend, Cache, KeyValues, Ops, StateSpec, Tensor
 from forerun.core.stored import StoredTensor
+from forerun.models.experts import Experts, Mixture
 from forerun.models.rope import Rope
 
 Block: TypeAlias = Callable[[Ops, Tensor, Tensor, Rows[Tensor], Cache], Tensor]
@@ -35,6 +37,13 @@ class LlamaConfig:
     """The embedding table is also the vocabulary head."""
     gated: bool = False
     """The input also gives a sigmoid gate on attention's result."""
+    mixture: Mixture | None = None
+    """Experts in place of every feed-forward network."""
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        """What it needs of a backend, beyond `Ops`."""
+        return (EXPERTS,) if self.mixture else ()
 
     @property
     def state(self) -> StateSpec:
@@ -65,11 +74,16 @@ class FeedForward:
     ) -> None:
         self.eps = config.eps
         self.norm = backend.constant(weights[f"blk.{index}.ffn_norm.weight"].floats())
-        self.gate_up = Projection(backend, weights, f"blk.{index}.ffn_gate", f"blk.{index}.ffn_up")
-        self.down = Projection(backend, weights, f"blk.{index}.ffn_down")
+        self.experts = Experts(backend, config.mixture, weights, index) if config.mixture else None
+        if not self.experts:
+            self.gate_up = Projection(backend, weights, f"blk.{index}.ffn_gate", f"blk.{index}.ffn_up")
+            self.down = Projection(backend, weights, f"blk.{index}.ffn_down")
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        gate, up = self.gate_up.parts(ops, ops.rms_norm(x, self.norm, self.eps))
+        normed = ops.rms_norm(x, self.norm, self.eps)
+        if self.experts:
+            return ops.add(self.experts(ops, normed), x)
+        gate, up = self.gate_up.parts(ops, normed)
         return self.down.onto(ops, ops.swiglu(gate, up), residual=x)
 
 

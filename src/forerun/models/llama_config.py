@@ -1,8 +1,10 @@
 """Reads a `LlamaConfig` from `config.json` or from GGUF's keys, refusing what the forward pass lacks."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from forerun.core.stored import StoredTensor
+from forerun.models.experts_files import mixture_from_json
 from forerun.models.fields import Fields
 from forerun.models.llama import LlamaConfig
 from forerun.models.rope import MAX_CONTEXT, rope_from_gguf, rope_from_json
@@ -57,6 +59,14 @@ def config_from_json(family: str, config: Fields) -> LlamaConfig:
         qk_norm=family == "qwen3",
         tied=config.flag("tie_word_embeddings"),
     )
+
+
+def sparse_config_from_json(config: Fields) -> LlamaConfig:
+    """Qwen3 with experts. By default its heads share the width, and a window is every layer's."""
+    mixture, dense = mixture_from_json(config, shared=False)
+    usual = dense.integer("hidden_size", 1, MAX_WIDTH) // dense.integer("num_attention_heads", 1, MAX_HEADS)
+    dense = dense.with_values({"head_dim": dense.get("head_dim", usual), "max_window_layers": 0})
+    return replace(config_from_json("qwen3", dense), mixture=mixture)
 
 
 def config_from_gguf(family: str, keys: Fields, tensors: Mapping[str, StoredTensor]) -> LlamaConfig:

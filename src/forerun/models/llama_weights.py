@@ -6,31 +6,36 @@ import numpy as np
 
 from forerun.core.stored import StoredTensor
 from forerun.formats import Checkpoint
+from forerun.models.experts_files import mixture_tensors, regroup
 from forerun.models.llama import LlamaConfig
 from forerun.models.llama_config import QKV
-from forerun.models.weights import Inventory, rounded, split_pairs
+from forerun.models.weights import Inventory, Listing, rounded, split_pairs
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def layer_tensors(config: LlamaConfig) -> list[tuple[str, str, tuple[int, ...]]]:
-    """Each tensor of a layer: its GGUF name, its transformers name, and its shape."""
+def layer_tensors(config: LlamaConfig) -> Listing:
     width, ffn = config.width, config.ffn_width
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    modules: list[tuple[str, str, tuple[int, ...]]] = [
+    modules: Listing = [
         ("attn_norm", "input_layernorm", (width,)),
         ("attn_q", "self_attn.q_proj", (queries, width)),
         ("attn_k", "self_attn.k_proj", (keys, width)),
         ("attn_v", "self_attn.v_proj", (keys, width)),
         ("attn_output", "self_attn.o_proj", (width, queries)),
         ("ffn_norm", "post_attention_layernorm", (width,)),
-        ("ffn_gate", "mlp.gate_proj", (ffn, width)),
-        ("ffn_up", "mlp.up_proj", (ffn, width)),
-        ("ffn_down", "mlp.down_proj", (width, ffn)),
     ]
+    if not config.mixture:
+        modules += [
+            ("ffn_gate", "mlp.gate_proj", (ffn, width)),
+            ("ffn_up", "mlp.up_proj", (ffn, width)),
+            ("ffn_down", "mlp.down_proj", (width, ffn)),
+        ]
     if config.qk_norm:
         modules += [(f"attn_{part}_norm", f"self_attn.{part}_norm", (config.head_dim,)) for part in "qk"]
     weights = [(f"{ours}.weight", f"{theirs}.weight", shape) for ours, theirs, shape in modules]
+    if config.mixture:
+        weights += mixture_tensors(config.mixture, width)
     biased = [module for module in modules if module[0] in config.biases]
     return weights + [(f"{ours}.bias", f"{theirs}.bias", shape[:1]) for ours, theirs, shape in biased]
 
@@ -59,6 +64,8 @@ def gather_weights(family: str, config: LlamaConfig, checkpoint: Checkpoint) -> 
     for index in range(config.layers):
         block = f"blk.{index}."
         _unfuse(inventory, config, block)
+        if config.mixture:
+            regroup(inventory, config.mixture, config.width, block if gguf else f"model.layers.{index}.")
         for ours, theirs, shape in layer_tensors(config):
             take(block + ours, f"model.layers.{index}.{theirs}", *shape)
             if gguf and family == "llama" and ours.startswith(("attn_q.", "attn_k.")):

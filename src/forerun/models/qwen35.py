@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from forerun.core.batch import Delta, Rows
+from forerun.core.extras import require
 from forerun.core.ops import Backend, Cache, KeyValues, Ops, Recurrent, StateSpec, Tensor
 from forerun.core.stored import StoredTensor
 from forerun.models.llama import Block, FeedForward, Layer, Llama, LlamaConfig, Projection
@@ -75,6 +76,7 @@ class Mtp:
         def norm(name: str) -> Tensor:
             return backend.constant(weights[f"blk.0.nextn.{name}.weight"].floats())
 
+        require(backend, weights.values())
         self.target, self.config = target, replace(target.config, windows=(0,))
         self.state = (KeyValues(self.config.kv_heads, self.config.head_dim),)
         own_table, own_head = (

@@ -7,6 +7,7 @@ from typing import Any
 from forerun.core.ops import Recurrent
 from forerun.core.stored import StoredTensor
 from forerun.models import llama_config
+from forerun.models.experts_files import mixture_from_json
 from forerun.models.fields import Fields
 from forerun.models.llama import LlamaConfig
 from forerun.models.llama_config import MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_WIDTH
@@ -24,7 +25,7 @@ def _without(values: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in keys}
 
 
-def config_from_json(outer: Fields) -> Qwen35Config:
+def config_from_json(outer: Fields, sparse: bool = False) -> Qwen35Config:
     """A multimodal checkpoint has the language model's settings under `text_config`."""
     outer.section("text_config")  # refuses one that is not an object
     nested = outer.get("text_config")
@@ -32,6 +33,7 @@ def config_from_json(outer: Fields) -> Qwen35Config:
     text = replace(
         outer, values=usual | _without(nested, "architectures") if nested else usual | {**outer.values}
     )
+    mixture, text = mixture_from_json(text, shared=True) if sparse else (None, text)
     text.only("attn_output_gate", True)
     text.only("attention_bias", False)
     text.only("mtp_use_dedicated_embeddings", False)
@@ -41,7 +43,7 @@ def config_from_json(outer: Fields) -> Qwen35Config:
         share = text.section(key).number("partial_rotary_factor", 0, 1, share)
         values[key] = _without(text.get(key, {}), *_ROPE_KEYS)
     plain = replace(text, values=values)
-    base = llama_config.config_from_json("qwen3", plain)
+    base = replace(llama_config.config_from_json("qwen3", plain), mixture=mixture)
     rotated = _rotated(text, int(base.head_dim * share), base)
     rope = rope_from_json(plain, rotated, text.integer("max_position_embeddings", 1, 1 << 26, 32768))
 

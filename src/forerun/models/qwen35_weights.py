@@ -10,13 +10,12 @@ import numpy as np
 
 from forerun.core.stored import StoredTensor
 from forerun.formats import Checkpoint
+from forerun.models.experts_files import regroup
 from forerun.models.llama_weights import layer_tensors, round_weights
 from forerun.models.qwen35 import Qwen35Config
-from forerun.models.weights import Inventory
+from forerun.models.weights import Inventory, Listing
 
 Weights = dict[str, StoredTensor]
-Listing = list[tuple[str, str, tuple[int, ...]]]
-"""Each tensor's GGUF name, its transformers name, and its shape."""
 
 _HEAD = "lm_head.weight"
 
@@ -61,10 +60,12 @@ def _delta(config: Qwen35Config, gguf: bool) -> Listing:
 class _Reader:
     def __init__(self, config: Qwen35Config, checkpoint: Checkpoint) -> None:
         self.inventory = Inventory(checkpoint)
-        self._gguf, self._head_dim = checkpoint.format == "gguf", config.head_dim
+        self._gguf, self._config = checkpoint.format == "gguf", config
 
     def read(self, listing: Listing, gguf_prefix: str, prefix: str, kept_as: str) -> Weights:
         weights = {}
+        if mixture := self._config.mixture:
+            regroup(self.inventory, mixture, self._config.width, gguf_prefix if self._gguf else prefix)
         for ours, theirs, shape in listing:
             stored = gguf_prefix + ours.replace("ffn_norm", "post_attention_norm")
             tensor = self.inventory.take(stored if self._gguf else prefix + theirs, *shape)
@@ -76,7 +77,7 @@ class _Reader:
         if name != "attn_q.weight":
             yield name, tensor
             return
-        queries, gates = np.arange(tensor.rows).reshape(-1, 2, self._head_dim).swapaxes(0, 1)
+        queries, gates = np.arange(tensor.rows).reshape(-1, 2, self._config.head_dim).swapaxes(0, 1)
         yield name, tensor.take_rows(queries.ravel())
         yield "attn_q_gate.weight", tensor.take_rows(gates.ravel())
 

@@ -2,23 +2,32 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
+from forerun.core.extras import require
 from forerun.core.ops import Backend, StateSpec
 from forerun.core.stored import StoredTensor
 from forerun.formats import Checkpoint
 from forerun.formats.disk import quoted
 from forerun.models import qwen35_config, qwen35_weights
+from forerun.models.experts_files import mixture_from_gguf
 from forerun.models.fields import Fields
 from forerun.models.llama import Llama, LlamaConfig
-from forerun.models.llama_config import config_from_gguf, config_from_json
+from forerun.models.llama_config import config_from_gguf, config_from_json, sparse_config_from_json
 from forerun.models.llama_weights import gather_weights, really_tied
 from forerun.models.qwen35 import Qwen35, Qwen35Config
 
-SUPPORTED = ("llama", "mistral", "qwen2", "qwen3", "qwen35")
+SUPPORTED = ("llama", "mistral", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
 """As `model_type` in `config.json`, or `general.architecture` in a GGUF (where Mistral is `llama`)."""
 
-_OTHER_NAMES = {"qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
+_OTHER_NAMES = {
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5": "qwen35",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe": "qwen35moe",
+    "qwen3_5_moe_text": "qwen35moe",
+}
 
 
 @dataclass(frozen=True)
@@ -44,8 +53,22 @@ class Architecture:
     def state(self) -> StateSpec:
         return self.config.state
 
+    def bytes_read(self, rows: int = 1) -> int:
+        """Of the weights as stored, what a step of so many rows is expected to read."""
+        routed, dense = self._sizes
+        return dense + round(routed * (self.config.mixture.touched(rows) if self.config.mixture else 0))
+
+    @cached_property
+    def _sizes(self) -> tuple[int, int]:
+        """Of the routed experts, and of all else but the tables from which a row reads only its own line."""
+        sizes = {name: tensor.nbytes for name, tensor in self.weights.items()}
+        routed = sum(size for name, size in sizes.items() if name.endswith("_exps.weight"))
+        tables = 0 if self.config.tied else sizes["token_embd.weight"]
+        return routed, sum(sizes.values()) - routed - tables
+
     def build(self, backend: Backend, context: int) -> Llama:
         """Declare the weights, for positions below `context`. The caller then calls `backend.load()`."""
+        require(backend, self.weights.values(), *self.config.extras)
         network = Qwen35 if isinstance(self.config, Qwen35Config) else Llama
         return network(backend, self.config, self.weights, context)
 
@@ -56,15 +79,11 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
         keys = Fields(checkpoint.metadata, str(checkpoint.path))
         keys.only("general.type", "model")
         name = _family(keys, "general.architecture")
-        keys, tensors = replace(keys, prefix=f"{name}."), checkpoint.tensors
-        hybrid = name == "qwen35"
-        config = (
-            qwen35_config.config_from_gguf(keys, tensors) if hybrid else config_from_gguf(name, keys, tensors)
-        )
+        config = _config_from_gguf(name, replace(keys, prefix=f"{name}."), checkpoint.tensors)
     else:
         config = vet_config(checkpoint.metadata, str(checkpoint.path / "config.json"))
         name = _family(Fields(checkpoint.metadata, ""), "model_type")
-        checkpoint = qwen35_weights.language_model(checkpoint) if name == "qwen35" else checkpoint
+        checkpoint = qwen35_weights.language_model(checkpoint) if name.startswith("qwen35") else checkpoint
         config = replace(config, tied=config.tied and really_tied(checkpoint))
     if isinstance(config, Qwen35Config):
         return Architecture(name, config, *qwen35_weights.gather_weights(config, checkpoint))
@@ -75,7 +94,18 @@ def vet_config(values: Mapping[str, Any], source: str) -> LlamaConfig:
     """Check a `config.json` alone. Given to `open_checkpoint`, it saves fetching a model that cannot run."""
     config = Fields(values, source)
     family = _family(config, "model_type")
-    return qwen35_config.config_from_json(config) if family == "qwen35" else config_from_json(family, config)
+    if family.startswith("qwen35"):
+        return qwen35_config.config_from_json(config, sparse=family == "qwen35moe")
+    return sparse_config_from_json(config) if family == "qwen3moe" else config_from_json(family, config)
+
+
+def _config_from_gguf(family: str, keys: Fields, tensors: Mapping[str, StoredTensor]) -> LlamaConfig:
+    if family.endswith("moe"):
+        mixture, dense = mixture_from_gguf(keys, shared=family == "qwen35moe")
+        return replace(_config_from_gguf(family.removesuffix("moe"), dense, tensors), mixture=mixture)
+    if family == "qwen35":
+        return qwen35_config.config_from_gguf(keys, tensors)
+    return config_from_gguf(family, keys, tensors)
 
 
 def _family(fields: Fields, key: str) -> str:

@@ -1,5 +1,6 @@
 """Hands out a checkpoint's tensors by name and shape, and notices the ones that nobody asked for."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,11 @@ from forerun.core.quant import TYPES
 from forerun.core.stored import StoredTensor
 from forerun.formats import Checkpoint
 from forerun.formats.disk import quoted
+
+Listing = list[tuple[str, str, tuple[int, ...]]]
+"""Each tensor's GGUF name, its transformers name, and its shape."""
+
+_NEVER_ROUNDED = ("conv1d", "ffn_gate_inp")
 
 
 class Inventory:
@@ -40,6 +46,23 @@ class Inventory:
             self._left[part] = replace(select(fused, np.arange(start, start + rows)), name=part)
             start += rows
 
+    def offer(self, name: str, tensor: StoredTensor) -> None:
+        self._left[name] = tensor
+
+    def stack(self, name: str, parts: Sequence[str], *shape: int) -> None:
+        """Offer tensors of this shape as one."""
+        tensors = [self.take(part, *shape) for part in parts]
+        if odd := [tensor for tensor in tensors if tensor.kind != tensors[0].kind]:
+            raise ModelError(
+                f"{self._source}: tensor {odd[0].name} is {odd[0].kind}, but {parts[0]} is {tensors[0].kind}"
+            )
+        self._left[name] = StoredTensor.stacked(name, tensors)
+
+    def as_row(self, name: str) -> None:
+        """GGUF writers may drop the first axis of a matrix that has one row."""
+        if (tensor := self._left.get(name)) and len(tensor.shape) == 1:
+            self._left[name] = replace(tensor, shape=(1, *tensor.shape))
+
     def finish(self, *harmless: str) -> None:
         """Refuse what is left, except names with these endings: ignoring a weight changes the model."""
         if extra := [name for name in self._left if not name.endswith(harmless)]:
@@ -63,7 +86,8 @@ def split_pairs(tensor: StoredTensor, head_dim: int) -> StoredTensor:
 
 
 def rounded(tensor: StoredTensor, kind: str) -> StoredTensor:
-    """Vectors, filters, and matrices whose columns do not fill blocks, stay as they are."""
-    if len(tensor.shape) == 1 or "conv1d" in tensor.name or tensor.columns % TYPES[kind].block:
+    """Vectors, filters, routers, and matrices whose columns do not fill blocks, stay as they are."""
+    delicate = any(word in tensor.name for word in _NEVER_ROUNDED)
+    if len(tensor.shape) == 1 or delicate or tensor.columns % TYPES[kind].block:
         return tensor
     return tensor.quantized(kind)

@@ -6,14 +6,13 @@ rise between each pair of knots.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 KNOTS = (1, 2, 4, 5, 8, 9, 12, 13, 16, 17, 24, 32, 64, 128, 256, 512)
 """Kernels work on tiles of rows, so the row after a multiple of four may cost far more than the next."""
 
-# A flat start errs towards trying wide steps, which is how their cost is found out.
-PRIOR_RISES = np.diff(np.log([max(1 + 0.035 * (rows - 1), 0.09 * rows) for rows in KNOTS])).tolist()
 RISE_DOUBT = 0.03
 STAIR_DOUBT = 0.1
 STEEPNESS_DOUBT = 0.3  # of the exponent in `rows ** exponent`: machines differ in all their rises at once
@@ -29,16 +28,20 @@ MAX_BATCH = 24
 _ROWS = np.arange(KNOTS[-1] + 1)[:, None]
 _FEATURES = np.hstack([np.ones_like(_ROWS), np.clip((_ROWS - KNOTS[:-1]) / np.diff(KNOTS), 0, 1)])
 _WIDTHS = np.array([0.0, *np.diff(np.log(KNOTS)) * (np.array(KNOTS[:-1]) < 32)])
-_DRIFT = np.diag([LEVEL_DRIFT**2] + [RISE_DRIFT**2] * len(PRIOR_RISES))
+_DRIFT = np.diag([LEVEL_DRIFT**2] + [RISE_DRIFT**2] * (len(KNOTS) - 1))
 
 
 class CostCurve:
-    def __init__(self) -> None:
-        self._mean = np.array([0.0, *PRIOR_RISES])
+    def __init__(self, traffic: Callable[[int], float] | None = None) -> None:
+        """`traffic(rows)` is the bytes that a step reads: more rows may touch more experts."""
+        # A flat start errs towards trying wide steps, which is how their cost is found out.
+        reads = [traffic(rows) / traffic(1) if traffic else 1 for rows in KNOTS]
+        costs = [max(read + 0.035 * (rows - 1), 0.09 * rows) for rows, read in zip(KNOTS, reads, strict=True)]
+        self._mean = np.array([0.0, *np.diff(np.log(costs))])
         doubts = [STAIR_DOUBT if knot in (4, 8, 12, 16) else RISE_DOUBT for knot in KNOTS[:-1]]
         self._doubt = np.diag([10.0, *doubts]) ** 2
         self._doubt += STEEPNESS_DOUBT**2 * np.outer(_WIDTHS, _WIDTHS)
-        self._relative: list[float] = np.exp(_FEATURES[:, 1:] @ PRIOR_RISES).tolist()
+        self._relative: list[float] = np.exp(_FEATURES[:, 1:] @ self._mean[1:]).tolist()
         self._waiting: list[tuple[int, float]] = []
         self._seen = 0
 

@@ -12,6 +12,7 @@ from forerun.backends.cpu import calls, cores, isa, pool, recorder, storage, ten
 from forerun.backends.cpu.library import library_for
 from forerun.backends.cpu.memory import Buffer, Place
 from forerun.backends.cpu.program import RecordedProgram
+from forerun.core.extras import EVERYTHING
 from forerun.core.ops import NO_RECURRENCE, Ops, Progress, Recurrence, State, StateSpec
 from forerun.core.profile import Watch
 from forerun.core.stored import StoredTensor
@@ -19,6 +20,7 @@ from forerun.core.stored import StoredTensor
 
 class CpuBackend:
     name = "cpu"
+    extras = EVERYTHING
 
     def __init__(self, threads: int | None = None, path: str | None = None) -> None:
         """`threads` is lowered to what the process may use. `path` is the name of one of `isa.PATHS`."""
@@ -27,6 +29,7 @@ class CpuBackend:
         self._library = library_for(self._isa)
         self._pool: pool.ThreadPool | None = None
         self._pending: list[weights.Slab] = []
+        self._products: set[str] = set()
         self._weight_bytes = 0
 
     def describe(self) -> str:
@@ -34,9 +37,18 @@ class CpuBackend:
 
     def matrix(self, *parts: StoredTensor) -> weights.PackedMatrix:
         matrix = weights.PackedMatrix(parts, self._isa.streams)
-        self._pending += matrix.slabs
-        self._weight_bytes += sum(slab.buffer.nbytes for slab in matrix.slabs)
+        self._declare(matrix.slabs, "products")
         return matrix
+
+    def bank(self, gate: StoredTensor, up: StoredTensor, down: StoredTensor) -> weights.PackedBank:
+        first, second = (weights.PackedExperts(stacks, self._isa.streams) for stacks in ((gate, up), (down,)))
+        self._declare(first.slabs + second.slabs, "experts")
+        return weights.PackedBank(first.size, first, second)
+
+    def _declare(self, slabs: list[weights.Slab], kernels: str) -> None:
+        self._pending += slabs
+        self._products |= {f"{kernels}.product.{slab.layout.kind}" for slab in slabs}
+        self._weight_bytes += sum(slab.buffer.nbytes for slab in slabs)
 
     def constant(self, values: NDArray[np.float32] | NDArray[np.int32]) -> tensor.Tensor:
         if values.ndim == 1 and values.dtype == np.float32:
@@ -53,7 +65,7 @@ class CpuBackend:
         return storage.recurrent_bytes(spec, recurrence)
 
     def load(self, progress: Progress | None = None) -> None:
-        products = sorted({f"products.product.{slab.layout.kind}" for slab in self._pending})
+        products = sorted(self._products)
         self._library.require([*products, *recorder.COMMON_KERNELS, *pool.KERNELS], self.threads, progress)
         if self._pending:
             weights.load(self._pending, self.threads, progress)

@@ -40,6 +40,9 @@ INT8_STEP_BYTES = 64
 FLOAT_STEP_BYTES = 128
 """What 32 columns of one row take as a product's input; `kernels/products.py` gives the layouts."""
 
+STEP_BYTES = {"floats": FLOAT_STEP_BYTES, "int8": INT8_STEP_BYTES, "woven": INT8_STEP_BYTES}
+"""By `Layout.staging`."""
+
 
 class View(NamedTuple, Generic[T]):
     """Rows of 4-byte values. Float rows are padded, so that a kernel may run whole vectors past `width`."""
@@ -75,6 +78,20 @@ class Pair(NamedTuple):
     out: Floats
     x: Floats
     y: Floats
+
+
+class Clip(NamedTuple):
+    out: Floats
+    x: Floats
+    low: float
+    high: float
+
+
+class Mix(NamedTuple):
+    out: Floats
+    x: Floats
+    weights: Floats
+    parts: int
 
 
 class Norm(NamedTuple):
@@ -117,6 +134,54 @@ class Embed(NamedTuple):
     out: Floats
     ids: Ints
     weights: Weights
+
+
+class Route(NamedTuple):
+    experts: Ints
+    shares: Floats
+    logits: Floats
+    bias: Floats
+    """Has width 0 if there is none, as has `fixed`."""
+    fixed: Ints
+    softmax: int
+    normalised: int
+    scale: float
+
+
+class Sort(NamedTuple):
+    """Of pairs by expert; see `kernels/experts.py`. It also sets the lengths of `pairs` and `groups`."""
+
+    experts: Ints
+    places: Ints
+    """`[rows, used]`: where each pair went."""
+    pairs: Ints
+    """`[pairs, 3]`: its row, the first pair of its band, and the pairs in that band."""
+    groups: Ints
+    """`[experts chosen, 3]`: the expert, its first pair, and how many it has."""
+    bank_size: int
+
+
+class GroupStage(NamedTuple):
+    pairs: Ints
+    stage: Stage
+    by_row: int
+    """The input has a line for each row, not for each pair."""
+
+
+class GroupProduct(NamedTuple):
+    out: Floats
+    staged: BytePointer
+    weights: Weights
+    groups: Ints
+    tiles: int
+    """Of one expert."""
+
+
+class Combine(NamedTuple):
+    out: Floats
+    results: Floats
+    places: Ints
+    shares: Floats
 
 
 class Pages(NamedTuple):

@@ -14,6 +14,10 @@ scales, as planes.
 *Planes* hold n values a lane in 64-byte vectors of [16 lanes, 4 bytes]. Values 4j to 4j+3 of every lane
 make *quad* j, which is what one int8 dot-product instruction takes. A value's bits are split into fields
 (6 bits: 4 low, 2 high), and each plane stacks one field of as many quads as fit into a byte, lowest first.
+
+IQ2_XXS would grow by more than half as planes, so it keeps its grid. Byte j of a lane covers columns 8j to
+8j+7. A unit's first vector holds their grid entry. In its second, bit k < 7 is the parity of signs 0 to k,
+and bit 7 is bit j of the second-level scale. Quad k is then column k of each byte, the order of `WOVEN`.
 """
 
 from dataclasses import dataclass
@@ -31,6 +35,9 @@ STEP = 32
 
 FIELDS = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 
+WOVEN = tuple(8 * (place % 4) + place // 4 for place in range(STEP))
+"""The column at each place of a step, for weights that keep their grid."""
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -46,13 +53,24 @@ class Layout:
         return self.type.unpack is not None
 
     @property
+    def gridded(self) -> bool:
+        return self.kind == "IQ2_XXS"
+
+    @property
+    def staging(self) -> str:
+        """The form in which a product takes its input."""
+        return "woven" if self.gridded else "int8" if self.quantized else "floats"
+
+    @property
     def block(self) -> int:
         return max(self.type.block, STEP)
 
     @property
     def subscales(self) -> int:
         """Second-level scales and minimums a lane and block."""
-        return self.block // self.type.group * (1 + self.type.minimums) if self.type.subbits else 0
+        if self.gridded or not self.type.subbits:
+            return 0
+        return self.block // self.type.group * (1 + self.type.minimums)
 
     @property
     def subbits(self) -> int:
@@ -60,8 +78,12 @@ class Layout:
         return self.type.subbits if self.subscales >= 16 else 8
 
     @property
+    def factor_size(self) -> int:
+        return 1 if self.type.exponents else 2
+
+    @property
     def factor_bytes(self) -> int:
-        return 2 * LANES * (1 + self.type.minimums) if self.quantized else 0
+        return self.factor_size * LANES * self.type.factors if self.quantized else 0
 
     @property
     def header_bytes(self) -> int:
@@ -69,7 +91,7 @@ class Layout:
 
     @property
     def unit_bytes(self) -> int:
-        return LANES * STEP * self.type.bits // 8
+        return LANES * STEP * (2 if self.gridded else self.type.bits) // 8
 
     def blocks(self, columns: int) -> int:
         return -(-columns // self.block)
@@ -114,6 +136,20 @@ def _interleave(values: Bytes, tiles: int, groups: int, word: int) -> Bytes:
     return lanes_last.view(np.uint8).reshape(tiles * groups * HALVES, -1)
 
 
+def _grid_words(blocks: Bytes) -> Bytes:
+    """IQ2_XXS blocks to each step's two words."""
+    words = blocks[:, 2:].copy().view(np.uint32)
+    given = words[:, 1::2]
+    parities, tops = np.zeros_like(given), np.zeros_like(given)
+    for j in range(4):
+        parities |= (given >> 7 * j & 127) << 8 * j
+        tops |= (given >> 28 + j & 1) << 8 * j + 7
+    for shift in 1, 2, 4:
+        parities ^= parities << shift & (127 << shift & 127) * 0x01010101
+    words[:, 1::2] = parities | tops
+    return words.view(np.uint8)
+
+
 def repack(layout: Layout, stored: Bytes, columns: int, matrix: Bytes, tiles: int, first_tile: int) -> None:
     """Write `[rows, row_bytes]`, as GGUF stores them, into a matrix of `tiles`. Missing weights are zero."""
     kind, blocks, count = layout.type, layout.blocks(columns), tiles_for(len(stored))
@@ -125,9 +161,14 @@ def repack(layout: Layout, stored: Bytes, columns: int, matrix: Bytes, tiles: in
     if kind.unpack is None:
         units = _interleave(stored, count, steps, kind.block_bytes)
     else:
-        codes, factors, subscales = kind.unpack(stored.reshape(-1, kind.block_bytes))
-        units = _interleave(_planes(codes.reshape(-1, STEP), kind.bits), count, steps, 4)
-        headers = _interleave(factors, count, blocks, 2)
+        stored = stored.reshape(-1, kind.block_bytes)
+        if layout.gridded:
+            words, factors, subscales = _grid_words(stored), stored[:, :2], None
+        else:
+            codes, factors, subscales = kind.unpack(stored)
+            words = _planes(codes.reshape(-1, STEP), kind.bits)
+        units = _interleave(words, count, steps, 4)
+        headers = _interleave(factors, count, blocks, layout.factor_size)
         if subscales is not None:
             headers = np.hstack([headers, _interleave(_planes(subscales, layout.subbits), count, blocks, 4)])
         start = layout.streams * stride + first_tile * blocks * HALVES * layout.header_bytes

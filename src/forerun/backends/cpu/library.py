@@ -50,7 +50,7 @@ def _source_digest() -> str:
     cpu, core = _PACKAGE / "backends" / "cpu", _PACKAGE / "core"
     files = sorted((cpu / "kernels").glob("*.py"))
     files += [cpu / f"{name}.py" for name in ("calls", "isa", "layout", "memory", "library")]
-    files += [core / f"{name}.py" for name in ("batch", "quant", "sampling")]
+    files += [core / f"{name}.py" for name in ("batch", "extras", "quant", "sampling")]
     return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
 
 

@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.cpu.calls import Plan
+from forerun.backends.cpu.expert_recorder import ExpertRecorder
 from forerun.backends.cpu.library import Library
 from forerun.backends.cpu.memory import LINE, Buffer, Place, allocate, round_up
 from forerun.backends.cpu.meter import Meter
 from forerun.backends.cpu.pool import ThreadPool
-from forerun.backends.cpu.recorder import Phase, Recorder
+from forerun.backends.cpu.recorder import Phase
 from forerun.backends.cpu.tensor import Tensor
 from forerun.core import tree
 from forerun.core.ops import Ops
@@ -84,7 +85,7 @@ class RecordedProgram:
     def __init__(
         self, step: Callable[[Ops, Any], Any], largest: Any, library: Library, pool: ThreadPool
     ) -> None:
-        inputs, recorder = tree.apply(Tensor.holding, largest), Recorder()
+        inputs, recorder = tree.apply(Tensor.holding, largest), ExpertRecorder()
         results = step(recorder, inputs)
         self._inputs = [(tensor.array(), tensor.length.value) for tensor in tree.leaves(inputs)]
         self._pool = pool

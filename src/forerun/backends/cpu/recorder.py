@@ -134,12 +134,12 @@ class Recorder:
     def linears(self, x: Tensor, matrix: PackedMatrix) -> list[Tensor]:
         assert x.width == matrix.columns
         staged = {
-            kind: self._stage(x, kind) for kind in sorted({slab.layout.quantized for slab in matrix.slabs})
+            kind: self._stage(x, kind) for kind in sorted({slab.layout.staging for slab in matrix.slabs})
         }
         results = []
         for slab in matrix.slabs:
             layout, out = slab.layout, Tensor.new(x.length, slab.tiles * TILE)
-            arguments = calls.Product(out.view, staged[layout.quantized], slab.weights)
+            arguments = calls.Product(out.view, staged[layout.staging], slab.weights)
             self._alone(f"products.product.{layout.kind}", arguments)
             start = 0
             for part in slab.parts:
@@ -147,13 +147,10 @@ class Recorder:
                 start += round_up(part.rows, TILE)
         return results
 
-    def _stage(self, x: Tensor, as_int8: bool) -> Place:
-        steps = -(-x.width // STEP)
-        step_bytes = calls.INT8_STEP_BYTES if as_int8 else calls.FLOAT_STEP_BYTES
-        staged = Place(Buffer(x.length.capacity * steps * step_bytes))
-        kernel = "products.stage_int8" if as_int8 else "products.stage_floats"
-        self._rowwise(kernel, x.length, calls.Stage(x.view, staged, steps))
-        return staged
+    def _stage(self, x: Tensor, staging: str) -> Any:
+        arguments = staging_for(x, staging, x.length.capacity)
+        self._rowwise(f"products.stage_{staging}", x.length, arguments)
+        return arguments.staged
 
     def store(self, cache: calls.Pages, keys: Tensor, values: Tensor, rows: Rows[Tensor]) -> None:
         assert keys.width == values.width == cache.heads * cache.head_dim
@@ -210,6 +207,11 @@ class Recorder:
         views = *(tensor.view for tensor in drawn), logits.view, names, *(tensor.view for tensor in draws)
         self._rowwise("sampling.sample", length, calls.Sample(*views))
         return drawn
+
+
+def staging_for(x: Tensor, staging: str, rows: int) -> calls.Stage:
+    steps = -(-x.width // STEP)
+    return calls.Stage(x.view, Place(Buffer(rows * steps * calls.STEP_BYTES[staging])), steps)
 
 
 def _runs(rows: Rows[Tensor]) -> calls.Ints:

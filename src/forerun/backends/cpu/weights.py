@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
@@ -35,6 +36,24 @@ class PackedMatrix:
         assert all(part.columns == self.columns for part in parts), "parts must share their input"
         runs = groupby(parts, lambda part: part.kind)
         self.slabs = [Slab(Layout(kind, streams), list(run)) for kind, run in runs]
+
+
+class PackedExperts:
+    """`[experts, out, in]` weights that share an input. In a slab, each expert's parts lie together."""
+
+    def __init__(self, stacks: Sequence[StoredTensor], streams: int) -> None:
+        self.size, self.columns = stacks[0].shape[0], stacks[0].columns
+        self.slabs = []
+        for kind, run in groupby(stacks, lambda stack: stack.kind):
+            experts = zip(*(stack.cut(self.size) for stack in run), strict=True)
+            self.slabs.append(Slab(Layout(kind, streams), [part for expert in experts for part in expert]))
+
+
+class PackedBank(NamedTuple):
+    size: int
+    inputs: PackedExperts
+    """The gates and the ups."""
+    down: PackedExperts
 
 
 def load(slabs: Sequence[Slab], threads: int, progress: Progress | None) -> None:

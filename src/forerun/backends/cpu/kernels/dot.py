@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 import llvmlite.binding as llvm
+import numpy as np
 from llvmlite.ir import Constant, VectorType
 
 from forerun.backends.cpu.kernels import ir
-from forerun.backends.cpu.kernels.ir import BYTES, I8, I16, I32, INTS, SHORTS, Value
+from forerun.backends.cpu.kernels.ir import BYTES, I8, I16, I32, I64, INTS, SHORTS, Value
 from forerun.backends.cpu.kernels.target import ISA
 from forerun.backends.cpu.layout import LANES
 
@@ -50,15 +51,25 @@ class Dot:
         return sums
 
     def look_up(self, table: Sequence[int], quad: Value) -> Value:
-        """Replace each 4-bit code by its entry of a 16-byte table."""
+        """Replace each code by its entry of a table of up to 16 bytes."""
         codes, result = quad.bits_as(BYTES), ir.like(0, BYTES)
         for code, entry in enumerate(table):
             result = ir.select(codes.compare("==", code), ir.like(entry, BYTES), result)
         return result.bits_as(INTS)
 
+    def look_up_pairs(self, table: bytes, quad: Value) -> tuple[Value, Value]:
+        """For each byte, the first and the second byte of its entry, in a table of 256 pairs."""
+        entries, codes, found = ir.table(table), ir.local(1), ir.local(2)
+        ir.store(quad, codes)
+        with ir.repeat(4 * LANES) as i:
+            ir.store(ir.load(I16, entries, ir.load(I8, codes, i).widened(I64) * 2), found, i * 2)
+        pairs = ir.load(VectorType(I8, 8 * LANES), found)
+        first, second = (pairs.shuffle(range(part, 8 * LANES, 2)).bits_as(INTS) for part in (0, 1))
+        return first, second
+
     @staticmethod
     def _shuffle_bytes(instruction: str, bits: int, table: Sequence[int], quad: Value) -> Value:
-        entries = Value(Constant(BYTES, list(table) * 4))
+        entries = Value(Constant(BYTES, [*table, *[0] * (16 - len(table))] * 4))
         register = VectorType(I8, bits // 8)
         found = ir.piecewise(
             bits, lambda *pair: ir.call(instruction, register, *pair), entries, quad.bits_as(BYTES)
@@ -90,6 +101,25 @@ class Vnni(_UnsignedDot):
     def look_up(self, table: Sequence[int], quad: Value) -> Value:
         return self._shuffle_bytes("llvm.x86.avx512.pshuf.b.512", 512, table, quad)
 
+    def look_up_pairs(self, table: bytes, quad: Value) -> tuple[Value, Value]:
+        """The table fills eight registers, and one instruction chooses from two. Gathers are far slower."""
+        parts = [
+            Value(Constant(SHORTS, part)) for part in np.frombuffer(table, "<i2").reshape(8, -1).tolist()
+        ]
+
+        def find(codes: Value) -> Value:
+            found = [
+                ir.call("llvm.x86.avx512.vpermi2var.hi.512", SHORTS, low, codes, high)
+                for low, high in zip(parts[::2], parts[1::2], strict=True)
+            ]
+            for bit in 64, 128:
+                clear = (codes & bit).compare("==", 0)
+                found = [ir.select(clear, *pair) for pair in zip(found[::2], found[1::2], strict=True)]
+            return found[0]
+
+        even, odd = find(quad.bits_as(SHORTS)), find(quad.bits_as(SHORTS) >> 8)
+        return (even & 255 | odd << 8).bits_as(INTS), (even >> 8 | odd & -256).bits_as(INTS)
+
 
 def _avx2(name: str, element: object, *operands: Value) -> Value:
     register = VectorType(element, 256 // element.width)  # type: ignore[attr-defined]
@@ -100,8 +130,13 @@ def _widen_pairs(shorts: Value) -> Value:
     return _avx2("pmadd.wd", I32, shorts, ir.like(1, SHORTS))
 
 
-class Avx2Narrow(_UnsignedDot):
-    """Codes of up to 6 bits: several quads' products fit in 16 bits before they must be widened."""
+class _Avx2(Dot):
+    def look_up(self, table: Sequence[int], quad: Value) -> Value:
+        return self._shuffle_bytes("llvm.x86.avx2.pshuf.b", 256, table, quad)
+
+
+class Avx2Narrow(_Avx2, _UnsignedDot):
+    """Codes of up to 7 bits: one or more quads' products fit in 16 bits before they must be widened."""
 
     def add(self, sums: Value, weights: Value, activations: Value) -> Value:
         return sums + _avx2("pmadd.ub.sw", I16, weights, activations)
@@ -119,7 +154,7 @@ class Avx2Narrow(_UnsignedDot):
         return sums
 
 
-class Avx2Wide(Dot):
+class Avx2Wide(_Avx2):
     """Full bytes would saturate, so the weights' signs move onto the activations."""
 
     def add(self, sums: Value, weights: Value, activations: Value) -> Value:
@@ -127,9 +162,6 @@ class Avx2Wide(Dot):
         return sums + _widen_pairs(
             _avx2("pmadd.ub.sw", I16, sizes, _avx2("psign.b", I8, activations, weights))
         )
-
-    def look_up(self, table: Sequence[int], quad: Value) -> Value:
-        return self._shuffle_bytes("llvm.x86.avx2.pshuf.b", 256, table, quad)
 
 
 class ArmDot(Dot):

@@ -74,6 +74,10 @@ class Value:
     def bits_as(self, kind: Any) -> "Value":
         return Value(builder().bitcast(self.llvm, kind))
 
+    def widened(self, kind: Any) -> "Value":
+        """Unsigned integers, with more bits."""
+        return Value(builder().zext(self.llvm, kind))
+
     def to_floats(self) -> "Value":
         return Value(builder().sitofp(self.llvm, FLOATS))
 
@@ -170,6 +174,12 @@ def _stack_slot(kind: Any) -> Any:
 def local(vectors: int) -> Value:
     """Room for vectors on the stack."""
     return Value(_stack_slot(ir.ArrayType(FLOATS, vectors)))
+
+
+def table(data: bytes) -> Value:
+    """A pointer to constant bytes."""
+    name = builder().module.get_unique_name("table")
+    return Value(cgutils.global_constant(builder(), name, cgutils.make_bytearray(data)))
 
 
 def widen_halves(bits: Value) -> Value:

@@ -17,7 +17,7 @@ from typing import Any
 
 from numba import types
 
-from forerun.backends.cpu.calls import FLOAT_STEP_BYTES, INT8_STEP_BYTES, Embed, Product, Stage
+from forerun.backends.cpu.calls import FLOAT_STEP_BYTES, INT8_STEP_BYTES, STEP_BYTES, Embed, Product, Stage
 from forerun.backends.cpu.kernels import ir
 from forerun.backends.cpu.kernels.dot import Dot
 from forerun.backends.cpu.kernels.ir import F32, FLOATS, I8, I32, INTS, Value
@@ -25,7 +25,7 @@ from forerun.backends.cpu.kernels.language import Pointer, floats, generated, he
 from forerun.backends.cpu.kernels.target import ISA
 from forerun.backends.cpu.kernels.tiles import Group, Tile
 from forerun.backends.cpu.kernels.vectors import ROUNDER, advance, index, larger, load_up_to, row, smaller
-from forerun.backends.cpu.layout import HALVES, LANES, STEP, TILE, Layout
+from forerun.backends.cpu.layout import HALVES, LANES, STEP, TILE, WOVEN, Layout
 from forerun.backends.cpu.memory import LINE
 
 BAND = ISA.rows
@@ -38,13 +38,11 @@ TASK_BYTES = 48 << 10
 WIDE_TASK_BYTES = 192 << 10
 
 
-@generated(types.void, None, floats, floats)
 def _write_floats(step: Value, low: Value, high: Value) -> None:
     ir.store(low, step)
     ir.store(high, step, 4 * LANES)
 
 
-@generated(types.void, None, floats, floats)
 def _write_int8(step: Value, low: Value, high: Value) -> None:
     sizes = [(half.bits_as(INTS) & 0x7FFFFFFF).bits_as(FLOATS) for half in (low, high)]
     largest = ir.fold(larger(*sizes), larger)
@@ -60,22 +58,38 @@ def _write_int8(step: Value, low: Value, high: Value) -> None:
         ir.store(Value(ir.builder().sitofp(count.llvm, F32)) * scale, step, SUMS + 4 * i)
 
 
-def _stager(write: Any, step_bytes: int) -> Any:
-    @kernel(Stage)
-    def stage(a: Stage, task: int, _scratch: Pointer) -> None:
-        first = task - task % BAND
-        band_rows = min(BAND, a.x.length[0] - first)
-        x, out = row(a.x, task), advance(a.staged, (first * a.steps + task - first) * step_bytes)
+def _write_woven(step: Value, low: Value, high: Value) -> None:
+    _write_int8(step, low.shuffle(WOVEN[:LANES], high), low.shuffle(WOVEN[LANES:], high))
+
+
+def row_stager(staging: str) -> Any:
+    writer = {"floats": _write_floats, "int8": _write_int8, "woven": _write_woven}[staging]
+    write, step_bytes = generated(types.void, None, floats, floats)(writer), STEP_BYTES[staging]
+
+    @helper
+    def stage_row(a: Stage, source: int, number: int, first: int, band_rows: int) -> None:
+        """The input's row `source` becomes row `number`, whose band starts at `first`."""
+        x, out = row(a.x, source), advance(a.staged, (first * a.steps + number - first) * step_bytes)
         for step in range(a.steps):
             low = load_up_to(x, step * STEP, a.x.width, 0.0)
             high = load_up_to(x, step * STEP + LANES, a.x.width, 0.0)
             write(advance(out, step * band_rows * step_bytes), low, high)
 
+    return stage_row
+
+
+def _stager(staging: str) -> Any:
+    stage_row = row_stager(staging)
+
+    @kernel(Stage)
+    def stage(a: Stage, task: int, _scratch: Pointer) -> None:
+        first = task - task % BAND
+        stage_row(a, task, task, first, min(BAND, a.x.length[0] - first))
+
     return stage
 
 
-stage_int8 = _stager(_write_int8, INT8_STEP_BYTES)
-stage_floats = _stager(_write_floats, FLOAT_STEP_BYTES)
+stage_int8, stage_woven, stage_floats = map(_stager, ("int8", "woven", "floats"))
 
 
 Totals = list[list[ir.Variable]]  # by row, then half
@@ -162,11 +176,7 @@ def _many_rows(tile: Tile, band: Value, count: Value, out: Value, stride: Value)
             ir.store(ir.load(FLOATS, stack, (r * HALVES + h) * LINE), out, (stride * r + h * LANES) * 4)
 
 
-def product(kind: str) -> Callable[[], Any]:
-    layout = Layout(kind, ISA.streams)
-    block_steps = layout.block // STEP
-    block_bytes = HALVES * block_steps * layout.unit_bytes
-    step_bytes = INT8_STEP_BYTES if layout.quantized else FLOAT_STEP_BYTES
+def multiplier(layout: Layout) -> Any:
     few = FEW_ROWS if layout.quantized else BAND
 
     @generated(types.void, None, index, None, index, None, index)
@@ -180,6 +190,14 @@ def product(kind: str) -> Callable[[], Any]:
                 _few_rows(tile, band, count, out, stride)
             else:
                 _many_rows(tile, band, band_rows, out, stride)
+
+    return multiply
+
+
+def product(kind: str) -> Callable[[], Any]:
+    layout = Layout(kind, ISA.streams)
+    multiply, block_steps, step_bytes = multiplier(layout), layout.block // STEP, STEP_BYTES[layout.staging]
+    block_bytes = HALVES * block_steps * layout.unit_bytes
 
     @helper
     def tiles_a_task(a: Product) -> int:
@@ -210,7 +228,8 @@ def embed(kind: str) -> Callable[[], Any]:
         tile = Tile(layout, weights, number)
         with tile.steps() as step:
             for which in ir.cases(half, range(HALVES)):
-                for i, column in enumerate(tile.halves[which].columns()):
+                order = WOVEN if layout.gridded else range(STEP)
+                for i, column in zip(order, tile.halves[which].columns(), strict=True):
                     ir.store(column.lane(lane), out, (step * STEP + i) * 4)
 
     @kernel(Embed)

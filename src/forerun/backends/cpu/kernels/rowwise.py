@@ -1,22 +1,20 @@
 """Kernels in which a task is one row, and reads nothing of any other row but constants."""
 
-from forerun.backends.cpu.calls import Copy, Map, Norm, Pair, Rope, Take
+from forerun.backends.cpu.calls import Clip, Copy, Map, Mix, Norm, Pair, Rope, Take
 from forerun.backends.cpu.kernels.language import Pointer, kernel
 from forerun.backends.cpu.kernels.vectors import (
     exp,
     fma,
     load,
     load_up_to,
-    log,
     maximum,
     minimum,
     row,
+    softplus,
     spread,
     square_root,
     store,
     total,
-    twice_atanh,
-    where,
 )
 from forerun.backends.cpu.layout import LANES
 
@@ -67,10 +65,25 @@ def tanh(a: Map, task: int, _scratch: Pointer) -> None:
 def decay(a: Pair, task: int, _scratch: Pointer) -> None:
     out, inputs, rates = row(a.out, task), row(a.x, task), row(a.y, task)
     for i in range(0, a.out.width, LANES):
-        x = load(inputs, i)
-        small = exp(minimum(x, 0 - x))
-        softplus = maximum(x, 0) + where(small < 0.4, twice_atanh(small / (2 + small)), log(1 + small))
-        store(out, i, exp(load(rates, i) * softplus))
+        store(out, i, exp(load(rates, i) * softplus(load(inputs, i))))
+
+
+@kernel(Clip)
+def clip(a: Clip, task: int, _scratch: Pointer) -> None:
+    out, x = row(a.out, task), row(a.x, task)
+    for i in range(0, a.out.width, LANES):
+        store(out, i, minimum(a.high, maximum(a.low, load(x, i))))
+
+
+@kernel(Mix)
+def mix(a: Mix, task: int, _scratch: Pointer) -> None:
+    out, x, weights, width = row(a.out, task), row(a.x, task), row(a.weights, task), a.x.width // a.parts
+    for result in range(a.weights.width // a.parts):
+        for i in range(0, width, LANES):  # what spills past this result, the next one overwrites
+            summed = spread(0)
+            for part in range(a.parts):
+                summed = fma(load(x, part * width + i), weights[result * a.parts + part], summed)
+            store(out, result * width + i, summed)
 
 
 @kernel(Pair)

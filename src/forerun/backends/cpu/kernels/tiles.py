@@ -6,12 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
+import numpy as np
+
 from forerun.backends.cpu.kernels import ir
 from forerun.backends.cpu.kernels.dot import Dot, dot_for
 from forerun.backends.cpu.kernels.ir import FLOATS, INTS, Value
 from forerun.backends.cpu.kernels.target import ISA
 from forerun.backends.cpu.layout import FIELDS, HALVES, LANES, STEP, Layout
 from forerun.backends.cpu.memory import LINE
+from forerun.core import quant
 
 PREFETCH_BYTES = 8192 // ISA.streams
 """How far ahead each stream is requested."""
@@ -45,6 +48,21 @@ def byte_of(quad: Value, index: int) -> Value:
     return quad >> 8 * index & 255
 
 
+def _grid_quads(dot: Dot, kind: str, entries: Value, word: Value) -> Iterator[Value]:
+    """Undo `layout._grid_words`, to codes of two bits of size and one of sign."""
+    table = (quant.grid(kind).reshape(-1, 4) << np.arange(0, 8, 2)).sum(axis=1).astype(np.uint8)
+    sizes, parities = dot.look_up_pairs(table.tobytes(), entries), word & 0x7F7F7F7F
+    signs = parities ^ parities << 1
+    for k in range(8):
+        sign = signs >> k - 2 if k > 2 else signs << 2 - k
+        yield sizes[k // 4] >> 2 * (k % 4) & 0x03030303 | sign & 0x04040404
+
+
+def _grid_subscale(word: Value) -> Value:
+    """The product brings the four top bits together, as `n` of the odd number `2n + 1`."""
+    return ((word >> 7 & 0x01010101) * 0x01020408 >> 23 | 1).to_floats()
+
+
 class Half:
     """Sixteen output rows of a tile, at the step that its tile has reached."""
 
@@ -55,8 +73,12 @@ class Half:
 
     def read_header(self, header: Value) -> None:
         layout, kind = self._layout, self._layout.type
-        offsets = range(0, layout.factor_bytes, 2 * LANES)
-        factors = [ir.widen_halves(ir.load(ir.F16S, header, offset)) for offset in offsets]
+        if kind.exponents:
+            factors = [(ir.load(ir.ir.VectorType(ir.I8, LANES), header).widened(INTS) << 23).bits_as(FLOATS)]
+        else:
+            factors = [ir.widen_halves(ir.load(ir.F16S, header, 2 * LANES * i)) for i in range(kind.factors)]
+        if kind.unit != 1:
+            factors = [factor * kind.unit for factor in factors]
         if layout.subscales:
             planes = ir.at(header, layout.factor_bytes)
             quads = _quads(lambda i: ir.load(INTS, planes, i * LINE), layout.subscales // 4, layout.subbits)
@@ -81,9 +103,11 @@ class Half:
     def groups(self) -> list[Group]:
         """A quantized unit: one group of 32 columns, or two of 16, to be read in order."""
         kind = self._layout.type
-        quads = _quads(self._line, STEP // 4, kind.bits)
-        if kind.codebook:
-            quads = (self._dot.look_up([entry + 128 for entry in kind.codebook], quad) for quad in quads)
+        if self._layout.gridded:
+            entries, word = self._line(0), self._line(1)
+            quads = self._decoded(_grid_quads(self._dot, self._layout.kind, entries, word))
+            return [Group(quads, ir.load(FLOATS, self._factors) * _grid_subscale(word), None)]
+        quads = self._decoded(_quads(self._line, STEP // 4, kind.bits))
         count, size = STEP // kind.group, kind.group // 4
         groups = []
         for i in range(count):
@@ -91,6 +115,10 @@ class Half:
             minimum = ir.load(FLOATS, scale, self._groups * LINE) if kind.minimums else None
             groups.append(Group(islice(quads, size), ir.load(FLOATS, scale), minimum))
         return groups
+
+    def _decoded(self, quads: Iterator[Value]) -> Iterator[Value]:
+        table = [entry + self._dot.zero for entry in self._layout.type.codebook]
+        return (self._dot.look_up(table, quad) for quad in quads) if table else quads
 
     def column(self, index: Value | int) -> Value:
         """One column of a float unit."""
@@ -103,7 +131,7 @@ class Half:
         return (Value(ir.builder().zext(bits.llvm, INTS)) << 16).bits_as(FLOATS)
 
     def columns(self) -> Iterator[Value]:
-        """The unit's 32 columns, dequantized."""
+        """The unit's 32 columns, dequantized, in the order of its staging."""
         if not self._layout.quantized:
             yield from map(self.column, range(STEP))
             return
@@ -123,7 +151,10 @@ class Tile:
     def __init__(self, layout: Layout, weights: Value, number: Value) -> None:
         """`weights` is a `calls.Weights`."""
         kind = layout.type
-        self.dot = dot_for(8, 128) if kind.codebook else dot_for(kind.bits, kind.zero)
+        self.dot = dot_for(kind.bits, kind.zero)
+        if kind.codebook:
+            size_bits = max(map(abs, kind.codebook)).bit_length()
+            self.dot = dot_for(size_bits + 1, 1 << size_bits)
         self.halves = [Half(layout, self.dot) for _ in range(HALVES)]
         self.layout, self._weights, self._number = layout, weights, number
 

@@ -136,3 +136,9 @@ def log(x: Value) -> Value:
     power = (x.bits_as(INTS) - root_half).shift_signed(23)
     near_one = (x.bits_as(INTS) - (power << 23)).bits_as(FLOATS)
     return ir.fma(power.to_floats(), math.log(2), _twice_atanh((near_one - 1) / (near_one + 1)))
+
+
+@helper
+def softplus(x: Vector) -> Vector:
+    small = exp(minimum(x, 0 - x))
+    return maximum(x, 0) + where(small < 0.4, twice_atanh(small / (2 + small)), log(1 + small))

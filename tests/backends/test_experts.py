@@ -1,0 +1,128 @@
+"""The extra weight types and the experts' ops, against `gguf`'s dequantizer and the reference backend."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from forerun.core.extras import EXPERTS, Choice, Routing
+from forerun.core.quant import EXTRA_TYPES
+from tests.support.extras import need
+from tests.support.ops import (
+    REFERENCE,
+    assert_conforms,
+    assert_same_bits,
+    compiled,
+    ints,
+    normal,
+    random_weights,
+    run,
+)
+
+
+@pytest.mark.parametrize("kind", EXTRA_TYPES)
+def test_products_of_the_extra_types(backend, kind):
+    need(backend, kind, every_path=kind == "IQ2_XXS")
+    weights = random_weights(kind, 45, 512)
+    x = np.random.default_rng(0).integers(-127, 128, (19, 512)).astype(np.float32)
+    x[:, 5::32] = 127  # so that rounding to int8 loses nothing
+
+    def declare(backend):
+        matrix = backend.matrix(weights)
+        return lambda ops, x: ops.linears(x, matrix)
+
+    multiply = compiled(backend, declare, x)
+    [whole], exact = multiply(x), np.float64(weights.floats())
+    assert (np.abs(whole - x @ exact.T) <= 2e-6 * (np.abs(x) @ np.abs(exact).T)).all()
+    for count in range(11):
+        assert_same_bits(multiply(x[3 : 3 + count])[0], whole[3 : 3 + count])
+
+
+@pytest.mark.parametrize("kind", ["IQ2_XXS", "IQ3_S"])
+def test_embedding_rows_of_the_extra_types(backend, kind):
+    need(backend, kind)
+    weights, ids = random_weights(kind, 40, 512), ints([39, 0, 16])
+
+    def declare(backend):
+        table = backend.matrix(weights)
+        return lambda ops, ids: [ops.embed(table, ids)]
+
+    np.testing.assert_allclose(run(backend, declare, ids)[0], weights.floats()[ids], 1e-6)
+
+
+def router(routing, bias=None):
+    def declare(backend):
+        offsets = None if bias is None else backend.constant(bias)
+        return lambda ops, logits, *fixed: ops.route(logits, routing, offsets, *fixed)
+
+    return declare
+
+
+@pytest.mark.parametrize("experts", [3, 16, 37, 256])
+def test_routing(backend, experts):
+    need(backend, EXPERTS)
+    logits = 3 * normal(9, experts)
+    logits[1], logits[2], logits[3] = 0.5, np.round(logits[2]), logits[3] - 40  # ties, and the sum's floor
+    scored = Routing(3, "sqrtsoftplus", scale=1.5)
+    for declare in router(Routing(3)), router(Routing(2, normalised=False)), router(scored, normal(experts)):
+        assert_conforms(backend, declare, logits)
+    assert_conforms(backend, router(scored), logits, ints([[2, 0, 2]] * 9))
+    assert run(backend, router(Routing(3)), logits)[0][1].tolist() == [0, 1, 2]
+
+
+def test_broken_logits_still_choose_real_experts(backend):
+    need(backend, EXPERTS)
+    logits = np.float32([[np.nan] * 5, [np.inf] * 5, [-np.inf] * 5, [0, np.nan, np.inf, 1, 2]])
+    for scores in "softmax", "sqrtsoftplus":
+        chosen, _ = run(backend, router(Routing(5, scores)), logits)
+        assert (np.sort(chosen) == np.arange(5)).all()
+
+
+@pytest.mark.parametrize(
+    ("kinds", "width", "hidden", "limit", "tolerance"),
+    [
+        (("F32", "F32", "F32"), 37, 50, 0, 1e-5),
+        (("F32", "F32", "F32"), 32, 32, 1.5, 1e-5),
+        (("IQ2_XXS", "MXFP4", "Q2_K"), 256, 256, 0, 0.03),
+    ],
+)
+def test_experts_are_right_and_have_the_same_bits_in_any_company(
+    backend, kinds, width, hidden, limit, tolerance
+):
+    need(backend, EXPERTS, *kinds, every_path=bool(limit))
+    shapes = (hidden, width), (hidden, width), (width, hidden)
+    stacks = [
+        replace(random_weights(kind, 5 * rows, columns, seed), shape=(5, rows, columns))
+        for seed, (kind, (rows, columns)) in enumerate(zip(kinds, shapes, strict=True))
+    ]
+
+    def declare(backend):
+        bank = backend.bank(*stacks)
+        return lambda ops, x, *choice: [ops.experts(x, bank, Choice(*choice), limit)]
+
+    chosen = np.random.default_rng(0).choice(
+        [0, 1, 1, 1, 3, 4], (23, 3)
+    )  # one is idle, one has several bands
+    inputs = normal(23, width), ints(chosen), normal(23, 3)
+    assert_conforms(backend, declare, *inputs, tolerance=tolerance)
+    apply = compiled(backend, declare, *inputs)
+    [whole] = apply(*inputs)
+    for count in 0, 1, 2, 5, 13:
+        assert_same_bits(apply(*(part[4 : 4 + count] for part in inputs))[0], whole[4 : 4 + count])
+
+
+def test_mix_and_clip(backend):
+    need(backend, EXPERTS)
+
+    def declare(backend):
+        mean = backend.constant(np.full(3, 1 / 3, np.float32))
+        return lambda ops, x, weights: [
+            ops.mix(x, weights, 3),
+            ops.mix(x, mean, 3),
+            ops.clip(x, -np.inf, 0.5),
+        ]
+
+    x, weights = normal(4, 3 * 21), normal(4, 2 * 3)
+    assert_conforms(backend, declare, x, weights)
+    expected = weights.reshape(4, 2, 3) @ x.reshape(4, 3, 21)
+    np.testing.assert_allclose(run(REFERENCE, declare, x, weights)[0], expected.reshape(4, -1), atol=1e-6)

@@ -1,0 +1,21 @@
+"""For tests of what a backend may lack (`core.extras`)."""
+
+import numpy as np
+import pytest
+
+from forerun.backends.cpu import isa
+from forerun.core.extras import lacking
+
+
+def need(backend, *extras, every_path=False):
+    """Skip what the backend lacks. Compiling is slow, so most tests also skip the CPU's slower paths."""
+    if missing := lacking(backend, extras):
+        pytest.skip(f"the {backend.name} backend lacks {', '.join(missing)}")
+    if backend.name == "cpu" and not every_path and isa.supported()[0].name not in backend.describe():
+        pytest.skip("only on the fastest path")
+
+
+def factors_of(layout, blocks):
+    """`[blocks, factors]`, as numbers."""
+    factors = np.ascontiguousarray(layout.unpack(blocks).factors)
+    return 2.0 ** (factors - 127.0) if layout.exponents else np.float64(factors.view(np.float16))
