@@ -26,13 +26,10 @@ def main() -> None:
     if not converter.is_file():
         parser.error(f"{converter} does not exist")
 
-    from tests.support.converted import (  # before gguf-py's `tests`
-        CONVERTED,
-        DATA,
-        HEAD_ONLY,
-        HYBRIDS,
-        SPARSE,
-    )
+    from tests.support import converted  # before gguf-py's `tests`
+
+    fixtures = converted.CONVERTED | converted.HYBRIDS | converted.HEAD_ONLY
+    fixtures |= converted.SPARSE | converted.DEEPSEEK
 
     sys.path[:0] = [str(checkout), str(checkout / "gguf-py")]
     import transformers.models.auto.tokenization_auto  # noqa: F401 (slow, so before the forks)
@@ -40,12 +37,12 @@ def main() -> None:
 
     # The converter knows pre-tokenizers by hashes of real vocabularies. Ours splits as SmolLM2's does.
     with mock.patch.object(TextModel, "get_vocab_base_pre", return_value="smollm"):
-        for name, fixture in (CONVERTED | HYBRIDS | HEAD_ONLY | SPARSE).items():
+        for name, fixture in fixtures.items():
             if arguments.names and name not in arguments.names:
                 continue
             with tempfile.TemporaryDirectory() as scratch:
                 folder = fixture.folder(Path(scratch, name))
-                output = ["--outtype", "bf16", "--outfile", str(DATA / f"{name}.gguf")]
+                output = ["--outtype", "bf16", "--outfile", str(converted.DATA / f"{name}.gguf")]
                 sys.argv = [str(converter), str(folder), *output, *fixture.flags]
                 # The converter keeps its flags in class attributes, so each run needs a process of its own.
                 run = multiprocessing.get_context("fork").Process(

@@ -6,6 +6,7 @@ They are BF16, which holds the tiny models' weights exactly.
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.support.deepseek import deepseek_folder
 from tests.support.hybrid import hybrid_folder
 from tests.support.sparse import sparse_folder
 from tests.support.tiny import tiny_folder
@@ -26,6 +27,8 @@ class Converted(NamedTuple):
         """The safetensors folder that the GGUF was made from."""
         if self.family == "qwen35":
             return hybrid_folder(path, **{**self.config, **config})
+        if self.family == "deepseek4":
+            return deepseek_folder(path, "FP4")
         if self.family.endswith("moe"):
             return sparse_folder(self.family, path, **config)
         return tiny_folder(self.family, path, **{**_SMALL, **self.config, **config})
@@ -55,6 +58,7 @@ HYBRIDS = {
 }
 HEAD_ONLY = {"mtp-qwen35-x3": HYBRIDS["qwen35-x3-mtp"]._replace(flags=("--mtp",))}
 SPARSE = {family: Converted(family, {}) for family in ("qwen3moe", "qwen35moe")}
+DEEPSEEK = {"deepseek4": Converted("deepseek4", {})}
 
 
 def converted_path(name):

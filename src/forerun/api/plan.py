@@ -15,12 +15,13 @@ from forerun.core import memory
 from forerun.core.drafter import Drafter
 from forerun.core.errors import BackendError, CapacityError
 from forerun.core.memory import MemoryNeeds
-from forerun.core.ops import Backend, Progress, Recurrence
+from forerun.core.ops import Backend, Progress, Recurrence, Recurrent
 from forerun.core.policy import DEFAULT_ROLLBACK, Rollback
 from forerun.core.settings import Settings
 from forerun.core.stored import StoredTensor
 from forerun.engine import Engine
 from forerun.engine.engine import DRAFT_ROWS, PREFILL_CHUNK
+from forerun.models.deepseek4 import DeepSeek4Config
 from forerun.models.dspark_files import DSparkFile
 from forerun.models.llama import LlamaConfig
 from forerun.models.qwen35 import Mtp
@@ -97,6 +98,13 @@ def _step_bytes(backend: Backend, config: LlamaConfig, rows: int, draws: int, on
     return on_host
 
 
+def _round_cache(source: Source) -> None:
+    if isinstance(config := source.architecture.config, DeepSeek4Config):
+        source.architecture = replace(source.architecture, config=replace(config, cache_rounding=True))
+    else:
+        _log.warning("--cache-rounding has no effect: it is only for DeepSeek-V4")
+
+
 class Footprint(NamedTuple):
     """What one model takes on a backend, in bytes."""
 
@@ -168,6 +176,8 @@ class Plan:
         self.settings = settings
         self._new_backend = choose_backend(settings)
         self.source = Source(settings.model, settings.quant, progress)
+        if settings.cache_rounding:
+            _round_cache(self.source)
         self.drafting = Drafting(settings, self.source, progress)
         self.drafters = self.drafting.names
         small, block = self.drafting.small, self.drafting.block
@@ -180,15 +190,17 @@ class Plan:
         self._mtp_footprint = Footprint.measure_mtp(mtp, self.source, self._new_backend) if mtp else None
         state = self.recurrent_bytes(Recurrence(states=1))
         snapshots = min(MAX_SNAPSHOTS, (settings.snapshot_mb << 20) // state) if state else 0
-        self.rollback = settings.rollback_policy._replace(snapshots=snapshots) if state else None
-        """None for a model without recurrent layers."""
+        recurrent = any(isinstance(layer, Recurrent) for layer in self.source.architecture.state)
+        policy = settings.rollback_policy if recurrent else DEFAULT_ROLLBACK  # rings need no undoing
+        self.rollback = policy._replace(snapshots=snapshots) if state else None
+        """None for a model whose state is all in pages."""
         self._recurrent = self.recurrent_bytes(
             (self.rollback or DEFAULT_ROLLBACK).storage(settings.sequences)
         )
         self._small_recurrent = small and self.recurrent_bytes(
             DEFAULT_ROLLBACK.storage(settings.sequences), small
         )
-        _note_rollback(settings, self.rollback)
+        _note_rollback(settings, self.rollback if recurrent else None)
 
     def recurrent_bytes(self, storage: Recurrence, source: Source | None = None) -> int:
         with closing(self._new_backend()) as backend:

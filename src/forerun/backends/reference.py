@@ -12,7 +12,8 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.reference_extras import Bank, Floats, Ints, ReferenceExtras, log_softmax, stack
+from forerun.backends.reference_extras import Bank, Floats, Ints, log_softmax, stack
+from forerun.backends.reference_latent import PooledCache, ReferenceLatent, RingCache
 from forerun.core import tree
 from forerun.core.batch import MAX_TOP_LOGPROBS, PAGE, Delta, Drawn, Draws, Rows, Run
 from forerun.core.extras import EVERYTHING
@@ -20,10 +21,12 @@ from forerun.core.ops import (
     NO_RECURRENCE,
     KeyValues,
     Ops,
+    Pooled,
     Program,
     Progress,
     Recurrence,
     Recurrent,
+    Ring,
     StateSpec,
 )
 from forerun.core.profile import OpCost, Timing, Watch, cells_read
@@ -68,12 +71,12 @@ class _Memory:
 def _fill(parts: Sequence[Floats], data: bytes) -> None:
     values = np.frombuffer(data, np.float32)
     for part in parts:
-        part.flat, values = values[: part.size], values[part.size :]
+        part[...], values = values[: part.size].reshape(part.shape), values[part.size :]
 
 
 @dataclass(frozen=True)
 class _State:
-    caches: Sequence[_Cache | _Memory]
+    caches: Sequence[object]
 
     def copy_page(self, source: int, target: int) -> None:
         self.write_page(target, self.read_page(source))
@@ -91,13 +94,19 @@ class _State:
         _fill(self._recurrent(state), data)
 
     def _page(self, page: int) -> list[Floats]:
-        return [part[page] for c in self.caches if isinstance(c, _Cache) for part in (c.keys, c.values)]
+        pooled = [cache.rows[page] for cache in self.caches if isinstance(cache, PooledCache)]
+        return pooled + [
+            part[page] for c in self.caches if isinstance(c, _Cache) for part in (c.keys, c.values)
+        ]
 
     def _recurrent(self, state: int) -> list[Floats]:
-        return [part[state] for c in self.caches if isinstance(c, _Memory) for part in (c.inputs, c.matrices)]
+        rings = [cache.rows[state] for cache in self.caches if isinstance(cache, RingCache)]
+        return rings + [
+            part[state] for c in self.caches if isinstance(c, _Memory) for part in (c.inputs, c.matrices)
+        ]
 
 
-class ReferenceOps(ReferenceExtras):
+class ReferenceOps(ReferenceLatent):
     """`core.ops.Ops` on NumPy arrays, computed at once."""
 
     def embed(self, table: _Matrix, ids: Ints) -> Floats:
@@ -274,6 +283,11 @@ def _bytes_read(op: str, *arguments: Any, **named: Any) -> int:
     match op, arguments:
         case (("linear" | "linears"), (x, matrix, *_)) if len(x):
             return sum(part.nbytes for part in matrix.parts)
+        case "block_linear", (x, matrices) if len(x):
+            return sum(matrix.parts[0].nbytes for matrix in matrices)
+        case "experts", (_, bank, choice, *_):
+            size = sum(part.nbytes for part in (*bank.inputs.parts, *bank.down.parts))
+            return int(size // bank.experts * len(np.unique(choice.experts)))
         case "attention", (_, cache, rows, *rest):
             window = rest[1] if len(rest) > 1 else named.get("window", 0)
             return int(
@@ -331,7 +345,8 @@ class ReferenceBackend:
         return sum(4 * part.rows * part.columns for matrix in self._matrices for part in matrix.stored)
 
     def page_bytes(self, spec: StateSpec) -> int:
-        return sum(
+        pooled = sum(4 * layer.rows_a_page * layer.width for layer in spec if isinstance(layer, Pooled))
+        return pooled + sum(
             2 * 4 * PAGE * layer.heads * layer.head_dim for layer in spec if isinstance(layer, KeyValues)
         )
 
@@ -339,7 +354,8 @@ class ReferenceBackend:
         """Roughly: journals count as nothing, and checkpoints as whole states."""
         layers = [_Memory.new(layer, Recurrence(1)) for layer in spec if isinstance(layer, Recurrent)]
         size = sum(layer.inputs.nbytes + layer.matrices.nbytes for layer in layers)
-        return size * (
+        rings = sum(4 * layer.size * layer.width for layer in spec if isinstance(layer, Ring))
+        return rings * recurrence.states + size * (
             recurrence.states + recurrence.logs * recurrence.depth * (recurrence.entries != "journal")
         )
 
@@ -351,7 +367,11 @@ class ReferenceBackend:
                 progress("Loading weights", done, len(waiting))
 
     def state(self, spec: StateSpec, pages: int, recurrence: Recurrence = NO_RECURRENCE) -> _State:
-        def cache(layer: KeyValues | Recurrent) -> _Cache | _Memory:
+        def cache(layer: KeyValues | Recurrent | Ring | Pooled) -> object:
+            if isinstance(layer, Ring):
+                return RingCache(layer, np.zeros((recurrence.states, layer.size, layer.width), np.float32))
+            if isinstance(layer, Pooled):
+                return PooledCache(layer, np.zeros((pages, layer.rows_a_page, layer.width), np.float32))
             if isinstance(layer, Recurrent):
                 return _Memory.new(layer, recurrence)
             shape = pages, PAGE, layer.heads, layer.head_dim

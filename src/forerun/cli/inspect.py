@@ -176,13 +176,15 @@ def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
             ("  chat template", "yes" if tokenizer["chat_template"] else "none (use --raw-prompt)"),
         ]
     if rollback := report["rollback"]:
+        logs = rollback["logs"] if any(rollback["logs"].values()) else {}  # rings have none
+        mode = rollback["mode"] if logs else "nothing to undo"
         lines += [
-            ("Rollback", f"{rollback['mode']}; for each sequence, with {rollback['rows']} rows a step:"),
+            ("Rollback", f"{mode}; for each sequence, with {rollback['rows']} rows a step:"),
             (
                 "  state",
                 f"{format_bytes(rollback['state'])}, as is each of {rollback['snapshots']} snapshots",
             ),
-            *((f"  {name}", format_bytes(size)) for name, size in rollback["logs"].items()),
+            *((f"  {name}", format_bytes(size)) for name, size in logs.items()),
         ]
     parts = {"weights": "weights", "key_values": "K/V", "recurrent": "recurrent state"}
     parts |= {"drafter": "drafter", "scratch": "scratch"}

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.core.batch import Delta, Drawn, Draws, Rows
+from forerun.core.batch import PAGE, Delta, Drawn, Draws, Rows
 from forerun.core.profile import Watch
 from forerun.core.stored import StoredTensor
 
@@ -55,7 +55,43 @@ class Recurrent:
         return keys, keys, self.value_heads * self.value_dim
 
 
-StateSpec: TypeAlias = tuple[KeyValues | Recurrent, ...]
+RING_SLACK = 32
+"""Draft rows of one sequence that a ring has room for."""
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Declares a sequence's latest rows, the one of cell `c` in place `c % size`. See `core.extras`.
+
+    It is part of the state that `batch.Run` names, and needs no log: drafts fill the slack.
+    """
+
+    width: int
+    span: int
+    """Rows that one row reads, itself included."""
+    exact: bool = False
+    """Kept as F32, not at the precision of K/V."""
+
+    @property
+    def size(self) -> int:
+        return self.span + RING_SLACK
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """Declares one row for each finished group of `ratio` cells, in the page of the group's last cell."""
+
+    width: int
+    ratio: int
+    reach: int = 0
+    """Attention sees only so many of the latest rows; 0 is all."""
+
+    @property
+    def rows_a_page(self) -> int:
+        return -(-PAGE // self.ratio)
+
+
+StateSpec: TypeAlias = tuple[KeyValues | Recurrent | Ring | Pooled, ...]
 
 
 class Recurrence(NamedTuple):

@@ -8,12 +8,14 @@ Types that store several weights as one entry of a *grid* unpack to a code a wei
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
+Small = NDArray[Any]
+"""Bytes too, which NumPy's stubs take for signed integers after any arithmetic."""
 
 IQ4_CODEBOOK = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 FP4_CODEBOOK = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -23,11 +25,11 @@ FP4_CODEBOOK = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 class Blocks(NamedTuple):
     """Unpacked blocks, one a row of each array."""
 
-    codes: Bytes
+    codes: Small
     """`[blocks, block]`, each below `2 ** bits`."""
-    factors: Bytes
+    factors: Small
     """`WeightType.factors` for each block: an F16 scale, then an F16 minimum if the type has minimums."""
-    subscales: Bytes | None = None
+    subscales: Small | None = None
     """`[blocks, groups]`, or `[blocks, 2 * groups]` with the minimums' second level last."""
 
 

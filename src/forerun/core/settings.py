@@ -93,6 +93,9 @@ class Settings:
         None, "Model", values.whole(1, 5), "--rollback-threshold N",
         "Restore a checkpoint from this many accepted rows, the anchor included (5); replay fewer.",
         ("DFLASH_FAST_ROLLBACK_THRESHOLD",))
+    cache_rounding: bool = _row(
+        False, "Model", values.switch, "--cache-rounding",
+        "Round DeepSeek-V4's cached rows through FP8 and FP4, as ds4 does. It saves no memory.")
     snapshot_mb: int = _row(
         1024, "Model", values.whole(0), "--snapshot-mb N",
         "The most MiB of a recurrent model's states that the prefix cache keeps.")

@@ -22,6 +22,9 @@ from forerun.core.stored import StoredTensor
 
 MAX_TENSORS = 1 << 18
 
+RAW_BYTES = {"I8": 1, "U8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "I32": 4, "I64": 8}
+"""A value's size in the types that `scaled.py` takes."""
+
 _LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer, not the weights; run `git lfs pull`",
     b"<!doctype html": "a web page, not the weights; download the file itself",
@@ -46,8 +49,15 @@ class Entry(NamedTuple):
     """From the start of the file."""
 
     @property
+    def row_bytes(self) -> int:
+        columns = self.shape[-1]
+        return (
+            RAW_BYTES[self.kind] * columns if self.kind in RAW_BYTES else TYPES[self.kind].row_bytes(columns)
+        )
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape[:-1]) * TYPES[self.kind].row_bytes(self.shape[-1])
+        return math.prod(self.shape[:-1]) * self.row_bytes
 
 
 @dataclass(frozen=True)
@@ -114,7 +124,7 @@ class WeightFile:
     def _rows(self, entry: Entry, start: int, stop: int) -> NDArray[np.uint8]:
         if not 0 <= start <= stop <= math.prod(entry.shape[:-1]):
             raise IndexError(f"rows {start} to {stop} of {entry.name}, whose shape is {entry.shape}")
-        row_bytes = TYPES[entry.kind].row_bytes(entry.shape[-1])
+        row_bytes = entry.row_bytes
         rows = np.empty((stop - start, row_bytes), np.uint8)
         with self.open() as stream:
             stream.seek(entry.offset + start * row_bytes)

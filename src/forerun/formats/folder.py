@@ -10,7 +10,8 @@ from typing import Any
 from forerun.core.errors import ModelError
 from forerun.core.stored import StoredTensor
 from forerun.formats.checkpoint import Checkpoint, Vet
-from forerun.formats.disk import MAX_TENSORS, Entry, WeightFile, quoted
+from forerun.formats.disk import MAX_TENSORS, RAW_BYTES, Entry, WeightFile, quoted
+from forerun.formats.scaled import with_scales_applied
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -32,21 +33,27 @@ def open_folder(folder: Path, vet: Vet | None = None) -> Checkpoint:
         raise ModelError(f"{folder}: missing from this sharded model: {', '.join(missing[:3])}{more}")
     tensors: dict[str, StoredTensor] = {}
     for name in names:
-        part = read_safetensors(folder / name)
+        part = read_safetensors(folder / name, (*_KINDS, *RAW_BYTES) if _has_scales(config) else _KINDS)
         if twice := tensors.keys() & part.keys():
             raise ModelError(f"{folder / name}: tensor {quoted(min(twice))} is also in another shard")
         tensors |= part
+    tensors = with_scales_applied(tensors, folder) if _has_scales(config) else tensors
     return Checkpoint(folder.resolve().name, folder, "safetensors", config, tensors)
+
+
+def _has_scales(config: dict[str, Any]) -> bool:
+    return config.get("model_type") == "deepseek_v4"
 
 
 def read_config(folder: Path, name: str, vet: Vet | None = None) -> dict[str, Any]:
     config = read_json(folder / CONFIG)
     if scheme := config.get("quantization_config") or config.get("quantization"):
         method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-        raise ModelError(
-            f"{name}: weights that are already quantized{f' with {quoted(method)}' if method else ''} are "
-            "not supported; use the original model, or a GGUF of it"
-        )
+        if method != "fp8" or not _has_scales(config):
+            raise ModelError(
+                f"{name}: weights that are already quantized{f' with {quoted(method)}' if method else ''} "
+                "are not supported; use the original model, or a GGUF of it"
+            )
     if vet:
         vet(config, name)
     return config
@@ -116,7 +123,7 @@ def _parse_object(file: WeightFile, data: bytes, what: str) -> dict[str, Any]:
     return parsed
 
 
-def read_safetensors(path: Path) -> dict[str, StoredTensor]:
+def read_safetensors(path: Path, kinds: tuple[str, ...] = _KINDS) -> dict[str, StoredTensor]:
     file = WeightFile.at(path)
     with file.open() as stream:
         start = stream.read(256)
@@ -131,21 +138,21 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
     header.pop("__metadata__", None)
     if len(header) > MAX_TENSORS:
         raise file.error(f"the header lists {len(header):,} tensors; the limit is {MAX_TENSORS:,}")
-    entries = [_entry(file, name, fields, 8 + length) for name, fields in header.items()]
+    entries = [_entry(file, name, fields, 8 + length, kinds) for name, fields in header.items()]
     return file.tensors(entry for entry in entries if entry.nbytes)
 
 
-def _entry(file: WeightFile, name: str, fields: object, data: int) -> Entry:
+def _entry(file: WeightFile, name: str, fields: object, data: int, kinds: tuple[str, ...]) -> Entry:
     match fields:
         case {"dtype": str(kind), "shape": list(shape), "data_offsets": [begin, end]} if len(
             shape
         ) <= MAX_DIMENSIONS and all(
             type(number) is int and 0 <= number < 1 << 63 for number in (*shape, begin, end)
         ):
-            if kind not in _KINDS:
+            if kind not in kinds:
                 raise file.error(
                     f"tensor {quoted(name)} has type {quoted(kind)}, which is not supported; "
-                    f"safetensors weights must be {', '.join(_KINDS)}"
+                    f"safetensors weights must be {', '.join(kinds)}"
                 )
             entry = Entry(name, kind, tuple(shape) or (1,), data + begin)
             if entry.nbytes == end - begin:

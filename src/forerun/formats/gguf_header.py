@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 from forerun.core.quant import TYPES
 from forerun.core.stored import StoredTensor
 from forerun.formats.disk import MAX_TENSORS, Entry, WeightFile, quoted
+from forerun.formats.scaled import integers_as_floats
 
 MAX_HEADER_BYTES = 1 << 28
 MAX_KEYS = 1 << 16
@@ -108,6 +109,8 @@ def read_header(file: WeightFile) -> tuple[dict[str, Any], dict[str, StoredTenso
     """The file's metadata and its tensors."""
     metadata, entries = read_listing(file)
     for name, kind, shape, _ in entries:
+        if kind == "I32" and name.endswith("tid2eid.weight"):
+            continue
         if kind not in TYPES:
             raise file.error(
                 f"tensor {quoted(name)} has type {kind}, which is not supported; "
@@ -115,7 +118,7 @@ def read_header(file: WeightFile) -> tuple[dict[str, Any], dict[str, StoredTenso
             )
         if shape[-1] % TYPES[kind].block:
             raise file.error(f"damaged: tensor {quoted(name)} of type {kind} cannot have shape {list(shape)}")
-    return metadata, file.tensors(entries)
+    return metadata, {name: integers_as_floats(tensor) for name, tensor in file.tensors(entries).items()}
 
 
 def read_listing(file: WeightFile) -> tuple[dict[str, Any], list[Entry]]:

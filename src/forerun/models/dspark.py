@@ -98,12 +98,9 @@ class DSpark:
         self.turns = backend.constant(trunk.rope.table(context + config.block))
         self.fc = backend.matrix(weights["fc.weight"])
         self.context_norm = norm("enc.output_norm")
-        self.keys_values = backend.matrix(
-            *(weights[f"blk.{index}.attn_{part}.weight"] for index in range(trunk.layers) for part in "kv")
-        )
         own_table, own_head = weights.get("token_embd.weight"), weights.get("output.weight")
         self.embedding = backend.matrix(own_table) if own_table else target.embedding
-        self.layers = [Layer(backend, trunk, weights, index) for index in range(trunk.layers)]
+        self._declare_layers(backend, weights)
         self.norm = norm("output_norm")
         self.head = backend.matrix(own_head) if own_head else target.head
         self.vocabulary = None if vocabulary is None else backend.constant(vocabulary)
@@ -111,14 +108,35 @@ class DSpark:
         self.confidence = Projection(backend, weights, "conf_proj") if config.confident else None
         self.horizons = backend.constant(np.arange(1, context + config.block + 1, dtype=np.int32))
 
+    def _declare_layers(self, backend: Backend, weights: Mapping[str, StoredTensor]) -> None:
+        trunk = self.config.trunk
+        self.keys_values = backend.matrix(
+            *(weights[f"blk.{index}.attn_{part}.weight"] for index in range(trunk.layers) for part in "kv")
+        )
+        self.layers = [Layer(backend, trunk, weights, index) for index in range(trunk.layers)]
+
     def inject(self, ops: Ops, rows: Rows[Tensor], taps: Sequence[Tensor], caches: Sequence[Cache]) -> None:
         """Store the target's rows as context: every layer projects the same fused state."""
+        fused = ops.rms_norm(ops.linear(ops.concat(taps), self.fc), self.context_norm, self.config.trunk.eps)
+        self._store_context(ops, fused, rows, caches)
+
+    def _store_context(self, ops: Ops, fused: Tensor, rows: Rows[Tensor], caches: Sequence[Cache]) -> None:
         eps, head_dim = self.config.trunk.eps, self.config.trunk.head_dim
-        fused = ops.rms_norm(ops.linear(ops.concat(taps), self.fc), self.context_norm, eps)
         parts = ops.linears(fused, self.keys_values)
         turns = ops.take(self.turns, rows.positions)
         for layer, cache, k, v in zip(self.layers, caches, parts[::2], parts[1::2], strict=True):
             ops.store(cache, ops.rope(ops.rms_norm(k, layer.k_norm, eps), turns, head_dim), v, rows)
+
+    def _states(
+        self, ops: Ops, x: Tensor, rows: Rows[Tensor], caches: Sequence[Cache]
+    ) -> tuple[Tensor, Tensor]:
+        """Run the layers. Returns what the vocabulary head reads, and what the other heads read."""
+        config, turns = self.config, ops.take(self.turns, rows.positions)
+        causal = rows._replace(horizons=ops.take(self.horizons, rows.cells)) if any(config.causal) else rows
+        for layer, cache, blind in zip(self.layers, caches, config.causal, strict=True):
+            x = layer(ops, x, turns, causal if blind else rows, cache)
+        states = ops.rms_norm(x, self.norm, config.trunk.eps)
+        return states, states
 
     def draft(
         self,
@@ -130,13 +148,8 @@ class DSpark:
     ) -> tuple[Guess[Tensor], ...]:
         """`places[k]` lists each block's row `k`. `draws` has a line a row; row `k`'s is for draft `k`."""
         config = self.config
-        x = ops.embed(self.embedding, rows.tokens)
-        turns = ops.take(self.turns, rows.positions)
-        causal = rows._replace(horizons=ops.take(self.horizons, rows.cells)) if any(config.causal) else rows
-        for layer, cache, blind in zip(self.layers, caches, config.causal, strict=True):
-            x = layer(ops, x, turns, causal if blind else rows, cache)
-        states = ops.rms_norm(x, self.norm, config.trunk.eps)
-        all_logits = ops.linear(states, self.head)
+        normed, states = self._states(ops, ops.embed(self.embedding, rows.tokens), rows, caches)
+        all_logits = ops.linear(normed, self.head)
 
         guesses = []
         previous, memory = ops.take(rows.tokens, places[0]), None

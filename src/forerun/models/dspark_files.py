@@ -14,6 +14,7 @@ from forerun.core.model import Model
 from forerun.core.ops import Backend
 from forerun.core.stored import StoredTensor
 from forerun.formats import Checkpoint
+from forerun.models import deepseek4_dspark
 from forerun.models.dspark import GATES, DSpark, DSparkConfig, MarkovKind
 from forerun.models.dspark_layouts import Layout, read_layout
 from forerun.models.fields import Fields
@@ -53,11 +54,12 @@ class DSparkFile:
     config: DSparkConfig
     weights: Mapping[str, StoredTensor] = field(repr=False)
     vocabulary: NDArray[np.int32] | None = field(repr=False)
+    network: type[DSpark] = DSpark
 
     def build(self, backend: Backend, target: Model, context: int) -> DSpark:
         """Declare the weights. The caller then calls `backend.load()`."""
         require(backend, self.weights.values())
-        return DSpark(backend, self.config, self.weights, self.vocabulary, target, context)
+        return self.network(backend, self.config, self.weights, self.vocabulary, target, context)
 
 
 class _Tensors:
@@ -83,6 +85,9 @@ class _Tensors:
 
 def read_dspark(checkpoint: Checkpoint, target: Architecture) -> DSparkFile:
     """Check the settings, every tensor's name and shape, and the fit. No large tensor is read."""
+    if checkpoint.metadata.get("general.architecture") == deepseek4_dspark.FAMILY:
+        found = deepseek4_dspark.read_support_file(checkpoint, target.config)
+        return DSparkFile("ds4", *found, None, deepseek4_dspark.DeepSeek4DSpark)
     layout, keys = read_layout(checkpoint), _own_keys(checkpoint)
     if keys.get("version", VERSION) != VERSION:
         raise keys.bad("version", f"{VERSION}; a later one needs a later Forerun")

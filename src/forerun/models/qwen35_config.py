@@ -111,5 +111,5 @@ def _hybrid(
     if recurrent is None:
         interval = fields.integer("full_attention_interval", 1, MAX_LAYERS, 4)
         recurrent = [(index + 1) % interval > 0 for index in range(base.layers)]
-    shared = vars(base) | {"rope": rope, "gated": True}
+    shared: dict[str, Any] = vars(base) | {"rope": rope, "gated": True}
     return Qwen35Config(**shared, recurrent=tuple(recurrent), delta=delta)

@@ -10,7 +10,8 @@ from forerun.core.ops import Backend, StateSpec
 from forerun.core.stored import StoredTensor
 from forerun.formats import Checkpoint
 from forerun.formats.disk import quoted
-from forerun.models import qwen35_config, qwen35_weights
+from forerun.models import deepseek4_config, deepseek4_weights, qwen35_config, qwen35_weights
+from forerun.models.deepseek4 import DeepSeek4, DeepSeek4Config
 from forerun.models.experts_files import mixture_from_gguf
 from forerun.models.fields import Fields
 from forerun.models.llama import Llama, LlamaConfig
@@ -18,10 +19,11 @@ from forerun.models.llama_config import config_from_gguf, config_from_json, spar
 from forerun.models.llama_weights import gather_weights, really_tied
 from forerun.models.qwen35 import Qwen35, Qwen35Config
 
-SUPPORTED = ("llama", "mistral", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
+SUPPORTED = ("llama", "mistral", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "deepseek4")
 """As `model_type` in `config.json`, or `general.architecture` in a GGUF (where Mistral is `llama`)."""
 
 _OTHER_NAMES = {
+    "deepseek_v4": "deepseek4",
     "qwen3_moe": "qwen3moe",
     "qwen3_5": "qwen35",
     "qwen3_5_text": "qwen35",
@@ -63,12 +65,15 @@ class Architecture:
         """Of the routed experts, and of all else but the tables from which a row reads only its own line."""
         sizes = {name: tensor.nbytes for name, tensor in self.weights.items()}
         routed = sum(size for name, size in sizes.items() if name.endswith("_exps.weight"))
-        tables = 0 if self.config.tied else sizes["token_embd.weight"]
+        tables = sum(size for name, size in sizes.items() if "tid2eid" in name)
+        tables += 0 if self.config.tied else sizes["token_embd.weight"]
         return routed, sum(sizes.values()) - routed - tables
 
     def build(self, backend: Backend, context: int) -> Llama:
         """Declare the weights, for positions below `context`. The caller then calls `backend.load()`."""
         require(backend, self.weights.values(), *self.config.extras)
+        if isinstance(self.config, DeepSeek4Config):
+            return DeepSeek4(backend, self.config, self.weights, context)
         network = Qwen35 if isinstance(self.config, Qwen35Config) else Llama
         return network(backend, self.config, self.weights, context)
 
@@ -85,6 +90,8 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
         name = _family(Fields(checkpoint.metadata, ""), "model_type")
         checkpoint = qwen35_weights.language_model(checkpoint) if name.startswith("qwen35") else checkpoint
         config = replace(config, tied=config.tied and really_tied(checkpoint))
+    if isinstance(config, DeepSeek4Config):
+        return Architecture(name, config, deepseek4_weights.gather_weights(config, checkpoint))
     if isinstance(config, Qwen35Config):
         return Architecture(name, config, *qwen35_weights.gather_weights(config, checkpoint))
     return Architecture(name, config, gather_weights(name, config, checkpoint))
@@ -94,12 +101,16 @@ def vet_config(values: Mapping[str, Any], source: str) -> LlamaConfig:
     """Check a `config.json` alone. Given to `open_checkpoint`, it saves fetching a model that cannot run."""
     config = Fields(values, source)
     family = _family(config, "model_type")
+    if family == "deepseek4":
+        return deepseek4_config.config_from_json(config)
     if family.startswith("qwen35"):
         return qwen35_config.config_from_json(config, sparse=family == "qwen35moe")
     return sparse_config_from_json(config) if family == "qwen3moe" else config_from_json(family, config)
 
 
 def _config_from_gguf(family: str, keys: Fields, tensors: Mapping[str, StoredTensor]) -> LlamaConfig:
+    if family == "deepseek4":
+        return deepseek4_config.config_from_gguf(keys, tensors)
     if family.endswith("moe"):
         mixture, dense = mixture_from_gguf(keys, shared=family == "qwen35moe")
         return replace(_config_from_gguf(family.removesuffix("moe"), dense, tensors), mixture=mixture)

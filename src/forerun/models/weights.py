@@ -15,7 +15,7 @@ from forerun.formats.disk import quoted
 Listing = list[tuple[str, str, tuple[int, ...]]]
 """Each tensor's GGUF name, its transformers name, and its shape."""
 
-_NEVER_ROUNDED = ("conv1d", "ffn_gate_inp")
+_NEVER_ROUNDED = ("conv1d", "ffn_gate_inp", "tid2eid", "hc_", "compressor", "indexer.proj")
 
 
 class Inventory:
@@ -86,8 +86,8 @@ def split_pairs(tensor: StoredTensor, head_dim: int) -> StoredTensor:
 
 
 def rounded(tensor: StoredTensor, kind: str) -> StoredTensor:
-    """Vectors, filters, routers, and matrices whose columns do not fill blocks, stay as they are."""
-    delicate = any(word in tensor.name for word in _NEVER_ROUNDED)
+    """Vectors stay as they are, as do matrices that steer, are quantized, or do not fill blocks."""
+    delicate = TYPES[tensor.kind].unpack or any(word in tensor.name for word in _NEVER_ROUNDED)
     if len(tensor.shape) == 1 or delicate or tensor.columns % TYPES[kind].block:
         return tensor
     return tensor.quantized(kind)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from forerun.core.batch import Drawn, Draws, Rows, Run, T
 from forerun.core.drafter import MAX_DRAFT, Passenger, Ride
 from forerun.core.model import Model
-from forerun.core.ops import Backend, Ops, Recurrent, Tensor
+from forerun.core.ops import Backend, Ops, Recurrent, Ring, Tensor
 from forerun.core.policy import DEFAULT_ROLLBACK, Rollback
 from forerun.core.sampling import Path, largest_draws, plan_draws
 from forerun.state.pages import PagePool, Slot, pool_pages
@@ -81,8 +81,8 @@ class Runner:
         rollback: Rollback = DEFAULT_ROLLBACK,
     ) -> None:
         spec = (*model.state, *(layer for passenger in passengers for layer in passenger.state))
-        self.rollback = rollback if any(isinstance(layer, Recurrent) for layer in spec) else None
-        """None for a model without recurrent layers, whose rejected rows need no undoing."""
+        self.rollback = rollback if any(isinstance(layer, Recurrent | Ring) for layer in spec) else None
+        """None for a model whose state is all in pages."""
         pages = pool_pages(context)
         self.state = backend.state(spec, pages, rollback.storage(sequences))
         """A page holds the model's K/V, and then each passenger's."""

@@ -48,6 +48,8 @@ class Forecast(NamedTuple):
 
 def choose_shape(architecture: Architecture, tokenizer: Tokenizer, layers: int) -> Shape:
     config = architecture.config
+    if config.mixture:
+        raise ModelError(f"{tokenizer.name} is a mixture of experts, for which training is not supported")
     if config.layers < 2:
         raise ModelError(f"{tokenizer.name} has only one layer, and a drafter taps those before the last")
     # The mask only needs an embedding that no anchor is likely to have.

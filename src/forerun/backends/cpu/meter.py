@@ -42,6 +42,8 @@ def _reads(call: Call) -> tuple[int, _Units] | None:
     match call.arguments:
         case calls.Product(out=out, weights=weights):
             return weights.data.buffer.nbytes, _Units(_any_rows, (out.length,))
+        case calls.GroupProduct(weights=weights, groups=groups, tiles=tiles):
+            return weights.data.buffer.nbytes * tiles // weights.tiles, _Units(_rows, (groups.length,))
         case calls.Attend(pages=pages, rows=rows, window=window) if call.kernel == "attention.attend":
             return 2 * 2 * pages.heads * pages.head_dim, _Units(_cells, (rows, window))
         case calls.DeltaRule(runs=runs, values=values, key_dim=key_dim):
@@ -57,6 +59,9 @@ def _name(call: Call) -> str:
     if isinstance(call.arguments, calls.Product):
         _, _, tiles, blocks = call.arguments.weights
         return f"linear {kind[0]} {tiles * TILE}x{blocks * Layout(kind[0], 1).block}"
+    if isinstance(call.arguments, calls.GroupProduct):
+        columns = call.arguments.weights.blocks * Layout(kind[0], 1).block
+        return f"experts {kind[0]} {call.arguments.tiles * TILE}x{columns}"
     return {"attend": "attention", "store_cells": "store"}.get(name, name)
 
 

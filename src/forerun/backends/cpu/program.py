@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.cpu.calls import Plan
-from forerun.backends.cpu.expert_recorder import ExpertRecorder
+from forerun.backends.cpu.latent_recorder import LatentRecorder
 from forerun.backends.cpu.library import Library
 from forerun.backends.cpu.memory import LINE, Buffer, Place, allocate, round_up
 from forerun.backends.cpu.meter import Meter
@@ -85,7 +85,7 @@ class RecordedProgram:
     def __init__(
         self, step: Callable[[Ops, Any], Any], largest: Any, library: Library, pool: ThreadPool
     ) -> None:
-        inputs, recorder = tree.apply(Tensor.holding, largest), ExpertRecorder()
+        inputs, recorder = tree.apply(Tensor.holding, largest), LatentRecorder()
         results = step(recorder, inputs)
         self._inputs = [(tensor.array(), tensor.length.value) for tensor in tree.leaves(inputs)]
         self._pool = pool

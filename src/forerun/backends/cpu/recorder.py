@@ -156,7 +156,7 @@ class Recorder:
         assert keys.width == values.width == cache.heads * cache.head_dim
         self._need_scratch(cache.head_dim + LANES)
         self._rowwise(
-            "attention.store_cells", keys.length, calls.Store(keys.view, values.view, cache, _cells(rows))
+            "attention.store_cells", keys.length, calls.Store(keys.view, values.view, cache, cells_of(rows))
         )
 
     def attention(
@@ -170,7 +170,7 @@ class Recorder:
         partials = Place(Buffer(4 * room * (queries.width // cache.head_dim) * size))
         self._need_scratch(calls.ATTENTION_ROWS * (calls.SPLIT + size + cache.head_dim + LANES))
         arguments = calls.Attend(
-            out.view, queries.view, cache, _cells(rows), partials, room, float(scale), window
+            out.view, queries.view, cache, cells_of(rows), partials, room, float(scale), window
         )
         self._alone("attention.attend", arguments)
         self._rowwise("attention.gather", out.length, arguments)
@@ -179,7 +179,7 @@ class Recorder:
     def convolve(self, x: Tensor, weights: Tensor, cache: RecurrentCache, rows: Rows[Any]) -> list[Tensor]:
         out = Tensor.new(x.length, x.width)
         self._need_scratch(cache.spec.taps * calls.CHANNELS)
-        arguments = calls.Convolve(_runs(rows), out.view, x.view, weights.view, cache.inputs)
+        arguments = calls.Convolve(runs_of(rows), out.view, x.view, weights.view, cache.inputs)
         self._alone("recurrent.convolve", arguments)
         queries, keys, values = cache.spec.widths
         return [out.columns(0, queries), out.columns(queries, keys), out.columns(queries + keys, values)]
@@ -192,7 +192,9 @@ class Recorder:
         self._need_scratch((spec.key_dim + 2) * calls.STRIP)
         views = out.view, *(tensor.view for tensor in inputs)
         shape = cache.entries, spec.key_dim, spec.value_dim, spec.tiled
-        self._alone("recurrent.delta_rule", calls.DeltaRule(_runs(rows), *views, cache.matrices, *shape))  # type: ignore[arg-type]
+        self._alone(
+            "recurrent.delta_rule", calls.DeltaRule._make((runs_of(rows), *views, cache.matrices, *shape))
+        )
         return out
 
     def sample(self, logits: Tensor, draws: Draws[Tensor], ids: Tensor | None = None) -> Drawn[Tensor]:
@@ -214,10 +216,10 @@ def staging_for(x: Tensor, staging: str, rows: int) -> calls.Stage:
     return calls.Stage(x.view, Place(Buffer(rows * steps * calls.STEP_BYTES[staging])), steps)
 
 
-def _runs(rows: Rows[Tensor]) -> calls.Ints:
+def runs_of(rows: Rows[Tensor]) -> calls.Ints:
     assert isinstance(rows.runs, Tensor), "recurrent layers need the rows' runs"
     return rows.runs.view
 
 
-def _cells(rows: Rows[Tensor]) -> calls.Cells:
+def cells_of(rows: Rows[Tensor]) -> calls.Cells:
     return calls.Cells(rows.slots.view, rows.cells.view, rows.horizons.view, rows.pages.view)

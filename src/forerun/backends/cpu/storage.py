@@ -1,4 +1,4 @@
-"""The CPU backend's K/V pages, and the states and logs of recurrent layers.
+"""The CPU backend's pages, and the states and logs of recurrent layers and rings.
 
 Each page, state and log is one run of memory across all layers, so only those in use are resident.
 """
@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.cpu.calls import LOG_ENTRIES, STRIP, Memory, Pages
+from forerun.backends.cpu.calls import LOG_ENTRIES, STRIP, Memory, Pages, PooledPages, RingMemory
 from forerun.backends.cpu.layout import LANES
-from forerun.backends.cpu.memory import Buffer, Place, round_up
+from forerun.backends.cpu.memory import LINE, Buffer, Place, round_up
 from forerun.core.batch import PAGE
-from forerun.core.ops import KeyValues, Recurrence, Recurrent, StateSpec
+from forerun.core.ops import RING_SLACK, KeyValues, Pooled, Recurrence, Recurrent, Ring, StateSpec
 
 
 class RecurrentCache(NamedTuple):
@@ -38,8 +38,15 @@ def _head_values(layer: KeyValues) -> int:
     return PAGE * (layer.head_dim + _strips(layer.head_dim) * STRIP)
 
 
+def _row_bytes(layer: Ring | Pooled) -> int:
+    return round_up(layer.width * (4 if isinstance(layer, Ring) and layer.exact else 2), LINE)
+
+
 def page_bytes(spec: StateSpec) -> int:
-    return 2 * sum(layer.heads * _head_values(layer) for layer in spec if isinstance(layer, KeyValues))
+    pooled = sum(layer.rows_a_page * _row_bytes(layer) for layer in spec if isinstance(layer, Pooled))
+    return pooled + 2 * sum(
+        layer.heads * _head_values(layer) for layer in spec if isinstance(layer, KeyValues)
+    )
 
 
 def _parts(layer: Recurrent, entries: str) -> tuple[_Part, _Part]:
@@ -52,7 +59,8 @@ def _parts(layer: Recurrent, entries: str) -> tuple[_Part, _Part]:
 def _state_and_log_bytes(spec: StateSpec, recurrence: Recurrence) -> tuple[int, int]:
     parts = [p for layer in spec if isinstance(layer, Recurrent) for p in _parts(layer, recurrence.entries)]
     row = sum(part.entry * part.entries_a_row for part in parts)
-    return 4 * sum(part.state for part in parts), 4 * recurrence.depth * row
+    rings = sum(layer.size * _row_bytes(layer) for layer in spec if isinstance(layer, Ring))
+    return rings + 4 * sum(part.state for part in parts), 4 * recurrence.depth * row
 
 
 def recurrent_bytes(spec: StateSpec, recurrence: Recurrence) -> int:
@@ -81,9 +89,17 @@ class Storage:
         self._recurrence = recurrence
         self._pages = _Shelf(pages, page_bytes(spec))
         self._states, self._logs = _Shelf(recurrence.states, state), _Shelf(recurrence.logs, log)
-        self.caches = [
-            self._paged(layer) if isinstance(layer, KeyValues) else self._recurrent(layer) for layer in spec
-        ]
+        self.caches = [*map(self._cache, spec)]
+
+    def _cache(self, layer: KeyValues | Recurrent | Ring | Pooled) -> object:
+        if isinstance(layer, Ring):
+            assert self._recurrence.depth <= RING_SLACK
+            place, words = self._states.take(layer.size * _row_bytes(layer)), _row_bytes(layer) // 4
+            return RingMemory(place, self._states.size // 4, words, layer.size, layer.span)
+        if isinstance(layer, Pooled):
+            place = self._pages.take(page_bytes((layer,)))
+            return PooledPages(place, self._pages.size // 2, _row_bytes(layer) // 2, layer.ratio, layer.reach)
+        return self._paged(layer) if isinstance(layer, KeyValues) else self._recurrent(layer)
 
     def _paged(self, layer: KeyValues) -> Pages:
         place, shape = self._pages.take(page_bytes((layer,))), (layer.heads, layer.head_dim)

@@ -5,6 +5,8 @@ right. Hidden cells weigh exactly zero. So the result is the same whether the sp
 rows, many threads) or one task folds them as it goes (many rows, little memory), and whoever shares the task.
 """
 
+from typing import Any
+
 from numba import types
 
 from forerun.backends.cpu.calls import ATTENTION_ROWS, SPLIT, STRIP, Attend, Cells, Pages, Store
@@ -59,7 +61,7 @@ def store_cells(a: Store, task: int, scratch: Pointer) -> None:
             column[i * LANES] = halves[i]
 
 
-def _accumulator(row_stride: int) -> object:
+def _accumulator(row_stride: int) -> Any:
     @generated(types.void, None, index, None, index, index, None, index, index, index, None)
     def accumulate(
         out: Value,

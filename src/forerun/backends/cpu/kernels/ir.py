@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import ir as ir
 from numba.core import cgutils
 
 from forerun.backends.cpu.kernels.target import ISA

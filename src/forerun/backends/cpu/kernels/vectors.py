@@ -62,7 +62,7 @@ def pointer_to(element: Any) -> Any:
     return generated(types.CPointer(element), None)(lambda pointer: pointer.bits_as(llvm.as_pointer()))
 
 
-as_halves, as_ints = pointer_to(types.uint16), pointer_to(types.int32)
+as_halves, as_ints, as_floats = map(pointer_to, (types.uint16, types.int32, types.float32))
 
 
 def larger(x: Value, y: Value) -> Value:
@@ -82,6 +82,7 @@ where_ints = generated(ints, mask, ints, ints)(ir.select)
 spread = generated(floats, floats)(lambda x: x)
 spread_int = generated(ints, ints)(lambda x: x)
 bits_of = generated(ints, floats)(lambda x: x.bits_as(INTS))
+floats_of = generated(floats, ints)(lambda x: x.bits_as(FLOATS))
 to_floats = generated(floats, ints)(lambda x: x.to_floats())
 square_root = generated(floats, floats)(lambda x: ir.call(f"llvm.sqrt.v{LANES}f32", FLOATS, x))
 total = generated(types.float32, floats)(lambda x: ir.fold(x, Value.__add__))

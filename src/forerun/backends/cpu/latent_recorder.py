@@ -1,0 +1,105 @@
+"""`core.extras.LatentOps` for the CPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from forerun.backends.cpu import calls
+from forerun.backends.cpu.expert_recorder import ExpertRecorder, optional
+from forerun.backends.cpu.layout import LANES
+from forerun.backends.cpu.memory import round_up
+from forerun.backends.cpu.recorder import cells_of, runs_of
+from forerun.backends.cpu.tensor import Tensor
+from forerun.backends.cpu.weights import PackedMatrix
+from forerun.core.batch import PAGE, Rows
+from forerun.core.extras import Sight
+
+
+def _recent(ring: calls.RingMemory, latest: Tensor, rows: Rows[Any]) -> calls.Recent:
+    assert latest.width <= ring.row_stride <= latest.stride
+    return calls.Recent(runs_of(rows), rows.slots.view, rows.cells.view, latest.view, ring)
+
+
+class LatentRecorder(ExpertRecorder):
+    def hyper_gates(self, logits: Tensor, streams: int, rounds: int, eps: float) -> list[Tensor]:
+        assert streams <= LANES and logits.width == (2 + streams) * streams
+        gates = [Tensor.new(logits.length, width) for width in (streams, streams, streams * streams)]
+        pre, post, carry = (gate.view for gate in gates)
+        self._need_scratch(streams * LANES)
+        arguments = calls.HyperGates(pre, post, carry, logits.view, rounds, float(eps))
+        self._rowwise("latent_rows.hyper_gates", logits.length, arguments)
+        return gates
+
+    def rope_pairs(self, x: Tensor, turns: Tensor, head_dim: int, backwards: bool = False) -> Tensor:
+        assert x.width % head_dim == 0 and turns.width <= head_dim
+        out = Tensor.new(x.length, x.width)
+        arguments = calls.RopePairs(out.view, x.view, turns.view, head_dim, backwards)
+        self._rowwise("latent_rows.rope_pairs", x.length, arguments)
+        return out
+
+    def block_linear(self, x: Tensor, matrices: Sequence[PackedMatrix]) -> Tensor:
+        width = x.width // len(matrices)
+        return self.concat([self.linear(x.columns(n * width, width), m) for n, m in enumerate(matrices)])
+
+    def round_fp8(self, x: Tensor, columns: int) -> Tensor:
+        out = Tensor.new(x.length, x.width)
+        self._rowwise("latent_rows.round_fp8", x.length, calls.Round(out.view, x.view, columns))
+        return out
+
+    def round_fp4(self, x: Tensor, head_dim: int) -> Tensor:
+        assert head_dim.bit_count() == 1 and x.width % head_dim == 0
+        out = Tensor.new(x.length, x.width)
+        self._need_scratch(head_dim + LANES)
+        self._rowwise("latent_rows.round_fp4", x.length, calls.Round(out.view, x.view, head_dim))
+        return out
+
+    def pool(self, x: Tensor, ring: calls.RingMemory, rows: Rows[Tensor], ratio: int) -> Tensor:
+        out, recent = Tensor.new(x.length, x.width // 2 * ratio // ring.span), _recent(ring, x, rows)
+        self._alone("latent.pool", calls.Pool(out.view, recent, ratio))
+        self._alone("latent.remember", recent)
+        return out
+
+    def store_pooled(self, cache: calls.PooledPages, x: Tensor, rows: Rows[Tensor]) -> None:
+        assert x.width <= cache.row_stride
+        self._rowwise("latent.store_pooled", x.length, calls.StorePooled(x.view, cache, cells_of(rows)))
+
+    def select(
+        self, queries: Tensor, weights: Tensor, keys: calls.PooledPages, rows: Rows[Tensor], count: int
+    ) -> Tensor:
+        length, width = queries.length, queries.width // weights.width
+        scores, out = (
+            Tensor.new(length, rows.pages.width * PAGE // keys.ratio),
+            Tensor.new(length, count, np.int32),
+        )
+        self._need_scratch(
+            (2 * calls.CELLS + 2) * LANES + (calls.CELLS + round_up(weights.width, LANES)) * width
+        )
+        self._alone(
+            "latent.score", calls.Score(scores.view, queries.view, weights.view, keys, cells_of(rows), count)
+        )
+        self._rowwise(
+            "latent.choose", length, calls.Choose(out.view, scores.view, rows.horizons.view, keys.ratio)
+        )
+        return out
+
+    def latent_attention(
+        self, queries: Tensor, sinks: Tensor, sight: Sight, rows: Rows[Tensor], scale: float
+    ) -> Tensor:
+        out, unused = Tensor.new(queries.length, queries.width), queries.view
+        recent = calls.Recent(unused, unused, unused, unused, calls.RingMemory(queries.place, 0, 0, 1, 0))
+        if sight.ring:
+            halves = Tensor.new(queries.length, sight.ring.row_stride)
+            self._rowwise("latent.narrow", queries.length, calls.Map(halves.view, sight.latest.view))
+            recent = _recent(sight.ring, halves, rows)
+        pages = sight.pooled or calls.PooledPages(queries.place, 0, 0, 1, 0)
+        self._need_scratch(
+            (calls.CELLS + 1) * LANES + (2 * LANES + calls.CELLS) * (queries.width // sinks.width)
+        )
+        sources = recent, pages, optional(sight.chosen, queries), cells_of(rows)
+        self._alone(
+            "latent.attend", calls.LatentAttend(out.view, queries.view, sinks.view, *sources, float(scale))
+        )
+        if sight.ring:
+            self._alone("latent.remember", recent)
+        return out

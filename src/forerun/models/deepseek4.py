@@ -1,0 +1,295 @@
+"""DeepSeek-V4: several residual streams, experts, and attention to a short window plus a compressed past.
+
+Each token has one *latent* vector, which all heads use as both key and value. The window's latents and each
+compressor's unfinished group live in rings, and finished groups in pages. A rejected draft needs no undoing.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from forerun.core.batch import Rows
+from forerun.core.extras import EXPERTS, LATENT, LatentOps, Sight
+from forerun.core.model import Forward
+from forerun.core.ops import Backend, Cache, Ops, Pooled, Ring, StateSpec, Tensor
+from forerun.core.stored import StoredTensor
+from forerun.models.experts import Experts
+from forerun.models.llama import Block, Llama, LlamaConfig
+from forerun.models.rope import Rope
+
+FINE, COARSE = 4, 128
+"""Tokens in a group. Fine groups overlap the one before, and an indexer chooses among them."""
+
+Weights = Mapping[str, StoredTensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepSeek4Config(LlamaConfig):
+    ratios: tuple[int, ...]
+    """For each layer, the tokens in a compressed group; 0 if it has only the window."""
+    far_rope: Rope
+    """For the layers that compress."""
+    q_rank: int
+    output_groups: int
+    output_rank: int
+    index_heads: int
+    index_dim: int
+    index_count: int
+    """Groups that the indexer keeps."""
+    streams: int
+    sinkhorn_rounds: int
+    stream_eps: float
+    hash_layers: int
+    """In so many first layers, the token alone decides the experts."""
+    cache_rounding: bool = False
+    """Round latents through FP8, and the indexer's keys and queries through FP4, as ds4 does."""
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        return EXPERTS, LATENT
+
+    def layer_state(self, index: int) -> StateSpec:
+        """The window; then a ring and pages for the compressor, and the same for the indexer's."""
+        ratio, state = self.ratios[index], [Ring(self.head_dim, self.windows[index])]
+        spanned = 2 if ratio == FINE else 1
+        widths = [self.head_dim, self.index_dim][: spanned if ratio else 0]
+        pairs = ((Ring(2 * spanned * w, spanned * ratio, exact=True), Pooled(w, ratio)) for w in widths)
+        return (*state, *(part for pair in pairs for part in pair))
+
+    @property
+    def state(self) -> StateSpec:
+        return tuple(part for index in range(self.layers) for part in self.layer_state(index))
+
+
+class Clock(NamedTuple):
+    """The rows' positions, as the layers of one ratio need them."""
+
+    turns: Tensor
+    group_turns: Tensor = None
+    """Those of the first position of the row's group."""
+    places: Tensor = None
+    """Within that group."""
+
+
+class Named(NamedTuple):
+    """Declares the weights whose names start with `prefix`."""
+
+    backend: Backend
+    weights: Weights
+    prefix: str
+
+    def under(self, prefix: str) -> "Named":
+        return self._replace(prefix=self.prefix + prefix)
+
+    def stored(self, name: str) -> StoredTensor:
+        return self.weights[f"{self.prefix}{name}.weight"]
+
+    def matrix(self, *names: str) -> Tensor:
+        return self.backend.matrix(*map(self.stored, names))
+
+    def constant(self, name: str) -> Tensor:
+        return self.backend.constant(self.stored(name).floats())
+
+    def filled(self, width: int, value: float) -> Tensor:
+        return self.backend.constant(np.full(width, value, np.float32))
+
+
+class HyperConnection:
+    """Stands where a residual connection would: the streams themselves decide how they are read and mixed."""
+
+    def __init__(self, own: Named, config: DeepSeek4Config) -> None:
+        self.config, n = config, config.streams
+        scales = own.stored("scale").floats()
+        self.scale = own.backend.constant(np.repeat(scales, [n, n, n * n][: len(scales)]))
+        self.fn, self.base = own.matrix("fn"), own.constant("base")
+        self.ones, self.floor = own.filled(n * config.width, 1), own.filled(n, config.stream_eps)
+
+    def around(self, ops: LatentOps, x: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
+        config, n = self.config, self.config.streams
+        pre, post, carry = ops.hyper_gates(self._logits(ops, x), n, config.sinkhorn_rounds, config.stream_eps)
+        y = sublayer(ops.mix(x, pre, n))
+        return ops.add(ops.mix(y, post, 1), ops.mix(x, carry, n))
+
+    def collapse(self, ops: LatentOps, x: Tensor) -> Tensor:
+        return ops.mix(x, ops.add(ops.sigmoid(self._logits(ops, x)), self.floor), self.config.streams)
+
+    def _logits(self, ops: Ops, x: Tensor) -> Tensor:
+        projected = ops.linear(ops.rms_norm(x, self.ones, self.config.eps), self.fn)
+        return ops.add(ops.multiply(projected, self.scale), self.base)
+
+
+class Compressor:
+    def __init__(self, own: Named, config: DeepSeek4Config, ratio: int) -> None:
+        self.eps, self.ratio, self.width = config.eps, ratio, own.stored("norm").columns
+        self.inputs, self.offsets, self.norm = (
+            own.matrix("kv", "gate"),
+            own.constant("ape"),
+            own.constant("norm"),
+        )
+
+    def __call__(self, ops: LatentOps, x: Tensor, clock: Clock, rows: Rows[Tensor], ring: Cache) -> Tensor:
+        """For each row that finishes a group, the group's vector."""
+        values, scores = ops.linears(x, self.inputs)
+        scores = ops.add(scores, ops.take(self.offsets, clock.places))
+        pooled = ops.pool(ops.concat([values, scores]), ring, rows, self.ratio)
+        return ops.rope_pairs(ops.rms_norm(pooled, self.norm, self.eps), clock.group_turns, self.width)
+
+
+class Indexer:
+    def __init__(self, own: Named, config: DeepSeek4Config) -> None:
+        self.config = config
+        self.compressor = Compressor(own.under("indexer_compressor_"), config, FINE)
+        self.queries, self.head_weights = own.matrix("indexer.attn_q_b"), own.matrix("indexer.proj")
+
+    def __call__(
+        self,
+        ops: LatentOps,
+        x: Tensor,
+        low_rank: Tensor,
+        clock: Clock,
+        rows: Rows[Tensor],
+        caches: Sequence[Cache],
+    ) -> Tensor:
+        (ring, pages), width = caches, self.config.index_dim
+        keys = self.compressor(ops, x, clock, rows, ring)
+        queries = ops.rope_pairs(ops.linear(low_rank, self.queries), clock.turns, width)
+        if self.config.cache_rounding:
+            keys, queries = ops.round_fp4(keys, width), ops.round_fp4(queries, width)
+        ops.store_pooled(pages, keys, rows)
+        return ops.select(queries, ops.linear(x, self.head_weights), pages, rows, self.config.index_count)
+
+
+class Attention:
+    def __init__(self, own: Named, config: DeepSeek4Config, ratio: int) -> None:
+        self.config = config
+        self.q_a, self.q_norm = own.matrix("attn_q_a"), own.constant("attn_q_a_norm")
+        self.q_b, self.ones = own.matrix("attn_q_b"), own.filled(config.head_dim, 1)
+        self.kv, self.kv_norm = own.matrix("attn_kv"), own.constant("attn_kv_a_norm")
+        self.compressor = Compressor(own.under("attn_compressor_"), config, ratio) if ratio else None
+        self.indexer = Indexer(own, config) if ratio == FINE else None
+        self.sinks = own.constant("attn_sinks")
+        self.output_a = [*map(own.backend.matrix, own.stored("attn_output_a").cut(config.output_groups))]
+        self.output_b = own.matrix("attn_output_b")
+
+    def __call__(
+        self, ops: LatentOps, x: Tensor, clock: Clock, rows: Rows[Tensor], caches: Sequence[Cache]
+    ) -> Tensor:
+        eps, width = self.config.eps, self.config.head_dim
+        low_rank = ops.rms_norm(ops.linear(x, self.q_a), self.q_norm, eps)
+        queries = ops.rope_pairs(
+            ops.rms_norm(ops.linear(low_rank, self.q_b), self.ones, eps), clock.turns, width
+        )
+        sight = self.sight(ops, x, clock, rows, caches)
+        if self.indexer:
+            sight = sight._replace(chosen=self.indexer(ops, x, low_rank, clock, rows, caches[3:]))
+        attended = ops.latent_attention(queries, self.sinks, sight, rows, width**-0.5)
+        # The values were rotated along with the keys; this leaves only their distance from the query.
+        attended = ops.rope_pairs(attended, clock.turns, width, backwards=True)
+        return ops.linear(ops.block_linear(attended, self.output_a), self.output_b)
+
+    def sight(
+        self, ops: LatentOps, x: Tensor, clock: Clock, rows: Rows[Tensor], caches: Sequence[Cache]
+    ) -> Sight:
+        """Add the rows to what there is to attend to."""
+        window = Sight(self.latents(ops, x, clock), caches[0])
+        if not self.compressor:
+            return window
+        ops.store_pooled(caches[2], self._rounded(ops, self.compressor(ops, x, clock, rows, caches[1])), rows)
+        return window._replace(pooled=caches[2])
+
+    def latents(self, ops: LatentOps, x: Tensor, clock: Clock) -> Tensor:
+        normed = ops.rms_norm(ops.linear(x, self.kv), self.kv_norm, self.config.eps)
+        return self._rounded(ops, ops.rope_pairs(normed, clock.turns, self.config.head_dim))
+
+    def _rounded(self, ops: LatentOps, latents: Tensor) -> Tensor:
+        unrotated = self.config.head_dim - 2 * len(self.config.rope.frequencies)
+        return ops.round_fp8(latents, unrotated) if self.config.cache_rounding else latents
+
+
+class Layer:
+    def __init__(
+        self, own: Named, config: DeepSeek4Config, index: int, kind: type[Attention] = Attention
+    ) -> None:
+        assert config.mixture
+        own, self.eps = own.under(f"blk.{index}."), config.eps
+        self.attn_streams, self.attn_norm = (
+            HyperConnection(own.under("hc_attn_"), config),
+            own.constant("attn_norm"),
+        )
+        self.attention = kind(own, config, config.ratios[index])
+        self.ffn_streams, self.ffn_norm = (
+            HyperConnection(own.under("hc_ffn_"), config),
+            own.constant("ffn_norm"),
+        )
+        self.experts = Experts(own.backend, config.mixture, own.weights, index)
+        self.by_token = None
+        if index < config.hash_layers:
+            self.by_token = own.backend.constant(own.stored("ffn_gate_tid2eid").floats().astype(np.int32))
+
+    def __call__(
+        self, ops: Ops, x: Tensor, clock: Clock, rows: Rows[Tensor], caches: Sequence[Cache]
+    ) -> Tensor:
+        latent_ops = cast(LatentOps, ops)
+
+        def attend(h: Tensor) -> Tensor:
+            return self.attention(latent_ops, ops.rms_norm(h, self.attn_norm, self.eps), clock, rows, caches)
+
+        def feed_forward(h: Tensor) -> Tensor:
+            fixed = None if self.by_token is None else ops.take(self.by_token, rows.tokens)
+            return self.experts(ops, ops.rms_norm(h, self.ffn_norm, self.eps), fixed)
+
+        return self.ffn_streams.around(
+            latent_ops, self.attn_streams.around(latent_ops, x, attend), feed_forward
+        )
+
+
+class DeepSeek4(Llama):
+    """Its hidden state is all the streams, side by side. A tap is their mean."""
+
+    config: DeepSeek4Config
+
+    def __init__(self, backend: Backend, config: DeepSeek4Config, weights: Weights, context: int) -> None:
+        super().__init__(backend, config, weights, context)
+        own, positions = Named(backend, weights, ""), np.arange(context, dtype=np.int32)
+        self.far_turns = backend.constant(config.far_rope.table(context))
+        self.groups = {
+            ratio: (backend.constant(positions - positions % ratio), backend.constant(positions % ratio))
+            for ratio in sorted({*config.ratios} - {0})
+        }
+        self.output_streams = HyperConnection(own.under("output_hc_"), config)
+        self.mean = own.filled(config.streams, 1 / config.streams)
+
+    def _layer(self, backend: Backend, weights: Weights, index: int) -> Block:
+        return Layer(Named(backend, weights, ""), self.config, index)
+
+    def forward(
+        self, ops: Ops, rows: Rows[Tensor], caches: Sequence[Cache], taps: Sequence[int] = ()
+    ) -> Forward:
+        config, unclaimed = self.config, iter(caches)
+        clocks, far = (
+            {0: Clock(ops.take(self.turns, rows.positions))},
+            ops.take(self.far_turns, rows.positions),
+        )
+        for ratio, tables in self.groups.items():
+            firsts, places = (ops.take(table, rows.positions) for table in tables)
+            clocks[ratio] = Clock(far, ops.take(self.far_turns, firsts), places)
+
+        tapped = {-1: ops.embed(self.embedding, rows.tokens)}
+        x = ops.concat([tapped[-1]] * config.streams)
+        for index, layer in enumerate(self.layers):
+            x = layer(
+                ops,
+                x,
+                clocks[config.ratios[index]],
+                rows,
+                [*islice(unclaimed, len(config.layer_state(index)))],
+            )
+            if index in taps:
+                tapped[index] = cast(LatentOps, ops).mix(x, self.mean, config.streams)
+        return Forward(x, [tapped[index] for index in taps])
+
+    def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
+        return super().logits(ops, self.output_streams.collapse(cast(LatentOps, ops), hidden))
