@@ -77,8 +77,8 @@ class Reply:
         self._max_tokens = settings.max_tokens
         self._sampling = _sampling(settings)
         self._policy = policy
-        self._turn_ends = tokenizer.stop_ids if tokenizer else frozenset()
-        self._stop_ids = frozenset() if settings.ignore_eos else self._turn_ends
+        self._turn_ends = tokenizer.turn_ends if tokenizer else frozenset()
+        self._stop_ids = tokenizer.stop_ids if tokenizer and not settings.ignore_eos else frozenset()
         self._detokenizer = tokenizer.detokenizer(continuing=continuing) if tokenizer else None
         self._stops = StopStrings(settings.stop)
         self._text: list[str] = []

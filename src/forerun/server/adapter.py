@@ -126,6 +126,11 @@ def thinks(effort: str | None) -> bool | None:
     return None if effort is None else effort not in ("none", "minimal")
 
 
+def template_variables(effort: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Some templates, such as DeepSeek-V4's, know more efforts than none and some."""
+    return {"reasoning_effort": effort, **given} if effort else {**given}
+
+
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 

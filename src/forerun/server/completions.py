@@ -18,6 +18,7 @@ from forerun.server.adapter import (
     describe_logprob,
     event,
     new_id,
+    template_variables,
     text_of,
     thinks,
 )
@@ -224,7 +225,7 @@ class ChatCompletions(_Choices):
             must_call=choice not in ("auto", "none"),
             parallel=body.parallel_tool_calls and not isinstance(choice, Named),
             schema=body.response_format.wanted(),
-            variables=body.chat_template_kwargs,
+            variables=template_variables(body.reasoning_effort, body.chat_template_kwargs),
             options=body.options(
                 body.limit,
                 body.stop,

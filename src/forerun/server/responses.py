@@ -16,6 +16,7 @@ from forerun.server.adapter import (
     describe_logprob,
     event,
     new_id,
+    template_variables,
     text_of,
     thinks,
 )
@@ -141,7 +142,7 @@ class Responses(Adapter):
             must_call=must_call,
             parallel=parallel,
             schema=body.text.format.wanted(),
-            variables=body.chat_template_kwargs,
+            variables=template_variables(body.reasoning.effort, body.chat_template_kwargs),
             options=body.options(
                 body.max_output_tokens,
                 think=thinks(body.reasoning.effort),

@@ -11,6 +11,7 @@ from typing import Any
 import tokenizers
 
 from forerun.core.errors import ContextError, ModelError, PromptError
+from forerun.text.dialects import DSML
 from forerun.text.disguise import ControlText, Disguise
 from forerun.text.folder_vocabulary import read_folder_vocabulary
 from forerun.text.gguf_vocabulary import read_gguf_vocabulary
@@ -28,6 +29,9 @@ END_NAMES = (
     "</s>",
 )
 """Control tokens that end a turn even if the model's files list only one of them."""
+
+DEEPSEEK_ROLES = ("<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>")
+"""In DeepSeek's chats only a reply has an end token. Other turns end where one of these begins the next."""
 
 MAX_UNSHARED = 1024
 """How many ids may have a token in only one of two vocabularies that count as the same."""
@@ -51,6 +55,14 @@ def _byte_alphabet() -> dict[str, int]:
 _BYTE_OF = _byte_alphabet()
 
 
+def _with_deepseeks(templates: Mapping[str, str]) -> Mapping[str, str]:
+    """DeepSeek-V4's releases have no template. Ours also stands in for one that knows nothing of tools."""
+    if any(DSML in source for source in templates.values()):
+        return templates
+    ours = Path(__file__).with_name("deepseek4.jinja").read_text(encoding="utf-8")
+    return {"default": ours, "tool_use": ours, **templates}
+
+
 class Tokenizer:
     """Safe to use from several threads."""
 
@@ -69,8 +81,12 @@ class Tokenizer:
         self.control_ids = frozenset(i for i, token in added.items() if token.special)
         self.bos_id: int | None = codec.token_to_id(vocabulary.named.get("bos_token", ""))
         self.stop_ids = vocabulary.end_ids | {i for i in self.control_ids if self._added[i] in END_NAMES}
+        self.turn_ends = self.stop_ids | self.named_controls(DEEPSEEK_ROLES)
+        sources = (
+            _with_deepseeks(vocabulary.templates) if DSML in self._added.values() else vocabulary.templates
+        )
         self._templates = {
-            key: ChatTemplate(source, name, vocabulary.named) for key, source in vocabulary.templates.items()
+            key: ChatTemplate(source, name, vocabulary.named) for key, source in sources.items()
         }
         self.chat_template = self._templates.get("default")
 
