@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from forerun.backends.cpu import isa
 from forerun.core.extras import lacking
 
 
@@ -11,8 +10,11 @@ def need(backend, *extras, every_path=False):
     """Skip what the backend lacks. Compiling is slow, so most tests also skip the CPU's slower paths."""
     if missing := lacking(backend, extras):
         pytest.skip(f"the {backend.name} backend lacks {', '.join(missing)}")
-    if backend.name == "cpu" and not every_path and isa.supported()[0].name not in backend.describe():
-        pytest.skip("only on the fastest path")
+    if backend.name == "cpu" and not every_path:
+        from forerun.backends.cpu import isa
+
+        if isa.supported()[0].name not in backend.describe():
+            pytest.skip("only on the fastest path")
 
 
 def factors_of(layout, blocks):

@@ -47,7 +47,8 @@ class PooledCache:
 
     def visible(self, rows: Rows[Ints], number: int) -> Floats:
         count, reach = rows.horizons[number] // self.spec.ratio, self.spec.reach
-        return self.rows[self.places(rows, number, np.arange(max(0, count - reach) if reach else 0, count))]
+        groups = np.arange(max(0, count - reach) if reach else 0, count)
+        return np.asarray(self.rows[self.places(rows, number, groups)])
 
 
 def _rounded(values: Floats, kind: Minifloat) -> Floats:

@@ -145,7 +145,7 @@ def _report(plan: "Plan") -> dict[str, Any]:
 def _widened(sizes: dict[str, Any]) -> str:
     from forerun.core.memory import format_bytes
 
-    factor = sizes["widening"]
+    factor: float = sizes["widening"]
     return f"; widened {factor:.2f}x, to {format_bytes(round(factor * sizes['bytes']))}" * (factor > PADDING)
 
 

@@ -169,14 +169,14 @@ def _cut(words: NDArray[np.uint32], bits: int) -> Bytes:
     return fields.astype(np.uint8).reshape(len(words), -1)
 
 
-def _even(sevens: Bytes) -> Bytes:
+def _even(sevens: Small) -> Small:
     """Seven signs imply the eighth: an even number of them are set."""
     parity = sevens ^ sevens >> 4
     parity ^= parity >> 2
     return sevens | (parity ^ parity >> 1) << 7
 
 
-def _signed(kind: str, entries: NDArray[np.integer], signs: Bytes, factors: Bytes, steps: Bytes) -> Blocks:
+def _signed(kind: str, entries: NDArray[np.integer], signs: Bytes, factors: Bytes, steps: Small) -> Blocks:
     """The sign becomes a code's highest bit, and step `n` of the scale the odd number `2n + 1`."""
     negative = np.unpackbits(signs, axis=1, bitorder="little")
     return Blocks(_ranks(kind, entries) | negative << TYPES[kind].bits - 1, factors, 2 * steps + 1)

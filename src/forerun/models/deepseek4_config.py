@@ -162,7 +162,7 @@ def _scored(mixture: Mixture, scale: float, limit: float) -> Mixture:
 
 
 def _config(
-    fields: Fields, counts: dict[str, int], ratios: list[int], mixture: Mixture, **rest: Any
+    fields: Fields, counts: dict[str, Any], ratios: list[int], mixture: Mixture, **rest: Any
 ) -> DeepSeek4Config:
     if counts["heads"] % counts["output_groups"]:
         raise fields.error(f"{counts['heads']} heads cannot make {counts['output_groups']} equal groups")
