@@ -28,12 +28,13 @@ class Shape(NamedTuple):
     tied: bool
     experts: int = 0
     """Of which 8 are used. Each has the width `ffn`, as has a shared one."""
+    vocabulary: int = VOCABULARY
 
 
 SHAPES = {
     "0.8b": Shape(24, 1024, 3584, 8, 2, 16, True),
     "27b": Shape(64, 5120, 17408, 24, 4, 48, False),
-    "35b-a3b-cut": Shape(8, 2048, 512, 16, 2, 32, False, 256),
+    "35b-a3b-cut": Shape(4, 2048, 512, 16, 2, 32, False, 256, VOCABULARY // 10),  # a tenth of Qwen3.6-35B-A3B
 }
 
 Matrix = tuple[str, *tuple[int, ...]]
@@ -44,9 +45,9 @@ def listing(shape: Shape, random: np.random.Generator) -> dict[str, Matrix | np.
     width, values = shape.width, shape.value_heads * STATE
     mixed, queries, keys = 2 * KEY_HEADS * STATE + values, shape.heads * HEAD_DIM, shape.kv_heads * HEAD_DIM
     tensors: dict[str, Matrix | np.ndarray] = {"output_norm.weight": np.ones(width)}
-    tensors["token_embd.weight"] = ("Q6_K" if shape.tied else "Q4_K", VOCABULARY, width)
+    tensors["token_embd.weight"] = ("Q6_K" if shape.tied else "Q4_K", shape.vocabulary, width)
     if not shape.tied:
-        tensors["output.weight"] = ("Q6_K", VOCABULARY, width)
+        tensors["output.weight"] = ("Q6_K", shape.vocabulary, width)
     eighth = shape.layers // 8
     for index in range(shape.layers):
         finer = not eighth <= index < shape.layers - eighth or (index - eighth) % 3 == 2
@@ -95,7 +96,7 @@ def write(shape: Shape, path: Path) -> None:
     family = "qwen35moe" if shape.experts else "qwen35"
     random, writer = np.random.default_rng(0), gguf.GGUFWriter(path, family)
     counts = {
-        "vocab_size": VOCABULARY,
+        "vocab_size": shape.vocabulary,
         "context_length": 262144,
         "block_count": shape.layers,
         "embedding_length": shape.width,

@@ -85,7 +85,7 @@ def test_an_unsupported_or_damaged_drafter(folder, tmp_path, options, reason):
 
 @pytest.mark.parametrize(
     ("architecture", "tensor", "reason"),
-    [("dflash", "selector_hidden.weight", "DFlash2"), ("deepseek4-dspark", "x", "not made of Qwen3 layers")],
+    [("dflash", "selector_hidden.weight", "DFlash2"), ("deepseek4-dspark", "x", "it is DeepSeek-V4's")],
 )
 def test_other_networks(folder, tmp_path, architecture, tensor, reason):
     with refused(reason):

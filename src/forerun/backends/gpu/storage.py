@@ -3,7 +3,7 @@
 Each page, state and log is one run of memory across all layers, so one copy moves it.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -107,7 +107,8 @@ class Storage:
             _Shelf(device, recurrence.logs, log),
         )
         self.caches = [
-            self._paged(layer) if isinstance(layer, KeyValues) else self._recurrent(layer) for layer in spec
+            self._paged(layer) if isinstance(layer, KeyValues) else self._recurrent(cast(Recurrent, layer))
+            for layer in spec
         ]
         self.read_page, self.write_page = self._pages.read, self._pages.write
         self.read_recurrent, self.write_recurrent = self._states.read, self._states.write
