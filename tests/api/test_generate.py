@@ -228,3 +228,9 @@ def test_a_dropped_model_lives_as_long_as_its_stream(folder):
     del stream
     gc.collect()
     assert set(threading.enumerate()) <= before
+
+
+def test_a_role_may_be_typed_in_capitals(llm):
+    typed, plain = ([{"role": role, "content": "Hello"}] for role in (" User ", "user"))
+    options = {"seed": 1, "max_tokens": 1, "logprobs": 1}
+    assert llm.generate(typed, **options).logprobs == llm.generate(plain, **options).logprobs

@@ -27,7 +27,7 @@ def _check_length(characters: int, context: int) -> None:
 
 
 def _plain_message(message: Mapping[str, Any], number: int) -> dict[str, Any]:
-    """The message with its content as one string, which every template understands."""
+    """The message with its role in lower case and its content as one string, as templates expect."""
     if not isinstance(message.get("role"), str):
         raise PromptError(f'message {number} has no "role"')
     content = message.get("content")
@@ -38,7 +38,7 @@ def _plain_message(message: Mapping[str, Any], number: int) -> dict[str, Any]:
         content = "".join(map(str, texts)) if all(isinstance(text, str) for text in texts) else None
     if not isinstance(content, str):
         raise PromptError(f'the "content" of message {number} must be text, or a list of text parts')
-    return {**message, "content": content}
+    return {**message, "role": message["role"].strip().lower(), "content": content}
 
 
 def _encode_chat(
