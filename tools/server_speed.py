@@ -56,7 +56,7 @@ def serve_peer(arguments):
     command = [arguments.llama_server, *map(str, flags)]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
-        with client_for(f"http://127.0.0.1:{port}") as client:
+        with client_for(f"http://127.0.0.1:{port}", headers={"connection": "close"}) as client:
 
             def ready():
                 assert process.poll() is None, "llama-server has exited"
