@@ -5,7 +5,7 @@ VENV ?= .venv
 PROMPT ?= Explain in a few sentences why the sky is blue.
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint format clean
+.PHONY: demo test test-gpu test-metal lint format clean
 
 demo: export DEMO_PROMPT = $(PROMPT)
 demo: $(VENV)/.base
@@ -19,6 +19,10 @@ test: $(VENV)/.test
 # Needs a GPU. The test extra's torch must be a build for it, as PyPI's is for NVIDIA on Linux.
 test-gpu: $(VENV)/.test
 	$(BIN)/python -m pytest --gpu card $(ARGS)
+
+# On MLX's default device: the GPU of a Mac, or the CPU on Linux.
+test-metal: $(VENV)/.test
+	$(BIN)/python -m pytest --metal $(ARGS)
 
 # Type checking reads the test extra's packages too: the trainer imports torch.
 lint: $(VENV)/.test $(VENV)/.lint

@@ -1,6 +1,7 @@
 """Keeps every test repeatable, and apart from the developer's own settings."""
 
 import os
+import platform
 import tempfile
 from pathlib import Path
 
@@ -19,12 +20,21 @@ def pytest_addoption(parser):
         choices=["card", "interpreter"],
         help="run only the GPU backend's tests, and all of them: on a card, or in Triton's interpreter",
     )
+    parser.addoption("--metal", action="store_true", help="run only the MLX backend's tests, and all of them")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Tests marked `gpu` need the option, except for the few that the interpreter runs every time."""
+    """Tests marked `gpu` need the option, except for the few that the interpreter runs every time.
+
+    So do those marked `metal`, except for the `everyday` ones.
+    """
 
     def wanted(item):
+        on_mlx = item.get_closest_marker("metal")
+        if config.option.metal:
+            return bool(on_mlx)
+        if on_mlx:
+            return not config.option.gpu and item.get_closest_marker("everyday")
         on_gpu = item.get_closest_marker("gpu")
         return bool(on_gpu) if config.option.gpu else not on_gpu or item.get_closest_marker("interpreted")
 
@@ -47,6 +57,11 @@ def pytest_configure(config):
     patch.setenv("FORERUN_CACHE_DIR", str(cache))
     config.addinivalue_line("markers", "gpu: tests the GPU backend")
     config.addinivalue_line("markers", "interpreted: a gpu test that also runs without --gpu")
+    config.addinivalue_line("markers", "metal: tests the MLX backend")
+    config.addinivalue_line("markers", "everyday: a metal test that also runs without --metal")
+    patch.setenv("MLX_ENABLE_TF32", "0")  # or the newest Macs multiply F32 matrices with fewer bits
+    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+        patch.setenv("FORERUN_BACKEND", "cpu")  # most tests count on identity, which `auto` would not give
     if config.option.gpu != "card":
         patch.setenv("TRITON_INTERPRET", "1")
         patch.setenv("CUDA_VISIBLE_DEVICES", "")

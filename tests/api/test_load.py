@@ -21,11 +21,6 @@ def plan(folder, **settings):
     return Plan(Settings.resolve({"model": folder, **settings}))
 
 
-def test_later_backends_say_so(folder):
-    with pytest.raises(forerun.BackendError, match="metal backend is not available in this version"):
-        forerun.load(folder, backend="metal")
-
-
 @pytest.mark.parametrize(
     ("draft", "with_model", "expected"),
     [

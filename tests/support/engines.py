@@ -25,6 +25,11 @@ GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 def new_backend(name):
     if name == "reference":
         return ReferenceBackend()
+    if name == "metal":
+        pytest.importorskip("mlx.core")
+        from forerun.backends.metal.backend import MetalBackend
+
+        return MetalBackend()
     if name == "gpu":
         pytest.importorskip("triton")
         from forerun.backends.gpu.backend import GpuBackend

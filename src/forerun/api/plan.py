@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from forerun.api.drafting import Drafting, choose_drafters
 from forerun.api.source import Source
-from forerun.backends import gpu
+from forerun.backends import gpu, metal
 from forerun.core import memory
 from forerun.core.drafter import Drafter
 from forerun.core.errors import BackendError, CapacityError
@@ -64,20 +64,32 @@ def _wants_gpu(name: str) -> bool:
     return not obstacle
 
 
+def _wants_metal(name: str) -> bool:
+    if name != "metal" and not (name == "auto" and metal.is_apple_silicon()):
+        return False
+    if (obstacle := metal.obstacle()) and name == "metal":
+        raise BackendError(f"the metal backend cannot run here: {obstacle}")
+    if obstacle:
+        _log.info("the GPU is not used: %s", obstacle)
+    return not obstacle
+
+
 def choose_backend(settings: Settings) -> Callable[[], Backend]:
+    if _wants_metal(settings.backend):
+        from forerun.backends.metal.backend import MetalBackend
+
+        return MetalBackend
     if _wants_gpu(settings.backend):
         from forerun.backends.gpu.backend import GpuBackend
 
         return GpuBackend
-    if settings.backend in ("auto", "cpu"):
-        from forerun.backends.cpu import CpuBackend
-
-        return partial(CpuBackend, settings.threads)
     if settings.backend == "reference":
         from forerun.backends.reference import ReferenceBackend
 
         return ReferenceBackend
-    raise BackendError(f"the {settings.backend} backend is not available in this version; use --backend cpu")
+    from forerun.backends.cpu import CpuBackend
+
+    return partial(CpuBackend, settings.threads)
 
 
 def _note_rollback(settings: Settings, rollback: Rollback | None) -> None:

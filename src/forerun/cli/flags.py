@@ -75,9 +75,7 @@ def with_settings(*groups: Group) -> Callable[[Callable[..., None]], Callable[..
             parameters.append(_flag(name, row))
             if name == "backend":
                 for switch, backend in _BACKEND_SWITCHES.items():
-                    option = typer.Option(
-                        f"--{backend}", help=f"--backend {backend}", hidden=backend == "metal"
-                    )
+                    option = typer.Option(f"--{backend}", help=f"--backend {backend}")
                     parameters.append(_parameter(switch, bool, option))
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {each.name: each.annotation for each in parameters}

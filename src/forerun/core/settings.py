@@ -81,7 +81,7 @@ class Settings:
         "CPU threads. By default, and at most, all usable cores.")
     backend: str = _row(
         "auto", "Model", values.one_of(*BACKENDS), "--backend NAME",
-        "auto (cuda if it can run, else cpu), cpu, cuda, rocm, or reference (plain NumPy, slow).")
+        "auto (cuda or metal if one can run, else cpu), cpu, cuda, rocm, metal, or reference (NumPy, slow).")
     rollback: str | None = _row(
         None, "Model", values.one_of("journal", "checkpoint", "replay"), "--rollback MODE",
         "How a recurrent model undoes rejected drafts: journal (the default), checkpoint or replay.")
@@ -157,7 +157,7 @@ class Settings:
         "Draft as ds4 does: with the DSpark drafter, and the threshold scheduler.")
     scheduler: str | None = _row(
         None, "Speculation", values.one_of("cost", "threshold"), "--scheduler NAME",
-        "cost or threshold. By default cost, unless --dspark or a setting below is given.")
+        "cost or threshold. By default cost, except on metal, or if --dspark or a setting below is given.")
     dspark_confidence: float | None = _row(
         None, "Speculation", _FRACTION, "--dspark-confidence X",
         "Cut a draft before its first confidence below this; 0 keeps whole blocks.")
@@ -275,7 +275,9 @@ class Settings:
         return Rollback(mode, self.checkpoint_f32, self.rollback_threshold or DEFAULT_ROLLBACK.threshold)
 
     def policy(self, backend: str, drafters: tuple[str, ...]) -> Policy:
-        threshold = self.scheduler == "threshold" if self.scheduler else self.dspark or self.given_rules
+        # On Metal a step's size can change a token, so by default no clock decides it.
+        implied = self.dspark or self.given_rules or backend == "metal"
+        threshold = self.scheduler == "threshold" if self.scheduler else implied
         return Policy(
             drafters=drafters[:1] if threshold else drafters,
             scheduler="threshold" if threshold else "cost",
