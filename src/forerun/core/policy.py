@@ -1,9 +1,10 @@
 """How requests speculate. No choice here can change a token, except F16 checkpoints."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from forerun.core.ops import Recurrence
+if TYPE_CHECKING:
+    from forerun.core.ops import Recurrence
 
 
 class Rules(NamedTuple):
@@ -63,7 +64,9 @@ class Rollback(NamedTuple):
         """Whether the log has what it takes, so that nothing is fed again."""
         return self.mode == "journal" or (self.mode == "checkpoint" and accepted_rows >= self.threshold)
 
-    def storage(self, sequences: int) -> Recurrence:
+    def storage(self, sequences: int) -> "Recurrence":
+        from forerun.core.ops import Recurrence  # here, so that `--help` does not wait for NumPy
+
         plan = Recurrence(
             sequences + self.snapshots, sequences, 0 if self.mode == "replay" else self.rows - 1
         )
