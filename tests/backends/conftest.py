@@ -10,7 +10,24 @@ from tests.support.engines import GPU, new_backend
 BACKENDS = {f"cpu-{path.name}": lambda name=path.name: CpuBackend(2, name) for path in isa.supported()}
 
 
-INTERPRETED = ("row_count[gpu-Q4_K]",)
+INTERPRETED = (
+    *(f"row_count[gpu-{kind}]" for kind in ("Q4_K", "Q6_K", "Q3_K", "Q5_1", "IQ4_XS")),
+    *(f"dequantized_ones[gpu-{kind}]" for kind in ("BF16", "Q8_0", "Q4_K", "Q6_K")),
+    "half_a_step[gpu]",
+    "fill_a_tile[gpu]",
+    "residual_is_added[gpu]",
+    "and_swiglu[gpu-18]",
+    "and_tanh[gpu-200]",
+    "rms_norm[gpu-18-3]",
+    "rope[gpu-80-20]",
+    "just_computed[gpu]",
+    "causal_rows[gpu-1-2-80-100]",
+    "draws_are_the_references[gpu-shortlist]",
+    "still_give_a_token[gpu-1]",
+    "results_are_the_references[gpu-tiled-journal]",
+    "results_are_the_references[gpu-one tap-f16]",
+    "whole_range[gpu]",
+)
 """The ends of the names of the cases that the interpreter runs every time. It is too slow for all of them."""
 
 

@@ -7,6 +7,7 @@ It runs in a process of its own, since the tests' process has Triton interpretin
 
 import argparse
 import json
+import re
 
 import numpy as np
 
@@ -61,6 +62,14 @@ def recorded_step(device, usual="Q4_K", finer="Q6_K"):
     return backend, Engine(backend, model, context=CONFIG.max_context).runner._step
 
 
+def dot_forms(kernel):
+    """What decides the order of a tensor core's sum: the instruction, and how columns are dealt to it."""
+    forms = re.findall(
+        r"versionMajor = \d|kWidth = \d+|mfma_\w+", kernel.asm["ttgir"] + kernel.asm.get("amdgcn", "")
+    )
+    return sorted(set(forms))
+
+
 def compiled_kernels(arch, buckets, kinds, names=()):
     device = OfflineDevice(arch)
     launches = recorded_step(device, *kinds)[1].launches
@@ -77,6 +86,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     for arch in arguments.archs:
         for kernel in compiled_kernels(arch, [*map(int, arguments.rows)], arguments.kinds, arguments.kernels):
-            assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
             report = {"arch": arch, "kernel": kernel.name, "shared_bytes": kernel.metadata.shared}
-            print(json.dumps(report | {"tensor_cores": "mma" in assembly or "mfma" in assembly}))
+            print(json.dumps(report | {"dots": dot_forms(kernel)}))

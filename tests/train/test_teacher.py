@@ -81,6 +81,7 @@ def test_the_gpu_mask_shows_the_same_keys_as_the_cpu_mask():
     assert tiled.to_dense().sum() < 0.5 * needed.numel()
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("hybrid", [False, True])
 def test_a_gpu_agrees_with_the_cpu(hybrid, tmp_path):

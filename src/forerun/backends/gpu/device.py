@@ -112,11 +112,13 @@ class Device:
                     kernels[kernel] = kernel.result() if hasattr(kernel, "result") else kernel
                     if progress:
                         progress("Compiling kernels", done, len(kernels))
-            try:
-                list(pool.map(lambda kernel: kernel.run, set(kernels.values())))  # builds its launcher
-            except triton.OutOfResources as error:
-                raise BackendError(f"this model's kernels do not fit {self.card.name}: {error}") from error
-        return [launch.bound(kernels[promised[launch.variant]]) for launch in launches]
+            # These only fill the cache. Launchers share a module name, so threads that load them mix them up.
+            build = triton.runtime.driver.active.launcher_cls
+            list(pool.map(lambda each: each.module or build(each.src, each.metadata), set(kernels.values())))
+        try:
+            return [launch.bound(kernels[promised[launch.variant]]) for launch in launches]
+        except triton.OutOfResources as error:
+            raise BackendError(f"this model's kernels do not fit {self.card.name}: {error}") from error
 
     def capture(self, starts: Sequence[Start]) -> Start:
         """One graph of them all."""

@@ -122,7 +122,7 @@ class Recorder:
         def shape(rows: int) -> Shape:
             tiling = tuning.tiling(card, rows, matrix.bits)
             constants = {"ROWS": tiling.rows, "OUTPUTS": tiling.outputs, "SLICES": tiling.slices}
-            constants |= {"STAGES": tiling.stages, "AHEAD": tuning.ahead, "PTX": tuning.ptx}
+            constants |= {"STAGES": tiling.stages, "PTX": tuning.ptx}
             grid = -(-rows // tiling.rows), matrix.outputs // tiling.outputs, segments
             return grid, constants | {"num_warps": tiling.warps}
 

@@ -31,9 +31,9 @@ class Tiling(NamedTuple):
 
 class Tuning(NamedTuple):
     tilings: tuple[Tiling, ...]
-    """By rising rows."""
+    """By rising rows, from 16: for fewer, Triton takes another instruction, with another order of sums."""
     programs: int
-    """Product programs of 64 outputs that a processor holds at once. Columns are split to fill them."""
+    """Product programs of 64 outputs that a processor should get. Columns are split to reach that."""
     cells: int
     """In a block of attention, for heads of up to 256."""
     attention_stages: int
@@ -42,7 +42,6 @@ class Tuning(NamedTuple):
     ptx: bool = True
     chained: bool = False
     """Whether a kernel may start before the last has ended (programmatic dependent launch)."""
-    ahead: int = 0
 
     def segment(self, card: Card, outputs: int, blocks: int) -> int:
         """The blocks that one program sums."""
@@ -57,17 +56,18 @@ class Tuning(NamedTuple):
         return tiling._replace(stages=max(1, min(tiling.stages, card.shared_bytes // stage_bytes)))
 
 
-_NARROW = Tiling(8, 64, 4, 1, 3), Tiling(16, 64, 4, 1, 3), Tiling(32, 64, 4, 1, 3), Tiling(64, 64, 4, 1, 3)
+_NARROW = Tiling(16, 64, 4, 1, 3), Tiling(32, 64, 4, 1, 3)
 
 HOPPER = Tuning(
-    (*_NARROW[:2], Tiling(32, 128, 8, 4, 3), Tiling(64, 128, 8, 4, 3), Tiling(128, 128, 8, 4, 3)),
-    programs=5,
-    cells=64,
-    attention_stages=3,
+    (*_NARROW, Tiling(64, 128, 8, 4, 3), Tiling(128, 64, 4, 1, 3)),
+    programs=3,
+    cells=32,
+    attention_stages=5,
     chained=True,
-    ahead=4,
 )
-NVIDIA = Tuning(_NARROW, programs=4, cells=16, attention_stages=3)
+"""From tools/gpu_tune.py on an H100. The others are only known to compile and fit."""
+
+NVIDIA = Tuning((*_NARROW, Tiling(64, 64, 4, 1, 3)), programs=3, cells=16, attention_stages=3)
 AMD = Tuning(
     (Tiling(16, 64, 4, 1, 2), Tiling(32, 64, 4, 1, 2)), programs=4, cells=16, attention_stages=1, ptx=False
 )

@@ -1,6 +1,6 @@
 """Matrix products on tensor cores, and the repacking of weights for them.
 
-The weights are the left operand, so 8 or 16 rows fill an instruction. Each program sums one fixed *segment*
+The weights are the left operand, so 16 rows fill an instruction. Each program sums one fixed *segment*
 of the columns, and whoever reads the result adds the segments in order. Neither depends on the row count.
 """
 
@@ -29,13 +29,6 @@ class Staged(NamedTuple):
 
 
 @triton.jit
-def _prefetch(plane: Pointer, line: Tile, WORDS: tl.constexpr, OUTPUTS: tl.constexpr) -> None:
-    """Ask the L2 cache for one tile of a plane."""
-    starts = plane + line * WORDS + tl.arange(0, OUTPUTS * WORDS // 64) * 64
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [starts], tl.int32, False, 1)
-
-
-@triton.jit
 def _multiply(
     slab: Slab,
     x: Staged,
@@ -45,7 +38,6 @@ def _multiply(
     OUTPUTS: tl.constexpr,
     SLICES: tl.constexpr,
     STAGES: tl.constexpr,
-    AHEAD: tl.constexpr,
     PTX: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -54,14 +46,6 @@ def _multiply(
     rows, outputs = first_row + tl.arange(0, ROWS), first_output + tl.arange(0, OUTPUTS)
     start = segment * x.segment
     stop = tl.minimum(start + x.segment, x.blocks)
-    if CHAINED and AHEAD:  # memory would otherwise idle while the small kernel before this one runs
-        for block in range(start, tl.minimum(start + AHEAD, stop)):
-            line = tl.cast(block * slab.rows + first_output, tl.int64)
-            _prefetch(slab.low, line, 16 * slab.low_bits, OUTPUTS)
-            if slab.high_bits:
-                _prefetch(slab.high, line, 16 * slab.high_bits, OUTPUTS)
-            if slab.low_bits < 16:
-                _prefetch(slab.scales, line, 8, OUTPUTS)
     await_inputs(CHAINED)
     if first_row < count:
         powers = tl.load(x.powers + rows * MAX_SEGMENTS + segment)
@@ -87,18 +71,17 @@ def product(
     OUTPUTS: tl.constexpr,
     SLICES: tl.constexpr,
     STAGES: tl.constexpr,
-    AHEAD: tl.constexpr,
     PTX: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """The grid is (tiles of `ROWS`, tiles of `OUTPUTS` across all slabs, segments).
 
-    `SLICES` go into one `tl.dot`. `STAGES` blocks are in flight; `AHEAD` are fetched before the inputs exist.
+    `SLICES` go into one `tl.dot`, and `STAGES` blocks are in flight.
     """
     count, output = tl.load(length), tl.program_id(1) * OUTPUTS
     for index in tl.static_range(len(slabs)):
         if (output >= slabs[index].first) & (output < slabs[index].first + slabs[index].rows):
-            _multiply(slabs[index], x, out, count, ROWS, OUTPUTS, SLICES, STAGES, AHEAD, PTX, CHAINED)
+            _multiply(slabs[index], x, out, count, ROWS, OUTPUTS, SLICES, STAGES, PTX, CHAINED)
 
 
 @triton.jit(do_not_specialize=["rows", "row_bytes", "line_bytes", "words", "plane_rows"])

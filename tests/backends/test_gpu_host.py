@@ -1,0 +1,171 @@
+"""The GPU backend without running a kernel: choosing it, fusion, memory and compiling."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+pytest.importorskip("triton")
+
+import torch
+
+import forerun
+from forerun.api import plan
+from forerun.backends import gpu
+from forerun.backends.gpu.backend import GpuBackend
+from forerun.backends.gpu.memory import Buffer, overlay
+from forerun.core.settings import Settings
+from tests.support.compile_kernels import CONFIG, recorded_step
+from tests.support.gpu import CARDS, OfflineDevice
+from tests.support.sparse import sparse_folder
+from tests.support.tiny import tiny_folder
+
+ROOT = Path(__file__).resolve().parents[2]
+KINDS = ["F16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
+"""Beside Q4_K. The other float types are held as F16."""
+EVERY_TILING = "1,16,32,64,128"
+
+
+def choose(name):
+    return plan.choose_backend(Settings.resolve({"backend": name}))
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """A driver, and a torch that sees an NVIDIA card."""
+    monkeypatch.setattr(gpu, "has_driver", lambda name: True)
+    monkeypatch.setenv("CC", "cc")
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 6))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Tesla T4")
+
+
+def test_a_usable_card_is_chosen_unless_the_cpu_is_asked_for(card):
+    assert choose("auto") is choose("cuda") is GpuBackend
+    assert choose("cpu") is not GpuBackend
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "message"),
+    [
+        (gpu, "has_driver", lambda name: False, "no NVIDIA GPU driver was found"),
+        (gpu, "find_spec", lambda name: name == "torch", r"it needs triton: pip install '\.\[gpu\]'"),
+        (torch.version, "cuda", None, "was built without CUDA"),
+        (torch.cuda, "is_available", lambda: False, "sees no GPU"),
+        (torch.cuda, "get_device_capability", lambda: (7, 5), "Tesla T4 is too old"),
+    ],
+)
+def test_what_is_missing_is_named_and_auto_takes_the_cpu(card, monkeypatch, owner, name, value, message):
+    monkeypatch.setattr(owner, name, value)
+    with pytest.raises(forerun.BackendError, match=f"the cuda backend cannot run here: .*{message}"):
+        choose("cuda")
+    assert choose("auto") is not GpuBackend
+
+
+def test_without_a_driver_auto_imports_neither_torch_nor_triton():
+    code = (
+        "import sys; from forerun.api import plan; plan.gpu.DRIVER_FILES['cuda'] = ();"
+        "plan.choose_backend(plan.Settings.resolve()); print({'torch', 'triton'} & {*sys.modules})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_model_with_experts_goes_to_the_cpu_unless_the_card_is_asked_for(card, monkeypatch, tmp_path):
+    monkeypatch.setattr("forerun.backends.gpu.backend.current_card", lambda: CARDS["sm_89"])
+    folder = sparse_folder("qwen3_moe", tmp_path)
+    assert plan.Plan(Settings.resolve({"model": folder})).available()[1] is None
+    with pytest.raises(forerun.BackendError, match=r"cuda backend does not support .*; use --backend cpu"):
+        plan.Plan(Settings.resolve({"model": folder, "backend": "cuda"}))
+
+
+def test_the_cards_memory_decides_the_context(monkeypatch, tmp_path):
+    device, folder = OfflineDevice("sm_89"), tiny_folder("llama", tmp_path)
+    monkeypatch.setattr(plan, "choose_backend", lambda settings: lambda: GpuBackend(device))
+    default, asked = (
+        plan.Plan(Settings.resolve({"model": folder} | more)) for more in ({}, {"context": 4096})
+    )
+    device.free = default.needs(1024).total
+    assert default.context == 1024
+    with pytest.raises(
+        forerun.CapacityError, match=r"on cuda \(RTX 4090\), .* --ctx 1024 is the most .* --cpu"
+    ):
+        asked.load()
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    return recorded_step(OfflineDevice("sm_90"))
+
+
+def test_a_layer_takes_eleven_launches(recorded):
+    names = [launch.kernel.__name__ for launch in recorded[1].launches[16]]
+    products = [index for index, name in enumerate(names) if name == "product"]
+    first, second, head = products[::4]
+    once_a_step = (
+        1,
+        3,
+    )  # journal places; K/V places, attention's tiles and taking the rows that are drawn from
+    assert (second - first, head - second) == (11 + once_a_step[0], 11 + once_a_step[1])
+
+
+def test_the_plans_scratch_covers_a_real_step_without_doubling_it(recorded):
+    backend, program = recorded
+    planned = backend.scratch_bytes(192, 64, CONFIG.vocab_size, CONFIG.heads * CONFIG.head_dim)
+    assert program.scratch_bytes <= planned < 2 * program.scratch_bytes
+
+
+@given(st.lists(st.lists(st.integers(0, 7), max_size=4), max_size=12))
+def test_buffers_in_use_together_never_overlap(launches):
+    buffers = [Buffer(200 * size) for size in (1, 1, 2, 3, 5, 8, 13, 21)]
+    offsets = overlay([[buffers[index] for index in used] for used in launches])
+    for now in range(len(launches)):
+        live = {*sum(launches[: now + 1], [])} & {*sum(launches[now:], [])}  # noqa: RUF017
+        for a, b in combinations(sorted((buffers[index] for index in live), key=offsets.get), 2):
+            assert offsets[a] + a.nbytes <= offsets[b]
+
+
+def compile_elsewhere(archs, *options):
+    """The kernels' names for each card. Each must fit its shared memory, and sum alike in all its tilings."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.compile_kernels", ",".join(archs), *options]
+    names, dots = {arch: set() for arch in archs}, {}
+    for kernel in map(json.loads, subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()):
+        assert kernel["shared_bytes"] <= CARDS[kernel["arch"]].shared_bytes, kernel
+        assert bool(kernel["dots"]) == (kernel["kernel"] in ("product", "attend")), kernel
+        assert dots.setdefault((kernel["arch"], kernel["kernel"]), kernel["dots"]) == kernel["dots"], kernel
+        names[kernel["arch"]].add(kernel["kernel"])
+    return names
+
+
+def test_the_tensor_core_kernels_compile_for_every_card_and_all_for_two():
+    both = ["sm_90", "gfx942"]
+    with ThreadPoolExecutor() as pool:
+        whole = pool.submit(compile_elsewhere, both, "--kinds", "Q4_K,Q4_K")
+        others = compile_elsewhere(
+            [*CARDS.keys() - both], "--kinds", "Q6_K,Q6_K", "--kernels", "product,attend"
+        )
+    assert [*others.values()] == [{"product", "attend"}] * 5
+    assert [*map(len, whole.result().values())] == [10, 10]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arch", CARDS)
+def test_every_kernel_compiles(arch):
+    assert len(compile_elsewhere([arch], "--rows", EVERY_TILING, "--kinds", "Q4_K,Q4_K")[arch]) == 10
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_weight_type_compiles_in_every_tiling(kind):
+    names = compile_elsewhere(
+        [*CARDS], "--rows", EVERY_TILING, "--kinds", f"{kind},{kind}", "--kernels", "product"
+    )
+    assert all(names.values())
