@@ -96,9 +96,7 @@ def plain(options: argparse.Namespace) -> None:
     report(f"decoding at depth {depth}, t/s", figures["decoding"], figures["their decoding"])
     if prefill:
         report(f"prefill of {prefill}, t/s", figures["prefill"], figures["their prefill"])
-        weights = read_architecture(open_checkpoint(options.model)).weights
-        unread = weights["token_embd.weight"].nbytes * ("output.weight" in weights)
-        gigabytes = (sum(tensor.nbytes for tensor in weights.values()) - unread) / 1e9
+        gigabytes = read_architecture(open_checkpoint(options.model)).bytes_read() / 1e9
         report(
             "weights read, and the floor, GB/s",
             [gigabytes * t for t in figures["decoding"]],
