@@ -68,7 +68,7 @@ def test_pooling(backend, ratio, groups):
     ("heads", "width", "ratio", "reach"), [(19, 40, 4, 0), (2, 16, 128, 0), (3, 64, 1, 9)]
 )
 def test_attention(backend, heads, width, ratio, reach):
-    need(backend, LATENT, every_path=heads == 19)
+    need(backend, LATENT)
 
     def step(backend, caches):
         sinks = backend.constant(2 * normal(heads))

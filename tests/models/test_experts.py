@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import forerun
+from forerun.api.source import Source
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.reference import ReferenceBackend
 from forerun.core.errors import BackendError
@@ -79,6 +80,14 @@ def test_more_rows_read_more_experts_and_are_expected_to_cost_more():
     assert np.allclose(extra, [2 * 4 / 6, 4], atol=1e-3)
     added = CostCurve(architecture.bytes_read).steps(4) - CostCurve().steps(4)
     assert added == pytest.approx(architecture.bytes_read(4) / architecture.bytes_read(1) - 1)
+
+
+def test_training_refuses_experts():
+    from forerun.train.plan import choose_shape
+
+    source = Source(str(converted_path("qwen3moe")))
+    with refused("mixture of experts"):
+        choose_shape(source.architecture, source.tokenizer, 2)
 
 
 def test_a_backend_without_the_extras_refuses_by_name():

@@ -173,7 +173,7 @@ def _even(sevens: Small) -> Small:
     """Seven signs imply the eighth: an even number of them are set."""
     parity = sevens ^ sevens >> 4
     parity ^= parity >> 2
-    return sevens | (parity ^ parity >> 1) << 7
+    return np.asarray(sevens | (parity ^ parity >> 1) << 7)
 
 
 def _signed(kind: str, entries: NDArray[np.integer], signs: Bytes, factors: Bytes, steps: Small) -> Blocks:
