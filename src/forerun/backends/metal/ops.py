@@ -117,7 +117,7 @@ class MetalOps:
             heads = mx.fast.scaled_dot_product_attention(
                 by_head(queries[band]), keys, values, scale=scale, mask=mask
             )
-            attended, sighted = heads[0].swapaxes(0, 1).flatten(1), visible.any(axis=1, keepdims=True)
+            attended, sighted = heads[0].swapaxes(0, 1).flatten(1), (starts < ends)[band, None]
             results.append(attended if sighted.all() else mx.where(device(sighted), attended, 0.0))
         return join_rows(results, queries.shape[1])
 
@@ -137,7 +137,7 @@ class MetalOps:
             cache.input_logs[run.log] = gather(inputs, later[past:][: cache.recurrence.depth])
         self.changed[cache] = None
         keys = cache.spec.widths[0]
-        return mx.split(silu(join_rows(results, x.shape[1])), [keys, 2 * keys], axis=1)
+        return [*mx.split(silu(join_rows(results, x.shape[1])), [keys, 2 * keys], axis=1)]
 
     def decay(self, x: Tensor, rates: mx.array) -> mx.array:
         return mx.exp(rates * softplus(device(x)))
@@ -155,7 +155,8 @@ class MetalOps:
             return decay * matrices + key.swapaxes(1, 2) * change
 
         for run in runs_of(rows):
-            matrices, log = cache.matrices[run.source], []
+            matrices = cache.matrices[run.source]
+            log: list[Any] = []
             for entry in cache.matrix_logs[run.log][: run.kept] if run.kept else ():
                 matrices = updated(matrices, *entry) if entries == "journal" else entry.astype(mx.float32)
             lasting = matrices

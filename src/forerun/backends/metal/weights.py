@@ -101,10 +101,10 @@ class Quantized:
             pieces = (_packed(blocks.codes, 4), blocks.factors) if native else _affine(layout, blocks)
             for field, piece in zip(fields, pieces, strict=True):
                 field[start:stop] = piece.reshape(stop - start, -1)
-        self._arrays = [*map(settled, fields)]
+        self._arrays: list[Any] = [*map(settled, fields)]
 
     def rows(self, ids: mx.array) -> mx.array:
-        fields = [gather(array, ids) for array in self._arrays]
+        fields: list[Any] = [gather(array, ids) for array in self._arrays]
         groups = split_rows(mx.dequantize(*fields, **self._how).astype(mx.float32), GROUP)
         return groups[..., : self._layout.group].flatten(1)
 
@@ -112,8 +112,9 @@ class Quantized:
         return mx.quantized_matmul(self._padded(x), *self._arrays, **self._how)
 
     def chosen_times(self, x: mx.array, experts: mx.array) -> mx.array:
-        stacks = [array.reshape(*self.stored.shape[:2], -1) for array in self._arrays]
-        return mx.gather_qmm(self._padded(x), *stacks, rhs_indices=experts, **self._how)
+        codes, scales, *biases = (array.reshape(*self.stored.shape[:2], -1) for array in self._arrays)
+        bias = biases[0] if biases else None
+        return mx.gather_qmm(self._padded(x), codes, scales, bias, rhs_indices=experts, **self._how)
 
     def _padded(self, x: mx.array) -> mx.array:
         if self._layout.group == GROUP:
