@@ -80,7 +80,7 @@ def test_without_a_driver_auto_imports_neither_torch_nor_triton():
 
 def test_a_model_with_experts_goes_to_the_cpu_unless_the_card_is_asked_for(card, monkeypatch, tmp_path):
     monkeypatch.setattr("forerun.backends.gpu.backend.current_card", lambda: CARDS["sm_89"])
-    folder = sparse_folder("qwen3_moe", tmp_path)
+    folder = sparse_folder("qwen3moe", tmp_path)
     assert plan.Plan(Settings.resolve({"model": folder})).available()[1] is None
     with pytest.raises(forerun.BackendError, match=r"cuda backend does not support .*; use --backend cpu"):
         plan.Plan(Settings.resolve({"model": folder, "backend": "cuda"}))

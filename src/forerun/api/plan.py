@@ -14,6 +14,7 @@ from forerun.backends import gpu, metal
 from forerun.core import memory
 from forerun.core.drafter import Drafter
 from forerun.core.errors import BackendError, CapacityError
+from forerun.core.extras import lacking
 from forerun.core.memory import MemoryNeeds
 from forerun.core.ops import Backend, Progress, Recurrence, Recurrent
 from forerun.core.policy import DEFAULT_ROLLBACK, Rollback
@@ -190,6 +191,8 @@ class Plan:
         self.source = Source(settings.model, settings.quant, progress)
         if settings.cache_rounding:
             _round_cache(self.source)
+        if settings.backend == "auto":
+            self._fall_back_to_cpu()
         self.drafting = Drafting(settings, self.source, progress)
         self.drafters = self.drafting.names
         small, block = self.drafting.small, self.drafting.block
@@ -213,6 +216,18 @@ class Plan:
             DEFAULT_ROLLBACK.storage(settings.sequences), small
         )
         _note_rollback(settings, self.rollback if recurrent else None)
+
+    def _fall_back_to_cpu(self) -> None:
+        """If the backend that was found lacks the model's ops or weight types."""
+        architecture = self.source.architecture
+        needs = [*architecture.config.extras, *(tensor.kind for tensor in architecture.weights.values())]
+        with closing(self._new_backend()) as backend:
+            missing = lacking(backend, needs)
+        if missing:
+            _log.info(
+                "the GPU is not used: the %s backend does not support %s", backend.name, ", ".join(missing)
+            )
+            self._new_backend = choose_backend(replace(self.settings, backend="cpu"))
 
     def recurrent_bytes(self, storage: Recurrence, source: Source | None = None) -> int:
         with closing(self._new_backend()) as backend:

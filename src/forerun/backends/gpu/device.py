@@ -123,7 +123,7 @@ class Device:
     def capture(self, starts: Sequence[Start]) -> Start:
         """One graph of them all."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(torch.cuda.Stream()):
             graph.capture_begin(capture_error_mode="relaxed")  # garbage collection may free memory
             try:
                 for start in starts:
@@ -134,7 +134,7 @@ class Device:
 
     def capture_timed(self, starts: Sequence[Start]) -> Callable[[], list[float]]:
         """A graph that tells each one's seconds. The clocks between them keep them from overlapping."""
-        clocks = [torch.cuda.Event(enable_timing=True, external=True) for _ in range(len(starts) + 1)]  # type: ignore[no-untyped-call]
+        clocks = [torch.cuda.Event(enable_timing=True, external=True) for _ in range(len(starts) + 1)]
         turns = [each for clock, start in zip(clocks, starts, strict=False) for each in (clock.record, start)]
         replay = self.capture([*turns, clocks[-1].record])
 

@@ -50,7 +50,7 @@ def _stack(fields: NDArray[np.integer], bits: int) -> Words:
     return np.asarray(words, np.uint16).reshape(len(fields), -1)
 
 
-def _code_plane(places: Bytes, bits: int) -> Words:
+def _code_plane(places: NDArray[np.integer], bits: int) -> Words:
     fields, lines = places & (1 << bits) - 1, len(places)
     if bits >= 4:
         return _stack(fields.reshape(lines, -1, 16 // bits, SLICE).swapaxes(2, 3), bits)
@@ -68,8 +68,8 @@ def _pack(weights: WeightType, stored: Bytes) -> Words:
     factors = np.ascontiguousarray(factor_bytes).view(np.uint16).reshape(lines, -1, 1 + weights.minimums)
     if subscales is None:
         return np.hstack([*planes, *factors.transpose(2, 0, 1)])
-    by_lane = subscales.reshape(lines, 1 + weights.minimums, LANES, -1).transpose(0, 2, 3, 1)
-    by_lane = by_lane.reshape(lines, LANES, -1)
+    by_level = subscales.reshape(lines, 1 + weights.minimums, LANES, -1)
+    by_lane = by_level.transpose(0, 2, 3, 1).reshape(lines, LANES, -1)
     both = np.pad(factors[:, 0], ((0, 0), (0, 1 - weights.minimums)))
     return np.hstack([*planes, _stack(by_lane, 16 // by_lane.shape[2]), both])
 

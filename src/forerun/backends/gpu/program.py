@@ -42,7 +42,7 @@ class _Exchange:
         buffers = sorted(dict.fromkeys(buffers), key=lambda buffer: buffer.nbytes)
         card, host = device.zeros(total_bytes(buffers)), device.pinned(total_bytes(buffers))
         share_out(card, buffers)
-        self._twins = dict(zip(buffers, host.split([buffer.nbytes for buffer in buffers]), strict=True))  # type: ignore[no-untyped-call]
+        self._twins = dict(zip(buffers, host.split([buffer.nbytes for buffer in buffers]), strict=True))
         small = total_bytes(buffer for buffer in buffers if buffer.nbytes <= SMALL_BYTES)
         self._small = host[:small], card[:small]
 

@@ -253,7 +253,10 @@ class Recorder:
             runs = rows.runs
             assert isinstance(runs, Tensor)
             entry = rowwise.Entry(
-                runs.node.at, runs.length.place, *_fixed(power_of_two(runs.length.capacity)), memory.depth
+                runs.node.at,
+                runs.length.place,
+                tl.constexpr(power_of_two(runs.length.capacity)),
+                memory.depth,
             )
             places = self._once((runs, memory.depth.value), lambda: self._indices(entry, out))
             for x, start in zip((inputs.keys, inputs.decays), journal_columns(spec), strict=True):
@@ -287,7 +290,7 @@ class Recorder:
             length.place,
             *_fixed(width, ids is not None, chunk, power_of_two(chunks)),
         )
-        how = Draws._make(map(self._read, draws))
+        how: Draws[Read] = Draws._make(map(self._read, draws))
         drawn = Drawn(
             Tensor.new(length, 1, torch.int32, flat=True),
             Tensor.new(length, 1 + MAX_TOP_LOGPROBS),
@@ -295,6 +298,6 @@ class Recorder:
         )
         for kernel in sampling.score, sampling.sift:
             self.schedule.launch(kernel, (sampler, how), length, lambda rows: ((rows, chunks), {}))
-        arguments = sampler, how, Drawn._make(tensor.node for tensor in drawn)
+        arguments = sampler, how, tree.apply(lambda tensor: tensor.node, drawn)
         self.schedule.launch(sampling.draw, arguments, length, lambda rows: ((rows,), {}))
         return drawn

@@ -116,7 +116,7 @@ def _place_floats(piece: Piece, stored: torch.Tensor) -> None:
 def _place_codes(piece: Piece, stored: torch.Tensor, sources: torch.Tensor, flips: torch.Tensor) -> None:
     slab, part, start, stop, row = piece
     first, line_bytes = 0, TYPES[part.kind].row_bytes(BLOCK)
-    for plane, words in zip(slab, plane_words(part.kind), strict=False):
+    for plane, words in zip(slab[:4], plane_words(part.kind), strict=True):
         if words:
             grid = -(-(stop - start) * words // REPACKED_WORDS), -(-part.columns // BLOCK)
             tables = sources[first:], flips[first:]

@@ -15,7 +15,7 @@ from forerun.backends.gpu.kernels.common import (
     log1p,
     silu,
 )
-from forerun.backends.gpu.kernels.products import MAX_SEGMENTS, Staged
+from forerun.backends.gpu.kernels.products import MAX_SEGMENTS
 from forerun.backends.gpu.kernels.unpack import BLOCK, LANES, Slab, weights_at
 from forerun.core import batch
 
@@ -109,7 +109,8 @@ class Job(NamedTuple):
     """Each row is cut into `pieces` of `span` columns. A piece is `lines` groups, padded to `lanes`."""
 
     value: Any
-    out: Read | Scatter | Staged
+    out: Any
+    """A `Read`, a `Scatter` or a `products.Staged`."""
     length: Pointer
     width: Fixed
     span: Fixed
