@@ -41,7 +41,7 @@ def choose(name):
 def card(monkeypatch):
     """A driver, and a torch that sees an NVIDIA card."""
     monkeypatch.setattr(gpu, "has_driver", lambda name: True)
-    monkeypatch.setenv("CC", "cc")
+    monkeypatch.setattr(gpu, "can_build_launchers", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 6))
@@ -61,6 +61,7 @@ def test_a_usable_card_is_chosen_unless_the_cpu_is_asked_for(card):
         (torch.version, "cuda", None, "was built without CUDA"),
         (torch.cuda, "is_available", lambda: False, "sees no GPU"),
         (torch.cuda, "get_device_capability", lambda: (7, 5), "Tesla T4 is too old"),
+        (gpu, "can_build_launchers", lambda: False, "install gcc and python3-dev"),
     ],
 )
 def test_what_is_missing_is_named_and_auto_takes_the_cpu(card, monkeypatch, owner, name, value, message):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,6 +14,11 @@ _VENDORS = {"cuda": "NVIDIA", "rocm": "AMD"}
 
 def has_driver(name: str) -> bool:
     return any(Path(file).exists() for file in DRIVER_FILES[name])
+
+
+def can_build_launchers() -> bool:
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return bool(compiler) and Path(sysconfig.get_config_var("INCLUDEPY") or "", "Python.h").exists()
 
 
 def obstacle(name: str) -> str | None:
@@ -31,6 +37,6 @@ def obstacle(name: str) -> str | None:
         return f"torch {torch.__version__} sees no GPU: the driver may be too old for it, or the card hidden"
     if name == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         return f"{torch.cuda.get_device_name()} is too old: it needs compute capability 8.0"
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton needs a C compiler: install gcc"
+    if not can_build_launchers():
+        return "Triton needs a C compiler and Python's headers: install gcc and python3-dev"
     return None
