@@ -5,7 +5,7 @@ VENV ?= .venv
 PROMPT ?= Explain in a few sentences why the sky is blue.
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu test-metal lint format clean
+.PHONY: demo test test-gpu test-metal test-cluster lint format clean
 
 demo: export DEMO_PROMPT = $(PROMPT)
 demo: $(VENV)/.base
@@ -23,6 +23,10 @@ test-gpu: $(VENV)/.test
 # On MLX's default device: the GPU of a Mac, or the CPU on Linux.
 test-metal: $(VENV)/.test
 	$(BIN)/python -m pytest --metal $(ARGS)
+
+# Starts Ray on this machine's loopback, and stops it again.
+test-cluster: $(VENV)/.test $(VENV)/.cluster
+	$(BIN)/python -m pytest tests/cluster --cluster $(ARGS)
 
 # Type checking reads the test extra's packages too: the trainer imports torch.
 lint: $(VENV)/.test $(VENV)/.lint
@@ -46,7 +50,7 @@ $(VENV)/.base: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --disable-pip-version-check --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.test $(VENV)/.lint $(VENV)/.cluster: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --disable-pip-version-check --editable '.[$*]'
 	@touch $@
 

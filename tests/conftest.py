@@ -21,6 +21,7 @@ def pytest_addoption(parser):
         help="run only the GPU backend's tests, and all of them: on a card, or in Triton's interpreter",
     )
     parser.addoption("--metal", action="store_true", help="run only the MLX backend's tests, and all of them")
+    parser.addoption("--cluster", action="store_true", help="also run the tests that start Ray")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -30,6 +31,8 @@ def pytest_collection_modifyitems(config, items):
     """
 
     def wanted(item):
+        if item.get_closest_marker("cluster"):
+            return config.option.cluster
         on_mlx = item.get_closest_marker("metal")
         if config.option.metal:
             return bool(on_mlx)
@@ -57,6 +60,7 @@ def pytest_configure(config):
     patch.setenv("FORERUN_CACHE_DIR", str(cache))
     config.addinivalue_line("markers", "gpu: tests the GPU backend")
     config.addinivalue_line("markers", "interpreted: a gpu test that also runs without --gpu")
+    config.addinivalue_line("markers", "cluster: starts Ray, and needs --cluster")
     config.addinivalue_line("markers", "metal: tests the MLX backend")
     config.addinivalue_line("markers", "everyday: a metal test that also runs without --metal")
     patch.setenv("MLX_ENABLE_TF32", "0")  # or the newest Macs multiply F32 matrices with fewer bits

@@ -75,14 +75,19 @@ class Served:
         self.process.stderr.close()
 
 
-@contextlib.contextmanager
 def served_here(model):
-    """Yields a client."""
-    from forerun.server import listener
     from forerun.server.app import create_app
 
-    with listener.listen(model.settings) as socket, client_for(listener.address(socket)) as client:
-        server = listener.make_server(create_app(model))
+    return served_app(create_app(model), model.settings)
+
+
+@contextlib.contextmanager
+def served_app(app, settings):
+    """Yields a client."""
+    from forerun.server import listener
+
+    with listener.listen(settings) as socket, client_for(listener.address(socket)) as client:
+        server = listener.make_server(app)
         thread = threading.Thread(target=server.run, args=([socket],))
         thread.start()
         try:

@@ -230,6 +230,12 @@ class Settings:
     max_queue: int = _row(
         64, "Server", values.whole(0), "--max-queue N",
         "The most requests that wait, beyond --sequences; further ones get 429.")
+    replicas: int | None = _row(
+        None, "Server", values.whole(1, 1024), "--replicas N",
+        "Run this many engines on Ray Serve, each with a GPU or a share of the cores.")
+    ray_address: str | None = _row(
+        None, "Server", values.token, "--ray-address ADDRESS",
+        "The Ray cluster for the replicas, as HOST:PORT or auto. By default one is started here.")
 
     stats: bool = _row(
         False, "Report", values.switch, "--stats",

@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from forerun.api import Completion
 from forerun.api.chat import ChatModel
 from forerun.core.errors import ForerunError
-from forerun.core.settings import ROWS, setting_named
+from forerun.core.settings import ROWS, Settings, setting_named
 from forerun.server.adapter import Adapter
 from forerun.server.completions import ChatCompletions, Completions
 from forerun.server.errors import Json, RefusalError
@@ -190,7 +190,11 @@ def create_app(model: ChatModel, on_reply: Callable[[Completion], None] = lambda
     for path in OPEN_PATHS:
         app.add_api_route(path, health, methods=["GET", "HEAD"])
 
-    guarded = Guard(app, model.settings)
-    if origins := model.settings.allow_origin:
-        return CORSMiddleware(guarded, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
-    return guarded
+    return guarded(app, model.settings)
+
+
+def guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
+    guard = Guard(app, settings)
+    if origins := settings.allow_origin:
+        return CORSMiddleware(guard, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    return guard
