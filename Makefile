@@ -14,7 +14,7 @@ demo: $(VENV)/.base
 	$(BIN)/forerun bench spec --temp 0 --tokens 128 --repeats 1
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # Needs a GPU. The test extra's torch must be a build for it, as PyPI's is for NVIDIA on Linux.
 test-gpu: $(VENV)/.test

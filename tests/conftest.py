@@ -1,8 +1,10 @@
 """Keeps every test repeatable, and apart from the developer's own settings."""
 
+import functools
 import os
 import platform
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -63,6 +65,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cluster: starts Ray, and needs --cluster")
     config.addinivalue_line("markers", "metal: tests the MLX backend")
     config.addinivalue_line("markers", "everyday: a metal test that also runs without --metal")
+    if hasattr(config, "workerinput") or config.getoption("numprocesses", None):
+        for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):  # the workers already fill the cores
+            patch.setenv(name, "1")
     patch.setenv("MLX_ENABLE_TF32", "0")  # or the newest Macs multiply F32 matrices with fewer bits
     if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         patch.setenv("FORERUN_BACKEND", "cpu")  # most tests count on identity, which `auto` would not give
@@ -71,6 +76,18 @@ def pytest_configure(config):
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
     for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME"):
         patch.setenv(name, str(Path(scratch.name, name.lower())))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_kernel_compiler_for_each_path():
+    """Starting one takes longer than most kernels do, and the tests ask for kernels one at a time."""
+    from forerun.backends.cpu import library
+
+    with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
+        kept = functools.cache(functools.partial(library._Compiler, stack=stack))
+        patch.setattr(library, "_Compiler", lambda isa, _stack: kept(isa))
+        patch.setattr(library, "_MAX_COMPILERS", 1)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -161,7 +161,7 @@ def test_inspect(folder):
     (report,) = records("inspect", "-m", folder, "--quant", "q4_0", "-c", 1000)
     assert (report["architecture"], report["rounded_to"], report["vocab_size"]) == ("qwen2", "q4_0", 288)
     matrices = 288 * 128 + 2 * (2 * 128 * 128 + 2 * 64 * 128 + 3 * 256 * 128)
-    assert report["types"]["Q4_0"] == {"tensors": 15, "bytes": matrices // 32 * 18}
+    assert report["types"]["Q4_0"] == {"tensors": 15, "bytes": matrices // 32 * 18, "widening": 1.0}
     assert [each["text"] for each in report["tokenizer"]["stop_tokens"]] == ["<|endoftext|>", "<|im_end|>"]
     memory = report["memory"]
     assert (memory["context"], memory["fits"]) == (1000, True)

@@ -146,7 +146,7 @@ def test_a_bad_config_is_refused(cause):
 
 
 BAD_GGUFS = {
-    "'deepseek4' is not supported; the supported": ({"general.architecture": "deepseek4"}, {}),
+    "'mamba2' is not supported; the supported": ({"general.architecture": "mamba2"}, {}),
     "general.type = 'adapter' is not supported": ({"general.type": "adapter"}, {}),
     "llama.block_count is missing": ({"llama.block_count": None}, {}),
     "llama.expert_count = 8 is not supported": ({"llama.expert_count": 8}, {}),

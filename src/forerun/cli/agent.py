@@ -1,6 +1,7 @@
 """`forerun agent`."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -117,7 +118,7 @@ def agent(
     from forerun.api.plan import Plan
 
     with terminal.ProgressDisplay() as progress:
-        model = ChatModel(Plan(settings, progress), progress)
+        model = ChatModel(Plan(replace(settings, sequences=1), progress), progress)
     console = TerminalConsole(model, yes)
     with model:
         if task is None:
