@@ -66,7 +66,7 @@ def test_two_processes_train_one_drafter_on_different_batches(tmp_path):
 def test_without_torch_it_names_the_extra(tmp_path):
     result = python("-c", WITHOUT_TORCH, "train", "-o", "d.gguf", cwd=tmp_path)
     assert result.returncode == 1
-    assert result.stderr == "error: training needs torch; install it with: pip install 'forerun[train]'\n"
+    assert result.stderr == "error: training needs torch: pip install '.[train]' in Forerun's folder\n"
 
 
 @pytest.mark.parametrize(

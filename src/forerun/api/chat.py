@@ -114,9 +114,7 @@ class ChatModel(LLM):
         turns = list(query.turns)
         if settings.system is not None and turns and turns[0].role != "system":
             turns.insert(0, Turn("system", settings.system))
-        variables = ({} if settings.think is None else {"enable_thinking": settings.think}) | {
-            **query.variables
-        }
+        variables = {**settings.template_variables, **query.variables}
         ids, thinking = encode_turns(
             self.tokenizer, self.dialect, turns, query.tools, variables, self.context
         )

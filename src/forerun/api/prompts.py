@@ -48,8 +48,7 @@ def _encode_chat(
     if settings.system is not None and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": settings.system})
     _check_length(sum(len(message["content"]) for message in messages), context)
-    variables: dict[str, Any] = {} if settings.think is None else {"enable_thinking": settings.think}
-    return source.tokenizer.encode_chat(messages, tools=tools, **variables)
+    return source.tokenizer.encode_chat(messages, tools=tools, **settings.template_variables)
 
 
 def encode_prompt(

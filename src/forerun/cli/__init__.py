@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import forerun
-from forerun.cli import agent, bench, inspect, run, serve, terminal, train
+from forerun.cli import agent, bench, foreign, inspect, run, serve, terminal, train
 from forerun.core.errors import ForerunError
 
 INTERRUPTED = 130
@@ -69,7 +69,8 @@ def _execute(arguments: list[str]) -> int:
     except Exception as error:
         if not hasattr(error, "format_message"):  # a usage error; its class differs between Typer's versions
             raise
-        return _fail(f"{error.format_message().rstrip('.')} (see --help)", 2)
+        message, unknown = error.format_message().rstrip("."), getattr(error, "option_name", None)
+        return _fail(foreign.explain(message, unknown, arguments), 2)
     return 0
 
 

@@ -51,7 +51,7 @@ def train(
     if device not in DEVICES:
         raise SettingsError(f"--device must be one of {', '.join(DEVICES)}, not {device!r}")
     if find_spec("torch") is None:
-        raise BackendError("training needs torch; install it with: pip install 'forerun[train]'")
+        raise BackendError("training needs torch: pip install '.[train]' in Forerun's folder")
     _check_output(output)
     own_prompts = tuple(prompt for path in prompts or () for prompt in _read_prompts(path))
     texts = tuple(map(_read_text, text or ()))

@@ -2,6 +2,7 @@
 `forerun.toml`, else its default.
 
 To add a setting, add a field to `Settings`: its flags, variable, file key and Python argument all follow.
+`tools/settings_page.py` then brings docs/settings.md up to date.
 """
 
 import difflib
@@ -57,6 +58,15 @@ def _rule(ds4_name: str, flag: str, help: str) -> Any:
     return _row(None, "Speculation", values.whole(0), f"{flag} N", help, variables)
 
 
+def _drafters(value: Any) -> Any:
+    try:
+        return values.some_of(*DRAFTERS, alone=("auto", "none"))(value)
+    except ValueError as problem:
+        is_path = any(mark in str(value) for mark in "./")  # as lucebox's --draft takes
+        raise ValueError(str(problem) + " (a file goes to --draft-model)" * is_path) from None
+
+
+DRAFTERS = ("dspark", "mtp", "model", "lookup")
 BACKENDS = ("auto", "cpu", "cuda", "rocm", "metal", "reference")
 _FRACTION = values.number(0, 1)
 _PENALTY = values.number(-100, 100)
@@ -139,6 +149,9 @@ class Settings:
     think: bool | None = _row(
         None, "Text", values.switch, "--think/--nothink",
         "Whether a reasoning model thinks first. By default its template decides.")
+    think_max: bool = _row(
+        False, "Text", values.switch, "--think-max",
+        "Think, and ask the template for the reasoning effort max, which DeepSeek-V4's knows.")
     ignore_eos: bool = _row(
         False, "Text", values.switch, "--ignore-eos",
         "Go on past the tokens that end a turn.")
@@ -147,8 +160,8 @@ class Settings:
         "Report each token's log-probability, with the N likeliest tokens at its place.")
 
     draft: tuple[str, ...] = _row(
-        ("auto",), "Speculation", values.some_of("dspark", "mtp", "model", "lookup", alone=("auto", "none")),
-        "--draft LIST", "Drafters: auto (all at hand), none, or a comma list of dspark, mtp, model, lookup.")
+        ("auto",), "Speculation", _drafters, "--draft LIST",
+        f"Drafters: auto (all at hand), none, or a comma list of {', '.join(DRAFTERS)}.")
     draft_model: str | None = _row(
         None, "Speculation", values.source, "--draft-model --mtp --mtp-model MODEL",
         "A DSpark or DFlash drafter, an MTP head, or a small model with the same vocabulary.")
@@ -268,6 +281,12 @@ class Settings:
         if changes.get("dspark") or not changes.keys().isdisjoint(Rules._fields):
             changes.setdefault("scheduler", "threshold")
         return replace(self, **changes)
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        if self.think_max and self.think is not False:
+            return {"enable_thinking": True, "reasoning_effort": "max"}
+        return {} if self.think is None else {"enable_thinking": self.think}
 
     @property
     def given_rules(self) -> dict[str, Any]:

@@ -25,9 +25,13 @@ def texts(value: Any) -> tuple[str, ...]:
     return items
 
 
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith("--")
+
+
 def source(value: Any) -> str:
-    """A path, or a repository's name."""
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+    """A path, or a repository's name. Not the next flag, which a flag that lacks its value swallows."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip() or _is_flag(value):
         raise ValueError("must be a file, a folder or owner/repo")
     return os.path.expanduser(value)  # noqa: PTH111 (Path would drop the "./" that marks a local name)
 
