@@ -2,6 +2,7 @@
 
 from importlib import import_module
 
+import numpy as np
 import pytest
 
 pytestmark = pytest.mark.metal
@@ -22,8 +23,13 @@ for part in (*EVERYDAY, "attention", "latent"):
     )
 
 
+def assert_nearly_same(actual, expected):
+    """Integers must be equal, and floats within the suite's tolerance."""
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0) if expected.dtype.kind == "f" else 0
+    np.testing.assert_allclose(actual, expected, 0, 1e-5 * largest, strict=True)
+
+
 @pytest.fixture(autouse=True)
 def no_identity(request, monkeypatch):
-    """A test is skipped at its first comparison of bits. What it checks before that must still hold."""
-    reason = f"{request.node.originalname}: the same bits are not promised on MLX"
-    monkeypatch.setitem(request.function.__globals__, "assert_same_bits", lambda *_: pytest.skip(reason))
+    """The same bits are not promised on MLX, which picks its kernels by the number of rows."""
+    monkeypatch.setitem(request.function.__globals__, "assert_same_bits", assert_nearly_same)
