@@ -76,10 +76,9 @@ def test_the_embedding_table_counts_only_as_a_head(predict):
     assert own["stored_bytes"] - own["weight_bytes"] == 151936 * 4096
 
 
-def test_the_header_of_the_27b_file_is_enough(bench, predict, tmp_path, monkeypatch):
-    monkeypatch.setattr(synthetic_gguf, "random_blocks", lambda *_: None)
-    monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", lambda *_: None)
-    synthetic_gguf.write(synthetic_gguf.SHAPES["27b"], path := tmp_path / "header")
+def test_the_header_of_the_27b_file_is_enough(bench, predict, tmp_path):
+    contents = synthetic_gguf.contents_of(synthetic_gguf.SHAPES["27b"])
+    synthetic_gguf.write_header(contents, path := tmp_path / "header")
     (found,) = bench("roofline", "-m", path, "--bandwidth", 3132, "--json")
     assert round(found["weight_bytes"] / 1e9, 1) == 15.8
     assert found["recurrent_bytes"] == 48 * 4 * (48 * 128 * 128 + 3 * 10240)
