@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from forerun.api.plan import Loaded
+from forerun.api.plan import Loaded, OnCard
 from forerun.bench.driving import PLAIN, prefill, random_tokens
 from forerun.bench.traffic import Traffic
 from forerun.core import memory
@@ -16,6 +16,9 @@ from forerun.core.sampling import Sampling
 LEAST_PROBE = 1 << 30
 CACHES_A_PROBE = 16
 """A probe is this many times the caches, so that they can flatter it by a few percent at most."""
+
+CARD_PROBE = 4 << 30
+"""A card reads this in a millisecond or more, beside which starting it and waiting for it count little."""
 
 CACHES_A_MODEL = 4
 """A step that reads less than this many times the caches may find enough in them to beat the floor."""
@@ -72,9 +75,16 @@ class Roofline(NamedTuple):
         )
 
 
-def probe_bytes(asked_mb: int | None, cache: int) -> int:
-    size = asked_mb << 20 if asked_mb else max(LEAST_PROBE, -(-CACHES_A_PROBE * cache >> 20) << 20)
-    if size > (available := memory.available_memory()):
+def probe_bytes(asked_mb: int | None, cache: int, backend: Backend | None = None) -> int:
+    """A card's probe shrinks to fit what the model has left of its memory."""
+    if isinstance(backend, OnCard):
+        available = backend.available_bytes()
+        usual = max(LEAST_PROBE // 4, min(CARD_PROBE, 3 * available // 4 >> 20 << 20))
+    else:
+        available = memory.available_memory()
+        usual = max(LEAST_PROBE, -(-CACHES_A_PROBE * cache >> 20) << 20)
+    size = asked_mb << 20 if asked_mb else usual
+    if size > available:
         raise CapacityError(
             f"the probe needs {memory.format_bytes(size)}, but {memory.format_bytes(available)} of memory "
             "is available; lower --probe-mb"
@@ -93,6 +103,8 @@ def read_bandwidth(
 ) -> Readings:
     """Probes and steps take turns, because a shared machine's bandwidth drifts within seconds."""
     probes, readings = backend.probes(nbytes), Readings([], [])
+    for probe in probes:
+        probe()  # a GPU compiles it now
     for done in range(rounds):
         progress("Measuring", done, rounds)
         readings.bandwidths.append(nbytes / min(map(_seconds, probes)))

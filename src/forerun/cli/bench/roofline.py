@@ -82,7 +82,7 @@ def roofline(
             loaded = plan and plan.load(progress)
             with closing(loaded.backend if loaded else choose_backend(settings)()) as backend:
                 cache = record.largest_cache() if backend.name in ("cpu", "reference") else 0
-                size = bench.probe_bytes(probe_mb, cache)
+                size = bench.probe_bytes(probe_mb, cache, backend)
                 if loaded:
                     readings = bench.measure(loaded, depth, size, repeats, progress)
                 else:

@@ -1,0 +1,138 @@
+"""The parts for real weights, with and without their drafter."""
+
+import time
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import numpy as np
+
+import forerun
+from forerun.api.plan import Plan, choose_backend
+from forerun.bench.compare import WORKLOADS
+from forerun.cli.prompts import read_prompts
+from forerun.core.files import replacing
+from forerun.core.settings import Settings
+from tests.support.logits import file_logits, mean_kl
+from tools.gpu_figures.peer import STEPS, decode_name, prefill_name
+from tools.gpu_figures.record import Figure
+
+PAUSES = {"no_draft_skip": 3, "short_accept_no_draft_skip": 4, "cold_low_confidence_skip": 7}
+TOGETHER = 8, 32
+
+
+def make_baseline(options: Namespace) -> None:
+    """The unquantized model's logits, for the second half of the text's first 512 tokens."""
+    settings = replace(Settings.resolve({"model": options.unquantized}), backend="cpu")
+    tokens = Plan(settings).source.tokenizer.encode(Path(options.text).read_text("utf-8")[:20000])[:512]
+    with closing(choose_backend(settings)()) as backend:
+        logits = file_logits(backend, options.unquantized, tokens)[len(tokens) // 2 :]
+    with replacing(Path(options.baseline)) as temporary, temporary.open("wb") as file:
+        np.savez(file, tokens=tokens, logits=np.float16(logits - logits.max(axis=1, keepdims=True)))
+
+
+class Parts:
+    def __init__(self, path: str, options: Namespace) -> None:
+        self.path, self.options, self.entries = path, options, read_prompts(WORKLOADS)
+
+    def _llm(self, **more: str) -> forerun.LLM:
+        sizes = {"sequences": max(TOGETHER), "max_tokens": self.options.tokens}
+        context = min(32768, Plan(Settings.resolve({"model": self.path})).source.architecture.max_context)
+        llm = forerun.load(self.path, context=context, temperature=0, seed=1, **sizes, **more)
+        llm.generate("Count from one to twenty.", max_tokens=32)
+        return llm
+
+    @cached_property
+    def plain(self) -> forerun.LLM:
+        return self._llm(draft="none")
+
+    @cached_property
+    def drafting(self) -> forerun.LLM:
+        return self._llm()
+
+    def load(self) -> Iterator[Figure]:
+        started = time.perf_counter()
+        yield Figure(
+            "context", self.plain.context, "tokens", f"loaded in {time.perf_counter() - started:.1f} s"
+        )
+
+    def recover(self) -> None:
+        """A failed request leaves nothing behind."""
+
+    def decode(self) -> Iterator[Figure]:
+        """And prefill."""
+        random, rounds, length = np.random.default_rng(), range(self.options.rounds), self.options.prompt
+        runs = [self.plain.generate([1], max_tokens=STEPS + 1, ignore_eos=True).stats.gen_tps for _ in rounds]
+        yield Figure.of_runs(decode_name(0), runs, "t/s")
+        prompts = (random.integers(self.plain.tokenizer.size, size=length).tolist() for _ in rounds)
+        runs = [self.plain.generate(prompt, max_tokens=1).stats.prefill_tps for prompt in prompts]
+        yield Figure.of_runs(prefill_name(length), runs, "t/s")
+
+    def divergence(self) -> Iterator[Figure]:
+        saved = np.load(self.options.baseline)
+        with closing(choose_backend(Settings.resolve())()) as backend:
+            logits = file_logits(backend, self.path, saved["tokens"].tolist(), None)[-len(saved["logits"]) :]
+        yield Figure("mean KL divergence", mean_kl(logits, saved["logits"]), note=f"{len(logits)} tokens")
+
+    def identity(self) -> Iterator[Figure]:
+        prompts = [entry.prompt for entry in read_prompts(Path(self.options.fixture))]
+        for temperature in 0, 0.8:
+            expected = [self.plain.generate(prompt, temperature=temperature).tokens for prompt in prompts]
+            replies = [self.drafting.generate(prompt, temperature=temperature) for prompt in prompts]
+            same = sum(reply.tokens == tokens for reply, tokens in zip(replies, expected, strict=True))
+            note = f"{sum(reply.stats.accepted_draft for reply in replies)} drafts accepted"
+            yield Figure(f"the same tokens at temperature {temperature}", same, f"of {len(prompts)}", note)
+
+    def speculation(self) -> Iterator[Figure]:
+        """For each family, geometric means of the prompts' medians. The sides take turns."""
+        sides = {"plain": (self.plain, {}), "cost": (self.drafting, {})}
+        sides["pauses 0/0/0"] = self.drafting, {"scheduler": "threshold"} | dict.fromkeys(PAUSES, 0)
+        sides["pauses 3/4/7"] = self.drafting, {"scheduler": "threshold"} | PAUSES
+        everything: list[dict[str, float]] = []
+        for family in [*dict.fromkeys(entry.family for entry in self.entries), "all"]:
+            if family == "all":
+                own = everything
+            else:
+                own = [self._race(sides, entry.prompt) for entry in self.entries if entry.family == family]
+                everything += own
+            means = {side: geometric_mean(each[side] for each in own) for side in sides}
+            worst = min(each["cost"] / each["plain"] for each in own)
+            note = "t/s: " + ", ".join(f"{side} {speed:.0f}" for side, speed in means.items())
+            note += f"; the worst prompt {worst:.2f}x"
+            yield Figure(f"speculation, {family}", means["cost"] / means["plain"], "x", note, data=own)
+
+    def _race(self, sides: dict[str, tuple[forerun.LLM, dict]], prompt: str) -> dict[str, float]:
+        speeds, texts = defaultdict(list), set()
+        for side, (llm, settings) in [*sides.items()] * self.options.rounds:
+            reply = llm.generate(prompt, **settings)
+            speeds[side].append(reply.stats.gen_tps)
+            texts.add(tuple(reply.tokens))
+        assert len(texts) == 1, f"speculation changed the reply to {prompt[:60]!r}"
+        return {side: median(runs) for side, runs in speeds.items()}
+
+    def concurrency(self) -> Iterator[Figure]:
+        """Tokens a second in all, prefill included. The first round only fills both prefix caches."""
+        for count in TOGETHER:
+            prompts, plain, cost = [entry.prompt for entry in (self.entries * count)[:count]], [], []
+            for _ in range(1 + self.options.rounds):
+                texts = [
+                    self._together(llm, prompts, runs)
+                    for llm, runs in ((self.plain, plain), (self.drafting, cost))
+                ]
+                assert texts[0] == texts[1], f"speculation changed a reply among {count}"
+            note = f"t/s: plain {median(plain[1:]):.0f}, cost {median(cost[1:]):.0f}"
+            note += f"; the first round {cost[0] / plain[0]:.2f}x"
+            yield Figure.of_runs(
+                f"speculation, {count} at once", np.divide(cost, plain)[1:].tolist(), "x", note
+            )
+
+    def _together(self, llm: forerun.LLM, prompts: list[str], speeds: list[float]) -> list[list[int]]:
+        started = time.perf_counter()
+        texts = [list(reply.tokens) for reply in llm.generate_many(prompts)]
+        speeds.append(sum(map(len, texts)) / (time.perf_counter() - started))
+        return texts
