@@ -26,6 +26,7 @@ import numpy as np
 
 import forerun
 from forerun.backends.cpu import CpuBackend
+from forerun.bench.gguf_shape import shape_of_gguf
 from forerun.formats import open_checkpoint
 from forerun.models import read_architecture
 from forerun.speculation.stats import Stats
@@ -96,12 +97,8 @@ def plain(options: argparse.Namespace) -> None:
     report(f"decoding at depth {depth}, t/s", figures["decoding"], figures["their decoding"])
     if prefill:
         report(f"prefill of {prefill}, t/s", figures["prefill"], figures["their prefill"])
-        gigabytes = read_architecture(open_checkpoint(options.model)).bytes_read() / 1e9
-        report(
-            "weights read, and the floor, GB/s",
-            [gigabytes * t for t in figures["decoding"]],
-            figures["bandwidth"],
-        )
+    gigabytes = shape_of_gguf(options.model).traffic(depth + options.tokens // 2).total / 1e9
+    report("read, and the floor, GB/s", [gigabytes * t for t in figures["decoding"]], figures["bandwidth"])
 
 
 def divergence(options: argparse.Namespace) -> None:

@@ -6,23 +6,26 @@ from contextlib import suppress
 from pathlib import Path
 
 from tools import gpu_figures
-from tools.gpu_figures.peer import llama_bench
+from tools.gpu_figures.programs import llama_bench, sweep
 from tools.gpu_figures.record import Figure, Record
 from tools.gpu_figures.worker import FatalError, PartError, Worker
 
+PLAIN = ["decode", "rows", "prefill", "deep"]
 USUAL = {
-    "large": ["probe", "decode", "rows", "prefill", "deep", "peer", "decode", "cycle", "long", "rollback"],
-    "v4": ["decode", "rows", "prefill", "deep", "cycle", "profile", "peer"],
-    "small": ["decode", "peer", "identity", "speculation", "concurrency", "divergence"],
+    "large": ["probe", *PLAIN, "peer", "decode", "prefill", "cycle", "long", "rollback", "sweep"],
+    "v4": [*PLAIN, "cycle", "profile", "peer"],
+    "small": ["decode", "peer", "decode", "identity", "speculation", "concurrency", "divergence"],
 }
 PARTS = {model: {*parts} for model, parts in USUAL.items()}
 PARTS["large"].add("profile")
 PARTS["v4"].add("long")
-PLAIN = ["decode", "rows", "prefill", "deep"]
 NEEDS = {"peer": "llama_bench", "identity": "fixture", "divergence": "baseline"}
 NUMBERS = {
     "sequences": (1, "that the large models have room for"),
-    "longest": (65536, "the last context of `long`; `deep` has half of it, or a sixteenth for V4"),
+    "longest": (
+        65536,
+        "the last context of `long` and `sweep`; `deep` has half of it, or a sixteenth for V4",
+    ),
     "prompt": (2048, "tokens to prefill"),
     "tokens": (256, "of the small model's replies"),
     "rounds": (3, "of each timing"),
@@ -108,7 +111,9 @@ class Run:
         self._worker = None
 
     def measure(self, model: str, part: str) -> None:
-        if self._worker and (self._worker.model != model or (model, part) == ("v4", "peer")):
+        if self._worker and (
+            self._worker.model != model or part == "sweep" or (model, part) == ("v4", "peer")
+        ):
             self.release()
         try:
             for figure in self._figures(model, part):
@@ -123,6 +128,9 @@ class Run:
         if part == "peer":
             deep = {"large": [options.longest // 2], "v4": [options.longest // 16]}.get(model, [])
             yield from llama_bench(getattr(options, model), [0, *deep], options)
+            return
+        if part == "sweep":
+            yield from sweep(options.large, options)
             return
         if model in self._unloadable:
             raise PartError("the model did not load")

@@ -28,8 +28,8 @@ from forerun.models.dspark_files import read_dspark
 from forerun.speculation.block import BlockDrafter
 from tools import rollback_speed, synthetic_gguf
 from tools.gpu_figures.experts import Watched
-from tools.gpu_figures.peer import STEPS, decode_name, prefill_name
 from tools.gpu_figures.profile import by_op
+from tools.gpu_figures.programs import STEPS, decode_name, prefill_name
 from tools.gpu_figures.record import Figure
 
 ROOM = 512

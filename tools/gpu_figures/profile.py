@@ -72,7 +72,7 @@ def by_op(name: str, backend: Backend, step: Callable[[], object]) -> Figure:
         try:
             kernels = traced(step, REPLAYS + 2)
             micros, method = added_micros(kernels, len(costs), REPLAYS).tolist(), "traced in the graph"
-        except (ValueError, RuntimeError, OSError) as error:
+        except (ValueError, RuntimeError, OSError, AssertionError) as error:
             method += f", as the trace failed: {error}"
     ops: dict[str, Any] = defaultdict(lambda: np.zeros(4))
     for cost, added in zip(costs, micros, strict=True):

@@ -19,7 +19,7 @@ from forerun.cli.prompts import read_prompts
 from forerun.core.files import replacing
 from forerun.core.settings import Settings
 from tests.support.logits import file_logits, mean_kl
-from tools.gpu_figures.peer import STEPS, decode_name, prefill_name
+from tools.gpu_figures.programs import STEPS, decode_name, prefill_name
 from tools.gpu_figures.record import Figure
 
 PAUSES = {"no_draft_skip": 3, "short_accept_no_draft_skip": 4, "cold_low_confidence_skip": 7}

@@ -1,6 +1,7 @@
 """What a result must be kept with to mean anything later: the machine, versions, model and settings."""
 
 import platform
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import fields
 from datetime import UTC, datetime
@@ -11,6 +12,7 @@ from typing import Any
 import psutil
 
 from forerun.api.plan import Plan, choose_backend
+from forerun.core.ops import Backend
 from forerun.core.settings import ROWS, Settings
 
 VERSION = 1
@@ -49,7 +51,12 @@ def _versions(backend: str) -> dict[str, str]:
     return versions
 
 
-def setup_of(settings: Settings, model: dict[str, Any], device: bool = True) -> dict[str, Any]:
+def setup_of(
+    settings: Settings,
+    model: dict[str, Any],
+    device: bool = True,
+    new_backend: Callable[[], Backend] | None = None,
+) -> dict[str, Any]:
     """Ready for JSON. Of the settings, it has those that are not at their defaults."""
     machine = {
         "processor": _processor(),
@@ -59,7 +66,7 @@ def setup_of(settings: Settings, model: dict[str, Any], device: bool = True) -> 
     }
     name = "cpu"
     if device:
-        with closing(choose_backend(settings)()) as backend:
+        with closing((new_backend or choose_backend(settings))()) as backend:
             name, machine["backend"] = backend.name, backend.describe()
     return {
         "version": VERSION,
@@ -85,4 +92,4 @@ def setup_of_plan(plan: Plan) -> dict[str, Any]:
         "weight_bytes": dict(sorted(sizes.items(), key=lambda pair: -pair[1])),
         "drafters": list(plan.drafters),
     }
-    return setup_of(plan.settings, model)
+    return setup_of(plan.settings, model, new_backend=plan._new_backend)  # it may have fallen back to the CPU

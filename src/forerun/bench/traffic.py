@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from forerun.core.traffic import weights_read
+
 KV_BYTES, STATE_BYTES = 2, 4
 """For each value: K/V is F16, and recurrent state F32."""
-
-LOOKED_UP = ("tid2eid", "_ape")
-"""Tables, beside the embedding, of which a token reads one row."""
 
 
 class Weight(NamedTuple):
@@ -70,14 +69,10 @@ class Shape:
         return sum(weight.nbytes for weight in self.weights.values())
 
     def traffic(self, depth: int) -> Traffic:
-        """After `depth` tokens of context. An embedding table counts only if it is also the head."""
-        unread = ("token_embd", *LOOKED_UP) if "output.weight" in self.weights else LOOKED_UP
-        read = {name: w.nbytes for name, w in self.weights.items() if not any(x in name for x in unread)}
-        routed, (used, count) = sum(n for name, n in read.items() if "_exps" in name), self.experts
-        key_values = sum(cache.nbytes(depth) for cache in self.caches)
-        return Traffic(
-            sum(read.values()) - routed, routed * used // count, key_values, STATE_BYTES * self.recurrent
-        )
+        """After `depth` tokens of context."""
+        dense, routed = weights_read({name: weight.nbytes for name, weight in self.weights.items()})
+        key_values, (used, count) = sum(cache.nbytes(depth) for cache in self.caches), self.experts
+        return Traffic(dense, routed * used // count, key_values, STATE_BYTES * self.recurrent)
 
 
 def compressed_caches(ratio: int, head_dim: int, window: int, index_dim: int, top_k: int) -> list[CacheRows]:
