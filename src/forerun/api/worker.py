@@ -51,10 +51,10 @@ class Worker:
             while self._take_orders(loaded):
                 if self._running:
                     self._step(loaded)
-                    self._report()
+                    self._report(loaded)
             for request in self._running.values():
                 loaded.engine.cancel(request)
-            self._report()
+            self._report(loaded)
         except BaseException as failure:
             self._fail(failure)
         finally:
@@ -82,19 +82,26 @@ class Worker:
             elif reply in self._running:
                 loaded.engine.cancel(self._running[reply])
             if reply in self._running and self._running[reply].finish_reason:
-                self._report()
+                self._report(loaded)
         return True
 
-    def _report(self) -> None:
+    def _report(self, loaded: Loaded) -> None:
         for reply, request in list(self._running.items()):
+            try:
+                if request.error:
+                    reply.end(request.error)
+                elif request.finish_reason:
+                    reply.finish(request)
+                else:
+                    reply.publish(request)
+            except Exception as failure:
+                loaded.engine.cancel(request)
+                reply.end(failure)
             if request.finish_reason:
-                reply.finish(request)
                 del self._running[reply]
-            else:
-                reply.publish(request)
 
     def _fail(self, failure: BaseException) -> None:
-        """A step that broke off leaves the engine in no known state, so it serves nothing more."""
+        """A fault that the engine cannot lay on one request leaves it in no known state."""
         with self._gate:
             self._refusal = f"the engine stopped after an error ({failure!r}); load the model again"
         waiting = list(self._running)

@@ -119,9 +119,16 @@ class Drafter(ABC):
         """A free drafter's guess after the anchor, with which others' drafts are checked and continued."""
         return None
 
+    def on_track(self, sequence: Decoding) -> bool:
+        """Whether a free drafter has lately been right for many tokens in a row. Must take no work."""
+        return False
+
     def backlog(self, sequence: Decoding) -> int:
         """Observed tokens that `propose` would first have to work through."""
         return 0
+
+    def tidy(self) -> None:  # noqa: B027
+        """Do the work on the host that has been put off. Called once a step, while the device is busy."""
 
     def forget(self, sequence: Decoding) -> None:  # noqa: B027
         """The sequence has left the batch, perhaps without ever having been observed."""
@@ -175,10 +182,16 @@ class Verdict(NamedTuple):
 
 
 class Scheduler(Protocol):
+    def rests(self) -> bool:
+        """Asked before each `plan`. True stands for a plan without drafts, and spares making room for any."""
+
     def plan(self, sequences: Sequence[Decoding], room: Room) -> list[Proposal]:
         """Ask whichever drafters are worth it, and return what to verify for each sequence."""
 
     def review(self, sequence: Decoding, verdict: Verdict) -> None:
         """Learn from the step that followed `plan`. Its tokens are already in the sequence."""
+
+    def tidy(self) -> None:
+        """As a drafter's."""
 
     def forget(self, sequence: Decoding) -> None: ...

@@ -1,7 +1,9 @@
 """Sampling settings, and the keyed noise that makes a draw a pure function of (seed, position, token)."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral, Real
 from typing import NamedTuple
 
@@ -59,6 +61,16 @@ class Sampling:
     def penalises(self) -> bool:
         return self.repeat_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
 
+    @cached_property
+    def lines(self) -> tuple[bytes, bytes]:
+        """A draw's line of `Draws.shaping`, and of `Draws.counts`."""
+        temperature = self.temperature if self.temperature >= MIN_TEMPERATURE else 0.0
+        penalties = self.repeat_penalty, self.frequency_penalty, self.presence_penalty
+        return (
+            struct.pack("6f", temperature, self.top_p, self.min_p, *penalties),
+            struct.pack("2i", self.top_k, -1 if self.logprobs is None else self.logprobs),
+        )
+
 
 def _mix64(value: int) -> int:
     """SplitMix64's output function."""
@@ -101,38 +113,33 @@ class Path(NamedTuple):
 
 def plan_draws(paths: Sequence[Path]) -> Draws[NDArray[np.generic]]:
     """The sampler's inputs for these paths, in order. Each draw is penalised for its own prefix alone."""
-    keys: list[int] = []
-    shaping: list[tuple[float, ...]] = []
-    counts: list[tuple[int, int]] = []
-    spans: list[tuple[int, int, int]] = []
+    total = sum([path.draws for path in paths])
+    keys = np.zeros(total, np.uint64)
+    spans, masks = np.zeros((total, 3), np.int32), np.zeros((total, 2), np.int32)
+    shaping, counts = bytearray(), bytearray()
     history: list[int] = []
-    masks: list[tuple[int, int]] = []
-    allowed, words = [np.zeros(0, np.int32)], 0
+    allowed, words, row = [np.zeros(0, np.int32)], 0, 0
     for s, tokens, prompt_length, draft, count, bits in paths:
+        shaping += s.lines[0] * count
+        counts += s.lines[1] * count
         last = len(tokens) + len(draft)
         positions = range(last - count + 1, last + 1)
-        temperature = s.temperature if s.temperature >= MIN_TEMPERATURE else 0.0
-        keys += [noise_key(s.seed, position) for position in positions] if temperature else [0] * count
-        shaping += [
-            (temperature, s.top_p, s.min_p, s.repeat_penalty, s.frequency_penalty, s.presence_penalty)
-        ] * count
-        counts += [(s.top_k, -1 if s.logprobs is None else s.logprobs)] * count
-        if s.penalises:
+        if s.temperature >= MIN_TEMPERATURE:
+            keys[row : row + count] = [noise_key(s.seed, position) for position in positions]
+        if count and s.penalises:
             start = len(history)
-            spans += [(start, start + prompt_length, start + position) for position in positions]
+            spans[row : row + count] = [(start, start + prompt_length, start + at) for at in positions]
             history += [*tokens, *draft]
-        else:
-            spans += [(0, 0, 0)] * count
-        for mask in bits:
-            masks.append((words, words := words + len(mask)))
+        for line, mask in enumerate(bits, row):
+            masks[line] = words, (words := words + len(mask))
             allowed.append(mask)
-        masks += [(0, 0)] * (count - len(bits))
+        row += count
     return Draws(
-        np.array(keys, np.uint64).view(np.int32).reshape(-1, 2),
-        np.array(shaping, np.float32).reshape(-1, 6),
-        np.array(counts, np.int32).reshape(-1, 2),
-        np.array(spans, np.int32).reshape(-1, 3),
-        np.array(masks, np.int32).reshape(-1, 2),
+        keys.view(np.int32).reshape(-1, 2),
+        np.ndarray((total, 6), np.float32, shaping),
+        np.ndarray((total, 2), np.int32, counts),
+        spans,
+        masks,
         np.concatenate(allowed),
         np.array(history, np.int32),
     )

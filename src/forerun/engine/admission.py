@@ -25,10 +25,7 @@ class Admission:
             while request in self.running and not self._pool.reserve(
                 self.running[request], len(request.tokens)
             ):
-                # The youngest waits again. Its cells stay cached if they can, and come out the same if not.
-                youngest = next(reversed(self.running))
-                self.remove(youngest)
-                self.waiting.appendleft(youngest)
+                self.suspend(next(reversed(self.running)))
         # A request starts only when its prefill can, so that it finds what the ones before it have cached.
         while (
             self.waiting
@@ -44,6 +41,11 @@ class Admission:
             self.running[self.waiting.popleft()] = slot
             if not request.output and not request.stats.prefill_tokens:
                 request.stats.cached_tokens = slot.length
+
+    def suspend(self, request: Request) -> None:
+        """It waits again, first in line. Its cells stay cached if they can, and come out the same if not."""
+        self.remove(request)
+        self.waiting.appendleft(request)
 
     def remove(self, request: Request) -> None:
         if request in self.running:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from forerun.core.batch import PAGE, Drawn
 from forerun.core.drafter import MAX_DRAFT, Draft, Drafter, Proposal, Room, Scheduler, Verdict
-from forerun.core.errors import ContextError, PromptError, SettingsError
+from forerun.core.errors import CapacityError, ContextError, PromptError, SettingsError
 from forerun.core.model import Model
 from forerun.core.ops import Backend
 from forerun.core.policy import DEFAULT_ROLLBACK, Policy, Rollback
@@ -36,6 +36,11 @@ FORCED = "grammar"
 DEFAULT_POLICY = Policy()
 
 
+def draft_rows(sequences: int) -> int:
+    """The most in a step: enough for a block of 7 for each sequence, up to 32 of them."""
+    return min(max(DRAFT_ROWS, 7 * sequences), 4 * DRAFT_ROWS)
+
+
 class Engine:
     """Not thread-safe, and a step must not be interrupted."""
 
@@ -52,7 +57,8 @@ class Engine:
         rollback: Rollback = DEFAULT_ROLLBACK,
         traffic: Callable[[int], float] | None = None,
     ) -> None:
-        self.max_draws = sequences + DRAFT_ROWS
+        self._draft_rows = draft_rows(sequences)
+        self.max_draws = sequences + self._draft_rows
         self.runner = Runner(
             backend,
             model,
@@ -66,6 +72,7 @@ class Engine:
         self.stats = Stats()
         """The sum over finished requests."""
         self._drafters = {drafter.name: drafter for drafter in drafters}
+        self._reach = max([MAX_DRAFT, *(drafter.reach for drafter in drafters)])
         self._chunk, self._clock = chunk, clock
         self._curve = CostCurve(traffic)
         # Thresholds go first, so that their drafts do not depend on what the clock made the other take.
@@ -131,37 +138,48 @@ class Engine:
             self._retire(request)
 
     def step(self) -> None:
+        """A step that runs out of memory fails the youngest request. The others resume from the cache."""
         started = self._clock()
         self._queue.refresh(self._chunk)
-        slots = self._queue.running
-        if not slots:
+        if not self._queue.running:
             return
-        decoding = [request for request in slots if request.observed and self._queue.unfed(request) == 1]
-        spans = self._prefill_spans([request for request in slots if request not in decoding])
-        plain_rows = len(decoding) + sum(len(span.tokens) for span in spans.values())
+        try:
+            self._cycle(started)
+        except (MemoryError, CapacityError) as error:
+            self._shed(error)
+
+    def _cycle(self, started: float) -> None:
+        slots = self._queue.running
+        decoding, filling = [], []
+        for request, slot in slots.items():
+            (decoding if request.observed and len(request.tokens) - slot.length == 1 else filling).append(
+                request
+            )
+        spans = self._prefill_spans(filling)
+        plain_rows = rows = len(decoding) + sum(len(span.tokens) for span in spans.values())
 
         proposals = self._draft(decoding, plain_rows)
         for request, proposal in proposals.items():
-            path = request.path(proposal.tokens)
-            proposals[request] = proposal._replace(length=len(path.draft))
+            path = request.path(self._feedable(proposal.tokens) if proposal.length else ())
+            if len(path.draft) < proposal.length:
+                proposals[request] = proposal._replace(length=len(path.draft))
             spans[request] = Span(slots[request], [request.tokens[-1], *path.draft], path)
+            rows += len(path.draft)
 
         drafted = self._clock()
-        drawn = self.runner.run(list(spans.values()))
+        drawn = self.runner.run(list(spans.values()), self._tidy)
         verified = self._clock()
 
-        rows = plain_rows + sum(proposal.length for proposal in proposals.values())
-        if len(spans) == len(decoding) and self._drafters:
-            self._curve.record(rows, verified - drafted)
-        plain_seconds = (verified - drafted) * self._curve.steps(plain_rows) / self._curve.steps(rows)
-        row = 0
+        verifying = verified - drafted
+        plain_seconds = verifying * self._curve.steps(plain_rows) / self._curve.steps(rows)
+        row = tokens = 0
         for request, span in spans.items():
             before = len(request.tokens)
             accepted = self._commit(request, span, drawn, row)
-            row += span.path.draws if span.path else 0
+            row, tokens = row + (span.path.draws if span.path else 0), tokens + 1 + accepted
             if request in proposals:
                 proposing = drafted - started if request.drafters else 0.0
-                verdict = Verdict(proposals[request], accepted, proposing, verified - drafted, plain_seconds)
+                verdict = Verdict(proposals[request], accepted, proposing, verifying, plain_seconds)
                 self._review(request, verdict, request.tokens[before:])
                 request.stats.gen_seconds = verified - request.first_token_time
             elif before == request.prompt_length:
@@ -174,11 +192,31 @@ class Engine:
                 if late and request.policy.trace:
                     request.cycles.append(Cycle(Proposal(), 0, late))
                 request.stats.gen_seconds = verified - request.first_token_time
+        if len(spans) == len(decoding) and self._drafters:
+            # Taking a token costs the same however it came, so only the anchors' share is the step's.
+            self._curve.record(rows, verifying + (self._clock() - verified) * len(spans) / tokens)
+        if not self.runner.overlaps:
+            self._tidy()
         for request, span in spans.items():
             if self._queue.archive:
                 self._queue.archive.save(span.slot, request.tokens)
             if request.finish_reason:
                 self._retire(request)
+
+    def _tidy(self) -> None:
+        """What can wait: until the device runs the next step, if the host is free then."""
+        self._curve.tidy()
+        for scheduler in self._schedulers.values():
+            scheduler.tidy()
+        for drafter in self._drafters.values():
+            drafter.tidy()
+
+    def _shed(self, error: Exception) -> None:
+        running = list(self._queue.running)
+        if unfinished := [request for request in running if not request.finish_reason]:
+            unfinished[-1].fail(error)
+        for request in reversed(running):
+            (self._retire if request.finish_reason else self._queue.suspend)(request)
 
     def _checked(self, prompt: Sequence[int]) -> list[int]:
         """Kernels index by these ids without looking."""
@@ -210,45 +248,53 @@ class Engine:
         return spans
 
     def _draft(self, requests: Sequence[Request], rows: int) -> dict[Request, Proposal]:
-        proposals, spare = dict.fromkeys(requests, Proposal()), DRAFT_ROWS
-        guessing = []
-        for request in (each for each in requests if each.drafters):
-            if request.grammar and (forced := request.grammar.forced()):  # no guess could be better
-                count = min(len(forced), self._make_room(request), spare)
+        proposals, spare = dict.fromkeys(requests, Proposal()), self._draft_rows
+        guessing: dict[str, list[Request]] = {name: [] for name in self._schedulers}
+        for request in requests:
+            if not request.drafters:
+                continue
+            if request.grammar and (forced := request.forced()):  # no guess could be better
+                count = min(len(forced), *self._make_room([request]), spare)
                 draft = Draft(forced, [1.0] * len(forced), [FORCED] * len(forced))
                 proposals[request] = Proposal(draft, count)
                 spare -= count
             else:
-                guessing.append(request)
+                guessing[request.policy.scheduler].append(request)
         for name, scheduler in self._schedulers.items():
-            if own := [each for each in guessing if each.policy.scheduler == name]:
-                room = Room([*map(self._make_room, own)], rows + DRAFT_ROWS - spare, len(requests), spare)
+            if (own := guessing[name]) and not scheduler.rests():
+                room = Room(self._make_room(own), rows + self._draft_rows - spare, len(requests), spare)
                 for request, proposal in zip(own, scheduler.plan(own, room), strict=True):
-                    proposals[request] = self._feedable(proposal)
-                    spare -= proposals[request].length
+                    proposals[request] = proposal
+                    spare -= proposal.length
         return proposals
 
-    def _make_room(self, request: Request) -> int:
-        """The longest draft. A cycle yields a token more than it accepts; drafts get only spare pages."""
-        slot, length = self._queue.running[request], len(request.tokens)
-        rollback = self.runner.rollback
-        limit = min(rollback.rows - 1 if rollback else MAX_DRAFT, request.longest - length - 1)
-        reach = max(drafter.reach for drafter in request.drafters)
-        self.runner.pool.reserve(slot, length + max(limit, reach - 1))
-        request.pages = slot.pages
-        return min(limit, len(slot.pages) * PAGE - length)
+    def _make_room(self, requests: Sequence[Request]) -> list[int]:
+        """The longest drafts. A cycle yields a token more than it accepts; drafts get only spare pages."""
+        longest = self.runner.rollback.rows - 1 if self.runner.rollback else MAX_DRAFT
+        limits = []
+        for request in requests:
+            slot, length = self._queue.running[request], len(request.tokens)
+            limit = min(longest, request.longest - length - 1)
+            if length + self._reach > len(slot.pages) * PAGE:
+                reach = max(drafter.reach for drafter in request.drafters)
+                self.runner.pool.reserve(slot, length + max(limit, reach - 1))
+                limit = min(limit, len(slot.pages) * PAGE - length)
+            request.pages = slot.pages
+            limits.append(limit)
+        return limits
 
-    def _feedable(self, proposal: Proposal) -> Proposal:
+    def _feedable(self, tokens: Sequence[int]) -> Sequence[int]:
         """A drafter with a longer vocabulary may guess an id that the target cannot be fed."""
-        for length, token in enumerate(proposal.tokens):
-            if not 0 <= token < self.runner.vocab_size:
-                return proposal._replace(length=length)
-        return proposal
+        size = self.runner.vocab_size
+        for length, token in enumerate(tokens):
+            if not 0 <= token < size:
+                return tokens[:length]
+        return tokens
 
     def _commit(self, request: Request, span: Span, drawn: Drawn[NDArray[Any]], row: int) -> int:
         """Take draws for as long as they confirm the draft, and return how many did."""
-        if span.path is None:
-            self.runner.pool.commit(span.slot, request.tokens, span.slot.length + len(span.tokens))
+        if span.path is None or request.error:
+            self.runner.pool.commit(span.slot, request.tokens, span.slot.length + span.sure)
             return 0
         accepted = 0
         for guess in (*span.path.draft, None):

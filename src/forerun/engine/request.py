@@ -12,7 +12,7 @@ from forerun.core.drafter import Decoding, Proposal
 from forerun.core.sampling import Path
 from forerun.speculation.stats import Stats
 
-FinishReason = Literal["stop", "length", "cancelled"]
+FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 class Logprob(NamedTuple):
@@ -55,14 +55,33 @@ class Request(Decoding):
     cycles: list[Cycle] = field(default_factory=list)
     """Kept if the policy asks for a trace."""
     finish_reason: FinishReason | None = None
+    error: Exception | None = None
+    """What ended it, if that is the reason: its own callbacks' failure, or a step's want of memory."""
     stats: Stats = field(default_factory=Stats)
     first_token_time: float = 0.0
     observed: bool = False
     """Whether it has drawn a token since it last got its pages. Drafters know nothing of it until then."""
 
+    def fail(self, error: Exception) -> None:
+        self.finish_reason, self.error = "error", error
+
+    def forced(self) -> Sequence[int]:
+        """The tokens that the grammar demands next."""
+        try:
+            return self.grammar.forced() if self.grammar else ()
+        except Exception as error:
+            self.fail(error)
+            return ()
+
     def path(self, draft: Sequence[int] = ()) -> Path:
         """The draws that verify a draft. They stop where it leaves the grammar."""
-        masks = [] if self.grammar is None else list(self.grammar.masks(draft))
+        if self.grammar is None:
+            return Path(self.sampling, self.tokens, self.prompt_length, draft, 1 + len(draft))
+        try:
+            masks = list(self.grammar.masks(draft))
+        except Exception as error:
+            self.fail(error)
+            masks, draft = [], ()
         draft = draft[: len(masks) - 1] if masks else draft
         return Path(self.sampling, self.tokens, self.prompt_length, draft, 1 + len(draft), masks)
 
@@ -78,8 +97,11 @@ class Request(Decoding):
             self.logprobs.append(
                 Logprob(token, own, tuple(zip(drawn.top[row, :count].tolist(), others, strict=True)))
             )
-        if token in self.stop_tokens or (self.watch and self.watch(token)):
-            self.finish_reason = "stop"
-        elif len(self.tokens) >= self.longest:
-            self.finish_reason = "length"
+        try:
+            if token in self.stop_tokens or (self.watch and self.watch(token)):
+                self.finish_reason = "stop"
+            elif len(self.tokens) >= self.longest:
+                self.finish_reason = "length"
+        except Exception as error:
+            self.fail(error)
         return token

@@ -1,8 +1,8 @@
 """Drafting a whole block in one recorded program, with a DSpark or DFlash network."""
 
-import math
 from collections.abc import Sequence
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from forerun.core.drafter import Decoding, Draft, Drafter, Ride
 from forerun.core.ops import Backend, Cache, Ops, Tensor
 from forerun.core.sampling import Path, Sampling, largest_draws, plan_draws
 from forerun.models.dspark import DSpark, Guess
-from forerun.speculation.odds import chance_of, log_odds
+from forerun.speculation.odds import LEAST, MOST, chance_of, log_odds
 from forerun.state.pages import pool_pages
 from forerun.state.runner import largest_rows
 
@@ -28,6 +28,11 @@ def chances(confidence_odds: Sequence[float], probabilities: Sequence[float]) ->
     shift, by_head, by_token = CHANCE
     pairs = zip(confidence_odds, probabilities, strict=True)
     return [chance_of(shift + by_head * head + by_token * log_odds(own)) for head, own in pairs]
+
+
+def _chances_of(odds: NDArray[np.float64]) -> Any:
+    """As nested lists. NaN gives next to 0."""
+    return (1 / (1 + np.exp(-np.fmax(odds, -30)))).tolist()
 
 
 @cache
@@ -50,6 +55,8 @@ class BlockDrafter(Drafter):
         )
         self._backend, self._network, self._config = backend, network, network.config
         self._context, self._sequences = context, sequences
+        self._owners, self._offsets = np.divmod(np.arange(sequences * self.reach, dtype=np.int32), self.reach)
+        self._calibration = np.array(self._config.calibration, np.float64).T
 
     def board(self, caches: Sequence[Cache]) -> None:
         self._caches = caches
@@ -83,26 +90,26 @@ class BlockDrafter(Drafter):
         if fitting := [s for s in sequences if len(s.tokens) - 1 + self.reach <= len(s.pages) * PAGE]:
             first = np.arange(0, len(fitting) * self.reach, self.reach, dtype=np.int32)
             guesses = self._step((self._rows(fitting), first, self._draws(fitting)))
-            for number, sequence in enumerate(fitting):
-                drafts[sequence] = self._draft(guesses, number)
+            drafts.update(zip(fitting, self._drafts(guesses), strict=True))
         return list(drafts.values())
 
     def _rows(self, sequences: Sequence[Decoding]) -> Rows[NDArray[np.int32]]:
         """The anchor and masks, in the cells that the verifying step will write over."""
         config, block = self._config, self.reach
-        columns: tuple[list[int], ...] = [], [], [], []
-        tokens, slots, cells, horizons = columns
-        table = np.zeros((len(sequences), pool_pages(self._context)), np.int32)
+        count, mask = len(sequences), config.mask_token
+        table = np.zeros((count, pool_pages(self._context)), np.int32)
+        anchors, starts = [], []
         for number, sequence in enumerate(sequences):
-            anchor, start = sequence.tokens[-1], len(sequence.tokens) - 1
-            known = anchor < config.trunk.vocab_size  # the target's vocabulary may be padded further
-            tokens += [anchor if known else config.mask_token] + [config.mask_token] * (block - 1)
-            slots += [number] * block
-            cells += range(start, start + block)
-            horizons += [start + block] * block
+            anchor = sequence.tokens[-1]
+            anchors.append(
+                anchor if anchor < config.trunk.vocab_size else mask
+            )  # the target may have more ids
+            starts.append(len(sequence.tokens) - 1)
             table[number, : len(sequence.pages)] = sequence.pages
-        ids, owners, places, ends = np.array(columns, np.int32)
-        return Rows(ids, places, owners, places, ends, table)
+        ids, firsts = np.full(count * block, mask, np.int32), np.array(starts, np.int32).repeat(block)
+        ids[::block] = anchors
+        cells = firsts + self._offsets[: len(ids)]
+        return Rows(ids, cells, self._owners[: len(ids)], cells, firsts + block, table)
 
     def _draws(self, sequences: Sequence[Decoding]) -> Draws[NDArray[Any]]:
         """One for each row of a block. Penalties count only committed tokens: masks stand for the drafts."""
@@ -115,14 +122,15 @@ class BlockDrafter(Drafter):
         draws.counts[:, 1] = 0  # the drawn token's logprob, and no other's
         return draws
 
-    def _draft(self, guesses: Sequence[Guess[NDArray[Any]]], number: int) -> Draft:
-        tokens = [guess.tokens.item(number) for guess in guesses]
-        own = [math.exp(guess.logprobs.item(number, 0)) for guess in guesses]
-        sources = [self.name] * len(tokens)
-        if not self._config.confident:
-            return Draft(tokens, chances([0.0] * len(own), own), sources)
-        odds = [
-            guess.confidence[0].item(number, 0) / temperature + bias
-            for guess, (temperature, bias) in zip(guesses, self._config.calibration, strict=True)
-        ]
-        return Draft(tokens, chances(odds, own), sources, [*map(chance_of, odds)])
+    def _drafts(self, guesses: Sequence[Guess[NDArray[Any]]]) -> list[Draft]:
+        """`chances`, for all the blocks at once."""
+        tokens = np.array([guess.tokens for guess in guesses]).T.tolist()
+        logprobs = np.array([guess.logprobs[:, 0] for guess in guesses], np.float64).T
+        own = np.fmin(np.fmax(np.exp(logprobs), LEAST), MOST)
+        shift, by_head, by_token = CHANCE
+        odds, confidences = shift + by_token * np.log(own / (1 - own)), [()] * len(tokens)
+        if self._config.confident:
+            temperatures, biases = self._calibration
+            heads = np.array([guess.confidence[0][:, 0] for guess in guesses]).T / temperatures + biases
+            odds, confidences = odds + by_head * heads, _chances_of(heads)
+        return [*map(Draft, tokens, _chances_of(odds), repeat([self.name] * len(guesses)), confidences)]

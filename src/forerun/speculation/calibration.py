@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from math import exp, log
 
 from forerun.core.drafter import Draft
-from forerun.speculation.odds import chance_of, log_odds
+from forerun.speculation.odds import LEAST, MOST, chance_of, log_odds
 
 DOUBT = (1.0, 0.04)  # the variances that the shift and the slope start with
 DRIFT = (2e-3, 2e-5)  # and gain at each outcome, so that they follow a change of subject
@@ -24,7 +25,10 @@ class Calibration:
         self._run = 1.0  # the probability of the misses since the last hit, none counted as a shock
 
     def chance(self, claimed: float) -> float:
-        return chance_of(self._shift + self._slope * log_odds(claimed))
+        """`chance_of(shift + slope * log_odds(claimed))`, spelled out: every token of a draft comes here."""
+        claimed = MOST if claimed > MOST else claimed if claimed > LEAST else LEAST
+        odds = self._shift + self._slope * log(claimed / (1 - claimed))
+        return 1 / (1 + exp(-odds)) if odds > -30 else 0.0
 
     def sober(self) -> None:
         """Drop what luck with one text has taught. Distrust stays, so a bad drafter is tried once."""
@@ -59,9 +63,11 @@ class Calibrations:
 
     def survivals(self, draft: Draft, floor: float) -> list[float]:
         """Each token's probability of being accepted, which needs all before it to be, down to `floor`."""
-        survivals, alive = [], 1.0
+        survivals, alive, last = [], 1.0, None
         for claimed, source in zip(draft.chances, draft.sources, strict=True):
-            alive *= self._by_source[source].chance(claimed)
+            if source is not last:
+                chance, last = self._by_source[source].chance, source
+            alive *= chance(claimed)
             if alive < floor:
                 break
             survivals.append(alive)

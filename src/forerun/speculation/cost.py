@@ -1,29 +1,27 @@
 """The `cost` scheduler: each cycle, whatever gives the most tokens a second in the long run.
 
 Time is counted in one-row steps, and priced at the tokens that a step has lately brought. A row or a drafter
-is used when it is expected to bring more than it costs at that price. Keyed sampling lets the scheduler read
-clocks and look at whole drafts: whatever it chooses, the tokens are the same.
+is used when it is expected to bring more than it costs at that price, the work on the host included. Keyed
+sampling lets the scheduler read clocks and look at whole drafts: whatever it chooses, the tokens are the
+same.
 """
 
-from bisect import bisect
+from bisect import bisect, bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, chain
+from operator import neg
 from typing import NamedTuple, TypeAlias
 
 from forerun.core.drafter import Decoding, Draft, Drafter, Proposal, Room, Verdict
 from forerun.speculation.blend import blend
 from forerun.speculation.calibration import Calibrations
 from forerun.speculation.curve import CostCurve
+from forerun.speculation.ledger import Account, Ledger, Mean, Record
 
 LEAST_SURVIVAL = 0.04
 """A row that is less likely than this to be accepted is within the noise of what it costs."""
-
-ALLOWANCE = (1.0, 4.0)
-"""The cycles' worth of time that a drafter may lose before it is paused: when new, and once it is proven."""
-
-PROVEN = 100
-"""Uses."""
 
 PROBE_SHARE = 0.01
 """The share of the time that may go on retrying a drafter that does not pay."""
@@ -34,19 +32,26 @@ SHUNNED_CYCLES = 4
 CATCH_UP_SHARE = 0.1
 """The share of the coming tokens' time that a drafter in good standing may spend on text that it missed."""
 
+REST = 4
+"""Cycles that pass without any planning once no drafter is in credit."""
+
+CROWD, PLAIN_FIRST = 8, 2
+"""A new size of batch above the first starts with so many plain cycles, to measure what drafts must beat."""
+
 HORIZON = 256
 """The most tokens that count as coming."""
-
-WARM_UP = 4
-"""A drafter's first calls touch new memory, so its cost is the least of this many."""
 
 STRENGTHS = (3, 6, 10)
 """A drafter's accounts are kept apart by the tokens a sequence that were to be expected without it."""
 
+FLOOR_SHARE = 0.25
+"""A token is worked out if it claims this share of the survival that would pay for its row."""
+
+AUDIT = 4
+"""One cycle of this many works out what the others' drafts would have brought without the free drafter's."""
+
 LEAD = 2.0
 """Tokens by which lookup's own draft must beat a later one, which has its opinion blended in."""
-
-MEMORY = 0.95
 
 
 class Offer(NamedTuple):
@@ -64,188 +69,233 @@ class Plan(NamedTuple):
     steps: float
 
 
-@dataclass
-class _Mean:
-    """A mean that forgets."""
+class _Query(NamedTuple):
+    """What a drafter is asked for, and where to book it."""
 
-    value: float = 0.0
-    weight: float = 0.0
-
-    def add(self, sample: float) -> None:
-        self.weight = self.weight * MEMORY + 1
-        self.value += (sample - self.value) / self.weight
+    drafter: Drafter
+    limits: Mapping[Decoding, int]
+    record: Record
+    account: Account
 
 
 @dataclass
-class _Account:
-    """The time, in cycles, that asking a drafter has saved. It is asked while the balance is positive.
+class _Cycle:
+    """A plan in the making."""
 
-    Savings are capped, so a drafter that stops paying is soon paused, but not by a few unlucky cycles.
-    """
-
-    balance: float = ALLOWANCE[0]
-    uses: int = 0
-    overdrawn: bool = False
-    """Since it was last at its cap."""
-
-    def enter(self, saved: float) -> None:
-        self.uses += 1
-        cap = ALLOWANCE[0] + (ALLOWANCE[1] - ALLOWANCE[0]) * min(1, self.uses / PROVEN)
-        self.balance = min(self.balance + saved, max(cap, self.balance))
-        self.overdrawn = self.balance <= 0 or (self.overdrawn and self.balance < cap)
-
-
-@dataclass
-class _Record:
-    """What a drafter that takes time has cost and brought."""
-
-    steps: dict[int, _Mean] = field(default_factory=lambda: defaultdict(_Mean))
-    """By the number of sequences."""
-    steps_a_token: _Mean = field(default_factory=_Mean)
-    steps_a_late_token: _Mean = field(default_factory=lambda: _Mean(0.03, 1))
-    accounts: dict[int, _Account] = field(default_factory=lambda: defaultdict(_Account))
+    room: Room
+    plan: Plan
+    offers: Offers = field(default_factory=dict)
+    spent: float = 0.0
+    """Steps."""
+    free: list[tuple[_Query, float]] = field(default_factory=list)
+    """The free drafters that were asked, and what each saved on its own."""
+    unblended: dict[Decoding, Draft] = field(default_factory=dict)
+    blending: float = 0.0
+    """Seconds."""
 
 
 class CostScheduler:
     def __init__(self, curve: CostCurve, clock: Callable[[], float]) -> None:
         self._curve, self._clock = curve, clock
         self._calibrations = Calibrations()
-        self._records: dict[Drafter, _Record] = defaultdict(_Record)
-        self._yields: dict[int, tuple[_Mean, _Mean]] = {}  # by anchors: a cycle's tokens, and its steps
+        self._ledgers: dict[int, Ledger] = defaultdict(Ledger)  # for 1 sequence, 2, up to 4, up to 8, ...
+        self._steps_a_late_token: dict[Drafter, Mean] = defaultdict(lambda: Mean(0.03, 1))
         self._price = 1.0  # tokens a step
-        self._cycles = 0
+        self._cycles = self._rest = 0
         self._asked: dict[Decoding, list[Draft]] = {}  # this cycle's drafts, verified or not
+        self._outcomes: list[tuple[list[Draft], Sequence[int]]] = []  # not yet learned from
+
+    def rests(self) -> bool:
+        if not self._rest:
+            return False
+        self._rest -= 1
+        return True
 
     def plan(self, sequences: Sequence[Decoding], room: Room) -> list[Proposal]:
         self._cycles += 1
-        self._asked = {sequence: [] for sequence in sequences}
-        wanted: dict[Drafter, dict[Decoding, int]] = defaultdict(dict)
-        for sequence, limit in zip(sequences, room.limits, strict=True):
-            for drafter in sequence.drafters if limit else ():
-                if not (self._cycles % SHUNNED_CYCLES and self._calibrations.discredited(drafter.name)):
-                    wanted[drafter][sequence] = limit
-        if not wanted:
-            return [Proposal()] * len(sequences)
+        self._asked = defaultdict(list)
+        ledger, nothing = self._ledgers[(room.anchors - 1).bit_length()], Proposal()
+        ledger.cycles += room.rows == room.anchors
+        if room.anchors > CROWD and ledger.cycles <= PLAIN_FIRST:
+            return [nothing] * len(sequences)
+        plain = self._curve.steps(room.anchors)
+        self._price = ledger.tokens.value * room.anchors / (ledger.steps.value * plain)
 
-        if room.anchors not in self._yields:
-            self._yields[room.anchors] = _Mean(room.anchors, 1), _Mean(self._curve.steps(room.anchors), 1)
-        tokens, steps = self._yields[room.anchors]
-        self._price = tokens.value / steps.value
+        cycle, wanted = _Cycle(room, self._share_rows({}, room)), self._wanted(sequences, room)
+        paused, asked = [], False
+        for drafter, limits in wanted.items():
+            for query in self._queries(drafter, limits, ledger, cycle):
+                backlog = 0 if drafter.pace == "free" else _backlog(drafter, limits)
+                if self._pays(query, backlog, cycle.plan):
+                    self._consult(query, backlog, cycle)
+                    asked = True
+                    break
+                paused.append(query.account)
+        self._audit(cycle)
 
-        offers: Offers = {}
-        plan, spent = self._share_rows(offers, room), 0.0
-        for drafter in sorted(wanted, key=lambda drafter: drafter.pace != "free"):
-            limits, record = wanted[drafter], self._records[drafter]
-            if drafter.pace == "free":
-                drafts = drafter.propose(list(limits), list(limits.values()), self._floor(room))
-                offers = self._merge(offers, self._offers(limits, drafts), room)
-                plan = self._share_rows(offers, room)
-                continue
-            account = record.accounts[bisect(STRENGTHS, plan.tokens / room.anchors)]
-            if self._pays(drafter, limits, account, plan):
-                offers = self._merge(offers, self._ask_timed(drafter, limits, room), room)
-                before, plan = plan, self._share_rows(offers, room)
-                usual = record.steps[len(limits)]
-                asking = usual.value if usual.weight > 1 else 0.0  # one sample is no measure
-                saved = (plan.tokens - before.tokens) / self._price - (plan.steps - before.steps) - asking
-                account.enter(saved / before.steps)
-                spent += asking
-
-        if room.rows == room.anchors:
-            tokens.add(plan.tokens)
-            steps.add(plan.steps + spent)
-        return [
-            Proposal(offers[sequence].draft, plan.lengths[sequence]) if sequence in offers else Proposal()
-            for sequence in sequences
-        ]
+        if paused and not asked and self._curve.measured:
+            self._rest = REST
+        for account in paused:
+            account.balance += PROBE_SHARE * (1 + self._rest)
+        offers, plan = cycle.offers, cycle.plan
+        for _ in range(1 + self._rest if wanted and room.rows == room.anchors else 0):
+            ledger.tokens.add(plan.tokens / room.anchors)
+            ledger.steps.add((plan.steps + cycle.spent) / plain)
+        return [Proposal(offers[s].draft, plan.lengths[s]) if s in offers else nothing for s in sequences]
 
     def review(self, sequence: Decoding, verdict: Verdict) -> None:
         """Every draft is checked against the text, so a drafter that gets no rows can still earn them."""
-        for draft in self._asked.pop(sequence):
-            self._calibrations.settle(draft, sequence.tokens[-1 - verdict.accepted :])
+        if sequence in self._asked:
+            self._outcomes.append((self._asked.pop(sequence), sequence.tokens[-1 - verdict.accepted :]))
+
+    def tidy(self) -> None:
+        for drafts, actual in self._outcomes:
+            for draft in drafts:
+                self._calibrations.settle(draft, actual)
+        self._outcomes.clear()
 
     def forget(self, sequence: Decoding) -> None:
         self._asked.pop(sequence, None)
         self._calibrations.sober()
+        self._rest = 0
+
+    def _wanted(self, sequences: Sequence[Decoding], room: Room) -> dict[Drafter, dict[Decoding, int]]:
+        """The longest draft that each drafter may give each sequence. Free drafters come first."""
+        wanted: dict[Drafter, dict[Decoding, int]] = defaultdict(dict)
+        for sequence, limit in zip(sequences, room.limits, strict=True):
+            for drafter in sequence.drafters if limit else ():
+                wanted[drafter][sequence] = limit
+        return {
+            drafter: wanted[drafter]
+            for drafter in sorted(wanted, key=lambda drafter: drafter.pace != "free")
+            if not (self._cycles % SHUNNED_CYCLES and self._calibrations.discredited(drafter.name))
+        }
 
     def _floor(self, room: Room) -> float:
         """The survival below which a token is unlikely to pay for its row."""
         a_row = (self._curve.steps(room.rows + 3) - self._curve.steps(room.rows)) / 3
-        return max(LEAST_SURVIVAL, self._price * a_row / 4)
+        return max(LEAST_SURVIVAL, self._price * a_row * FLOOR_SHARE)
 
-    def _offers(self, limits: Mapping[Decoding, int], drafts: Iterable[Draft]) -> Offers:
-        offers = {}
-        for (sequence, limit), draft in zip(limits.items(), drafts, strict=True):
-            if draft.tokens:
-                self._asked[sequence].append(draft := draft.cut(limit))
-                offers[sequence] = Offer(draft, self._calibrations.survivals(draft, LEAST_SURVIVAL))
-        return offers
+    def _queries(
+        self, drafter: Drafter, limits: Mapping[Decoding, int], ledger: Ledger, cycle: _Cycle
+    ) -> Iterator[_Query]:
+        """About every sequence; and failing that, about those whose text it is copying."""
+        record, strength = ledger.records[drafter], bisect(STRENGTHS, cycle.plan.tokens / cycle.room.anchors)
+        yield _Query(drafter, limits, record, record.accounts[strength])
+        if drafter.pace == "free" and (
+            few := {s: limit for s, limit in limits.items() if drafter.on_track(s)}
+        ):
+            record = ledger.on_track[drafter]
+            yield _Query(drafter, few, record, record.accounts[strength])
 
-    def _ask_timed(self, drafter: Drafter, limits: Mapping[Decoding, int], room: Room) -> Offers:
-        record, backlog = self._records[drafter], _backlog(drafter, limits)
-        floor, usual = self._floor(room), record.steps[len(limits)]
+    def _consult(self, query: _Query, backlog: int, cycle: _Cycle) -> None:
+        """Ask a drafter, plan anew, and book the time that all this took."""
+        (drafter, limits, record, account), room = query, cycle.room
+        start, floor = self._clock(), self._floor(room)
         own_floor = floor + record.steps_a_token.value * self._price / len(limits)
-        start = self._clock()
-        drafts = drafter.propose(list(limits), list(limits.values()), own_floor)
-        steps = (self._clock() - start) / self._curve.step_seconds
-        if not backlog:
-            if 0 < usual.weight < WARM_UP:
-                usual.value = steps = min(steps, usual.value)
-            usual.add(min(steps, 2 * usual.value or steps))  # it may have been descheduled
-            if drafter.pace == "token":
-                record.steps_a_token.add(steps / max(1, *(len(draft.tokens) for draft in drafts)))
-        elif usual.weight:
-            record.steps_a_late_token.add(max(0.0, steps - usual.value) / backlog)
-        pairs = zip(limits.items(), drafts, strict=True)
-        return self._offers(limits, (_hinted(draft, s, limit, floor) for (s, limit), draft in pairs))
+        proposed = drafter.propose(list(limits), list(limits.values()), own_floor)
+        drafts = {s: draft.cut(limits[s]) for s, draft in zip(limits, proposed, strict=True) if draft.tokens}
+        if drafter.pace != "free" and cycle.free:
+            cycle.unblended |= drafts
+            drafted, hinters = self._clock(), [free for free, _ in cycle.free]
+            drafts = {s: _hinted(draft, s, hinters, limits[s], floor) for s, draft in drafts.items()}
+            blending = self._clock() - drafted
+            cycle.blending, start = cycle.blending + blending, start + blending  # the hinters pay for it
+        for sequence, draft in drafts.items():
+            self._asked[sequence].append(draft)
+        cycle.offers = self._merge(cycle.offers, self._offers(drafts), room)
+        before, cycle.plan = cycle.plan, self._share_rows(cycle.offers, room)
 
-    def _pays(self, drafter: Drafter, sequences: Collection[Decoding], account: _Account, plan: Plan) -> bool:
-        """Whether the drafter is in credit, and can afford to catch up. If not, it saves up for a retry."""
+        steps = (self._clock() - start) / self._curve.step_seconds
+        if backlog and record.steps.weight:  # catching up was paid for in advance
+            self._steps_a_late_token[drafter].add(max(0.0, steps - record.steps.value) / backlog)
+        elif not backlog and self._curve.measured:
+            record.steps.note(steps)
+            if drafter.pace == "token":
+                longest = max(1, *(len(draft.tokens) for draft in proposed))
+                record.steps_a_token.add(min(steps, 2 * record.steps.value) / longest)
+        cycle.spent += record.steps.usual
+        saved = self._saved(cycle, before, record.steps.usual)
+        if drafter.pace == "free":
+            cycle.free.append((query, saved))
+        else:
+            account.enter(saved)
+
+    def _audit(self, cycle: _Cycle) -> None:
+        """Free drafters are asked first, but credited only with what the others would not have brought."""
+        for (_, _, record, account), saved in cycle.free:
+            if not cycle.unblended:
+                account.enter(saved)
+                continue
+            record.blending.note(cycle.blending / len(cycle.free) / self._curve.step_seconds)
+            cycle.spent += record.blending.usual
+            if not self._cycles % AUDIT:
+                without = self._share_rows(self._offers(cycle.unblended), cycle.room)
+                account.enter(self._saved(cycle, without, record.steps.usual + record.blending.usual), AUDIT)
+
+    def _saved(self, cycle: _Cycle, other: Plan, asking: float) -> float:
+        """The time, in cycles, by which the plan beats another that took `asking` less to make."""
+        gained = (cycle.plan.tokens - other.tokens) / self._price
+        return (gained - (cycle.plan.steps - other.steps) - asking) / other.steps
+
+    def _offers(self, drafts: Mapping[Decoding, Draft]) -> Offers:
+        survivals = self._calibrations.survivals
+        return {s: Offer(draft, survivals(draft, LEAST_SURVIVAL)) for s, draft in drafts.items()}
+
+    def _pays(self, query: _Query, backlog: int, plan: Plan) -> bool:
+        """Whether the drafter is in credit, and can afford to catch up."""
+        drafter, sequences, _, account = query
         if not self._curve.measured:
-            return False
-        due = self._records[drafter].steps_a_late_token.value * _backlog(drafter, sequences) / plan.steps
+            return drafter.pace == "free"
+        due = self._steps_a_late_token[drafter].value * backlog / plan.steps
         if due and not account.overdrawn:
             coming = min(HORIZON, max(sequence.longest - len(sequence.tokens) for sequence in sequences))
             due *= due > CATCH_UP_SHARE * coming
-        if account.balance > due:
-            account.balance -= due
-            return True
-        account.balance += PROBE_SHARE
-        return False
+        if account.balance <= due:
+            return False
+        account.balance -= due
+        return True
 
     def _merge(self, old: Offers, new: Offers, room: Room) -> Offers:
         """The better offer for each sequence."""
 
-        def value(sequence: Decoding, offer: Offer) -> float:
-            plan = self._share_rows({sequence: offer}, room)
-            return plan.tokens - self._price * plan.steps
+        def leads(own: Offer, other: Offer) -> bool:
+            return sum(own.survivals) > LEAD and value(own) > value(other) + LEAD
 
-        kept = {s: old[s] for s in old if s not in new or value(s, old[s]) > value(s, new[s]) + LEAD}
+        def value(offer: Offer) -> float:
+            return max(self._values(offer.survivals, room))
+
+        kept = {s: offer for s, offer in old.items() if s not in new or leads(offer, new[s])}
         return {**new, **kept}
+
+    def _values(self, survivals: Sequence[float], room: Room) -> list[float]:
+        """Tokens less the price of their time, if none of these rows is verified, or one, and so on."""
+        costs, price = self._curve.onwards(room.rows, min(len(survivals), room.spare)), self._price
+        gains = accumulate(survivals, initial=0.0)
+        return [tokens - price * steps for tokens, steps in zip(gains, costs, strict=False)]
 
     def _share_rows(self, offers: Offers, room: Room) -> Plan:
         """Give rows to the likeliest tokens of all the drafts, and stop at the best count of all."""
         if not offers:
             return Plan({}, room.anchors, self._curve.steps(room.rows))
-        rows = [(survival, sequence) for sequence, offer in offers.items() for survival in offer.survivals]
-        if len(offers) > 1:
-            rows.sort(key=lambda row: -row[0])
-        steps, price = self._curve.steps, self._price
-        tokens = best_tokens = float(room.anchors)
-        best_count, best_value = 0, tokens - price * steps(room.rows)
-        for count, (survival, _) in enumerate(rows[: room.spare], 1):
-            tokens += survival
-            if (value := tokens - price * steps(room.rows + count)) > best_value:
-                best_count, best_value, best_tokens = count, value, tokens
+        rows = sorted(chain.from_iterable(offer.survivals for offer in offers.values()), reverse=True)
+        values = self._values(rows, room)
+        count = values.index(max(values))
         lengths = dict.fromkeys(offers, 0)
-        for _, sequence in rows[:best_count]:
-            lengths[sequence] += 1
-        return Plan(lengths, best_tokens, steps(room.rows + best_count))
+        if count:
+            least = rows[count - 1]
+            ties = count - rows.index(least)
+            for sequence, (_, survivals) in offers.items():
+                length = bisect_left(survivals, -least, key=neg)
+                while ties and length < len(survivals) and survivals[length] == least:
+                    length, ties = length + 1, ties - 1
+                lengths[sequence] = length
+        return Plan(lengths, room.anchors + sum(rows[:count]), self._curve.steps(room.rows + count))
 
 
-def _hinted(draft: Draft, sequence: Decoding, limit: int, floor: float) -> Draft:
-    for drafter in sequence.drafters if draft.tokens else ():
-        if hint := drafter.hint(sequence):
+def _hinted(draft: Draft, sequence: Decoding, hinters: Iterable[_Query], limit: int, floor: float) -> Draft:
+    for drafter, asked, *_ in hinters:
+        if sequence in asked and (hint := drafter.hint(sequence)):
             return blend(draft, hint, drafter.name, limit, floor)
     return draft
 

@@ -2,12 +2,13 @@
 
 import math
 
-_LEAST = 1e-3
+LEAST = 1e-3
+MOST = 1 - LEAST
 
 
 def log_odds(chance: float) -> float:
     """Bounded, and NaN counts as unlikely."""
-    chance = 1 - _LEAST if chance > 1 - _LEAST else chance if chance > _LEAST else _LEAST
+    chance = MOST if chance > MOST else chance if chance > LEAST else LEAST
     return math.log(chance / (1 - chance))
 
 

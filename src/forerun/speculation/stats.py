@@ -74,9 +74,12 @@ class Stats:
             self.partial += 1
         else:
             self.miss_first += 1
-        for k, source in enumerate(draft.sources[:length]):
-            self.proposed_by[source] += 1
-            self.accepted_by[source] += k < accepted
+        if not length:
+            return
+        sources = draft.sources[:length]
+        for source in dict.fromkeys(sources):
+            self.proposed_by[source] += sources.count(source)
+            self.accepted_by[source] += sources[:accepted].count(source)
 
     def add(self, other: "Stats") -> None:
         for name in (entry.name for entry in fields(self)):

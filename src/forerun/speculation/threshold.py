@@ -52,6 +52,9 @@ class ThresholdScheduler:
     def __init__(self) -> None:
         self._histories: dict[Decoding, _History] = defaultdict(_History)
 
+    def rests(self) -> bool:
+        return False  # pauses are each sequence's own
+
     def plan(self, sequences: Sequence[Decoding], room: Room) -> list[Proposal]:
         proposals = dict.fromkeys(sequences, Proposal(skipped="tail"))
         asking: dict[Drafter, dict[Decoding, int]] = defaultdict(dict)
@@ -93,6 +96,9 @@ class ThresholdScheduler:
             elif 1000 * window.accepted // window.cycles < rules.min_avg_milli:
                 history.pause = rules.review_skip
             history.window = _Window()
+
+    def tidy(self) -> None:
+        """Nothing is put off."""
 
     def forget(self, sequence: Decoding) -> None:
         self._histories.pop(sequence, None)

@@ -35,7 +35,7 @@ class _Track:
     kept: int = 0
     marks: set[int] = field(default_factory=set)
     faithful: bool = True
-    """False once sure rows were fed and not committed, as a benchmark does."""
+    """False once sure rows were fed and not committed, as by a benchmark or a step that failed."""
 
 
 class RecurrentPool(PagePool):
@@ -90,6 +90,10 @@ class RecurrentPool(PagePool):
         super().commit(slot, tokens, track.settled + track.kept)
         if track.settled in track.marks and self._snapshot(track, tokens):
             track.target = self._free_state()
+
+    def spoil(self, slot: Slot) -> None:
+        """A step broke off, so the slot's state must not become a snapshot."""
+        self._tracks[slot].faithful = False
 
     def adopt(self, slot: Slot, length: int) -> int:
         """The state in which the caller is about to put a snapshot of the slot's first `length` tokens."""

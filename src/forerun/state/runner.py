@@ -1,6 +1,6 @@
 """A model with its pages and its compiled step: feeds spans of tokens, and draws what follows them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from forerun.core.model import Model
 from forerun.core.ops import Backend, Ops, Recurrent, Ring, Tensor
 from forerun.core.policy import DEFAULT_ROLLBACK, Rollback
 from forerun.core.sampling import Path, largest_draws, plan_draws
+from forerun.state.overlap import overlaps, run_beside
 from forerun.state.pages import PagePool, Slot, pool_pages
 from forerun.state.recurrent import RecurrentPool
 
@@ -114,8 +115,10 @@ class Runner:
             largest_draws(draws, sequences * (context + MAX_DRAFT), masked_tokens=model.vocab_size),
         )
         self._step = backend.compile(step, largest)
+        self.overlaps = overlaps(self._step)
+        """Whether the host is free while a step runs. `run` then calls `meanwhile`."""
 
-    def run(self, spans: Sequence[Span]) -> Drawn[NDArray[Any]]:
+    def run(self, spans: Sequence[Span], meanwhile: Callable[[], None] | None = None) -> Drawn[NDArray[Any]]:
         """One forward pass, which commits nothing. Draws follow the spans' order, and last until the next.
 
         Recurrent layers do move past a span's sure rows, so the caller commits at least those.
@@ -138,8 +141,14 @@ class Runner:
             np.array(wanted, np.int32),
             plan_draws([span.path for span in spans if span.path]),
         )
-        results: tuple[Drawn[NDArray[Any]], Sequence[Any]] = self._step(inputs)
-        drawn, luggage = results
+        drawn: Drawn[NDArray[Any]]
+        try:
+            drawn, luggage = run_beside(self._step, inputs, meanwhile)
+        except BaseException:
+            if isinstance(self.pool, RecurrentPool):
+                for span in spans:
+                    self.pool.spoil(span.slot)
+            raise
         for passenger, own in zip(self._passengers, luggage, strict=True):
             passenger.alight(own)
         return drawn

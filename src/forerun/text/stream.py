@@ -34,6 +34,8 @@ class StopStrings:
     def push(self, text: str) -> str:
         if self.met is not None:
             return ""
+        if not self._stops:
+            return text
         text = self._held + text
         # Ranked by where they end, so that the cut does not depend on how the text came in pieces.
         found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]

@@ -73,6 +73,7 @@ class Tokenizer:
         self._vocabulary = vocabulary
         self._codec = codec = vocabulary.codec
         self._lock = threading.Lock()
+        self._pieces: dict[int, bytes] = {}
         added = codec.get_added_tokens_decoder()
         self._added: dict[int, str] = {i: token.content for i, token in added.items()}
 
@@ -178,6 +179,11 @@ class Tokenizer:
 
     def piece(self, token: int) -> bytes:
         """The bytes that an id stands for: none for padding, or beyond the vocabulary."""
+        if token not in self._pieces:
+            self._pieces[token] = self._spell(token)
+        return self._pieces[token]
+
+    def _spell(self, token: int) -> bytes:
         text: str | None = self._codec.id_to_token(token) if 0 <= token < self.size else None
         if text is None or text == f"[PAD{token}]":
             return b""

@@ -60,6 +60,20 @@ def current_card() -> Card:
     )
 
 
+class _Running(NamedTuple):
+    card: Card
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # The driver's own refusal is no OutOfMemoryError, but both have these words.
+        if isinstance(error, RuntimeError) and "out of memory" in str(error):
+            raise CapacityError(
+                f"{self.card.name} ran out of memory in a step; close other programs on it, or lower --ctx"
+            ) from error
+
+
 class Device:
     where = torch.device("cuda")
 
@@ -88,6 +102,10 @@ class Device:
                 f"{self.card.name} has {format_bytes(self.available())} of memory free, but "
                 f"{format_bytes(nbytes)} more is needed; close other programs on it, or lower --ctx"
             ) from None
+
+    def running(self) -> "_Running":
+        """Around a step's calls to the driver, which may need memory of its own."""
+        return _Running(self.card)
 
     def zeros(self, nbytes: int) -> torch.Tensor:
         with self._room_for(nbytes):

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from forerun.backends.gpu.device import Device, Launch
 from forerun.backends.gpu.memory import Buffer, Place, overlay, share_out, total_bytes
 from forerun.backends.gpu.meter import Given
-from forerun.backends.gpu.recorder import Recorder
+from forerun.backends.gpu.recorder_latent import LatentRecorder
 from forerun.backends.gpu.schedule import Call, buffers_of
 from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.core import tree
@@ -78,7 +78,7 @@ class RecordedProgram:
     def __init__(
         self, step: Callable[[Ops, Any], Any], largest: Any, device: Device, progress: Progress | None = None
     ) -> None:
-        inputs, recorder = tree.apply(Tensor.like, largest), Recorder(device.card, device.tuning)
+        inputs, recorder = tree.apply(Tensor.like, largest), LatentRecorder(device.card, device.tuning)
         self._device, self._inputs, schedule = device, tree.leaves(inputs), recorder.schedule
         self._sending = _Exchange(device, buffers_of([(x.node, x.length.place) for x in self._inputs]))
 
@@ -92,9 +92,11 @@ class RecordedProgram:
         self._receiving = _Exchange(device, [x.node.at.buffer for x in results])
         self.scratch_bytes = self._place_temporaries(schedule.calls)
 
-        self._arrays = {x: self._sending.rows(x) for x in self._inputs}
-        self._arrays |= {x: self._receiving.rows(x) for x in results}
-        self._counts = [self._sending.array(x.length.place, (1,)) for x in self._inputs]
+        self._arrays = {x: self._receiving.rows(x) for x in results}
+        self._lengths = [x.length for x in self._inputs]
+        self._targets = [
+            (self._sending.rows(x), self._sending.array(x.length.place, (1,))) for x in self._inputs
+        ]
         self._large_inputs, self._large_results = _large(self._inputs), _large(results)
         self._meters = [call.meter for call in schedule.calls]
         self._gridded = {length for call in schedule.calls for length in call.lengths}
@@ -125,24 +127,35 @@ class RecordedProgram:
         return launches
 
     def __call__(self, inputs: Any) -> Any:
-        counts = {}
-        for x, count, values in zip(self._inputs, self._counts, tree.leaves(inputs), strict=True):
-            self._arrays[x][: len(values)] = values
-            count[0] = counts[x.length] = len(values)
-        for host, card in self._sending.spans(self._large_inputs, counts):
-            card.copy_(host, non_blocking=True)
+        return self.start(inputs)()
+
+    def start(self, inputs: Any) -> Callable[[], Any]:
+        """Queue the step. What it returns waits for the results, and must be called before the next start."""
+        leaves = tree.leaves(inputs)
+        sizes = tuple(map(len, leaves))
+        for (array, count), values, size in zip(self._targets, leaves, sizes, strict=True):
+            count[0] = size
+            if size:
+                array[:size] = values
+        counts = dict(zip(self._lengths, sizes, strict=True))
         bucket = self._buckets[bisect_left(self._buckets, max(map(counts.__getitem__, self._gridded)))]
-        if watch := self._device.watch:
-            watch(
-                self._timed(bucket, Given(dict(zip(self._inputs, tree.leaves(inputs), strict=True)), counts))
-            )
-        else:
-            self._graphs[bucket]()
-        for host, card in self._receiving.spans(self._large_results, counts):
-            host.copy_(card, non_blocking=True)
+        with self._device.running():
+            for host, card in self._sending.spans(self._large_inputs, counts):
+                card.copy_(host, non_blocking=True)
+            if watch := self._device.watch:
+                watch(self._timed(bucket, Given(dict(zip(self._inputs, leaves, strict=True)), counts)))
+            else:
+                self._graphs[bucket]()
+            for host, card in self._receiving.spans(self._large_results, counts):
+                host.copy_(card, non_blocking=True)
         results = tree.apply(lambda x: self._arrays[x][: counts[x.length]], self._results)
-        self._device.wait()
-        return results
+
+        def finish() -> Any:
+            with self._device.running():
+                self._device.wait()
+            return results
+
+        return finish
 
     def _timed(self, bucket: int, given: Given) -> Timing:
         if bucket not in self._timed_graphs:
