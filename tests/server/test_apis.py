@@ -9,7 +9,7 @@ from anthropic import BadRequestError
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.support.chats import TEMPLATES, WEATHER, WEATHER_SCHEMA, spelled
+from tests.support.chats import CLOCK, TEMPLATES, WEATHER, WEATHER_SCHEMA, spelled
 from tests.support.serving import events
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -297,3 +297,39 @@ def test_overflow_is_reported_as_each_client_expects(server, length):
         "response.failed",
         "context_length_exceeded",
     )
+
+
+def test_allowed_tools_narrow_the_calls_and_hosted_ones_are_skipped(server):
+    narrowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "clock"}}]}
+    reply = server.openai.chat.completions.create(
+        model="any",
+        messages=[{"role": "user", "content": "Hi"}],
+        tools=[WEATHER.described(), {"type": "web_search"}, CLOCK.described()],
+        tool_choice={"type": "allowed_tools", "allowed_tools": narrowed},
+        reasoning_effort="none",
+        max_tokens=100,
+        seed=0,
+    )
+    assert {call.function.name for call in reply.choices[0].message.tool_calls} == {"clock"}
+    assert WEATHER.description in server.script.prompts[-1]
+
+
+def test_a_schema_holds_even_if_its_type_is_left_out(server):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": "none", "max_tokens": 20}
+    wanted = {"response_format": {"json_schema": {"schema": {"const": 42}}}}
+    reply = server.http.post("/v1/chat/completions", json=body | wanted).json()
+    assert reply["choices"][0]["message"]["content"].strip() == "42"
+
+
+def test_documents_of_text_are_read_and_others_refused(server):
+    def ask(*blocks):
+        server.anthropic.messages.create(
+            model="any", max_tokens=1, messages=[{"role": "user", "content": blocks}]
+        )
+        return server.script.prompts[-1]
+
+    found = {"type": "search_result", "title": "C", "source": "D", "content": [{"type": "text", "text": "E"}]}
+    plain = {"type": "document", "title": "A", "source": {"type": "text", "data": "B"}}
+    assert "\n\n".join("ABCDE") in ask(plain, found)
+    with pytest.raises(BadRequestError, match="reads only text"):
+        ask({"type": "document", "source": {"type": "base64", "data": "JVBERg=="}})

@@ -7,6 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from starlette.testclient import TestClient
 
+from forerun.core.errors import SettingsError
+from forerun.core.settings import Settings
 from forerun.server.app import create_app
 from tests.support.chats import WEATHER, chat_model
 
@@ -30,6 +32,11 @@ def schema(value):
         ({"messages": [{"role": "king"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"text": 1}]}]}, "messages.0.content.0.text"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "reads only text"),
+        ({"messages": [{"role": "user", "contents": "Hi"}]}, "no content (its keys: role, contents)"),
+        ({"messages": ["Hi"]}, "messages.0: Input should be an object"),
+        ({"tool_choice": {"function": {"name": 1}}}, "tool_choice.function.name: "),
+        ({"tools": [{"type": "function", "name": "f"}]}, '"function": {"name"'),
+        ({"guided_json": {"type": "object"}}, "guided_json is not supported"),
         ({"temperature": -1}, "temperature must be a number from 0"),
         ({"max_tokens": 0}, "max_tokens must be"),
         ({"n": 2}, "n is not supported"),
@@ -45,7 +52,7 @@ def schema(value):
         (schema(None), "needs a schema"),
         ({"chat_template_kwargs": {"messages": []}}, "cannot be set"),
         ({"speculation": {"draft": "dspark"}}, "dspark is not loaded"),
-        ({"speculation": {"draft_model": "other.gguf"}}, "cannot change"),
+        ({"speculation": {"draft_model": "other.gguf"}}, "cannot change while the server runs"),
         ({"speculation": {"api_key": "x"}}, "not a setting of speculation"),
     ],
 )
@@ -53,6 +60,43 @@ def test_a_bad_field_is_named(server, fields, cause):
     reply = server.http.post(CHAT, json=HI | fields)
     assert reply.status_code == 400
     assert cause in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "cause"),
+    [
+        ("/v1/messages", {"tools": [WEATHER.described()]}, "input_schema"),
+        ("/v1/messages", {"tools": [{"name": "f", "parameters": {}}]}, "input_schema"),
+        ("/v1/messages", {"messages": [{"role": "user", "text": "Hi"}]}, "no content"),
+        ("/v1/responses", {"input": "Hi", "tools": [WEATHER.described()]}, '"parameters"'),
+        ("/v1/responses", {"input": [{"text": "Hi"}]}, "no content"),
+    ],
+)
+def test_what_is_shaped_for_another_api_is_not_dropped_in_silence(server, path, fields, cause):
+    reply = server.http.post(path, json=HI | fields)
+    assert reply.status_code == 400
+    assert cause in reply.json()["error"]["message"]
+
+
+def test_a_default_that_would_fail_every_request_is_refused(server, folder):
+    assert server.http.patch("/v1/settings", json={"stop": "x" * 257}).status_code == 400
+    assert server.http.post(CHAT, json=HI).status_code == 200
+    with pytest.raises(SettingsError, match="stop takes at most"):
+        chat_model(folder, stop="x" * 257)
+
+
+@pytest.mark.parametrize(
+    ("path", "hint"),
+    [
+        ("/chat/completions", f"the route is {CHAT},"),
+        (f"{CHAT}/", f"the route is {CHAT},"),
+        ("/v1/v1/messages", "the route is /v1/messages,"),
+        ("/api/chat", f"replies come from {CHAT},"),
+        ("/metrics", "use GET"),
+    ],
+)
+def test_a_wrong_address_is_told_the_right_one(server, path, hint):
+    assert hint in server.http.post(path, json=HI).json()["error"]["message"]
 
 
 @pytest.mark.parametrize(
@@ -170,6 +214,9 @@ def status(folder):
         ({}, "192.0.2.1", 403),
         ({}, "", 403),
         ({"allow_host": "box.example"}, "box.example:80", 200),
+        ({"allow_host": "a.example, http://Box.example:80/v1"}, "box.example:80", 200),
+        ({"allow_host": "box.example:80"}, "box.example:80", 200),
+        ({"allow_host": "2001:db8::1"}, "[2001:db8::1]:80", 200),
         ({"host": "0.0.0.0"}, "192.0.2.1:8000", 200),
         ({"host": "0.0.0.0"}, "rebound.example", 403),
     ],
@@ -184,6 +231,26 @@ def test_origins(status):
     assert status({}, origin=page) == status({}, origin="null") == status({}, **preflight) == (403, None)
     assert status(listed, origin=page, authorization="Bearer k") == status(listed, **preflight) == (200, page)
     assert status(listed, origin="https://other.example", authorization="Bearer k") == (403, None)
+
+
+def test_an_origin_may_be_copied_from_the_address_bar(status):
+    page, listed = "https://page.example", {"allow_origin": "HTTPS://Page.example:443/chat/"}
+    assert status(listed, origin=page) == (200, page)
+    assert status(listed, origin=f"{page}:8443") == (403, None)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"allow_origin": "localhost:3000"},
+        {"allow_origin": "https://*.example"},
+        {"allow_host": "*"},
+        {"allow_host": "box:port"},
+    ],
+)
+def test_what_could_never_match_is_refused(given):
+    with pytest.raises(SettingsError, match="such as"):
+        Settings.resolve(given)
 
 
 def test_the_key(status):

@@ -54,12 +54,18 @@ class Update(NamedTuple):
     logprobs: list[Logprob]
 
 
+def check_stops(settings: Settings) -> None:
+    if len(settings.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in settings.stop):
+        raise SettingsError(f"stop takes at most {MAX_STOPS} texts of {MAX_STOP_LENGTH} characters")
+
+
 class ChatModel(LLM):
     """A model whose replies are split into reasoning, text and tool calls, and held to grammars."""
 
     def __init__(self, plan: Plan, progress: Progress | None = None) -> None:
         if plan.settings.raw_prompt:
             raise SettingsError("--raw-prompt is only for `forerun run`")
+        check_stops(plan.settings)
         self.dialect = detect_dialect(plan.source.tokenizer.template_source(with_tools=True))
         # Now, since building it holds Python's lock for long enough to stall every request.
         self._grammars = Grammars(plan.source.tokenizer, plan.source.architecture.vocab_size)
@@ -84,8 +90,7 @@ class ChatModel(LLM):
     def prepare(self, query: Query) -> "Answer":
         """All the work and all the refusals that come before the engine."""
         settings = self.settings.for_request(query.options)
-        if len(settings.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in settings.stop):
-            raise SettingsError(f"stop takes at most {MAX_STOPS} texts of {MAX_STOP_LENGTH} characters")
+        check_stops(settings)
         tools = _callable_tools(query)
         check_depth(query.schema, MAX_SCHEMA_DEPTH, "the schema")
         continuing = query.prompt is not None or is_continued(query.turns)

@@ -39,7 +39,7 @@ def _flag(name: str, row: Row) -> inspect.Parameter:
     shown = ",".join(default) if isinstance(default, tuple) else default
     suffix = f" Default: {shown}." if row.metavar and shown not in (None, "") else ""
     option = typer.Option(*row.flags, metavar=row.metavar or None, help=row.help + suffix, show_default=False)
-    kind = list[str] if row.parse is values.texts else str if row.metavar else bool
+    kind = list[str] if row.parse in values.REPEATABLE else str if row.metavar else bool
     return _parameter(name, kind, option)
 
 
@@ -48,7 +48,7 @@ def _given(arguments: dict[str, Any], rows: dict[str, Row]) -> dict[str, Any]:
     given = {}
     for name, row in rows.items():
         flag, value = next(flag for flag in row.flags if flag.startswith("--")), arguments.pop(name)
-        if row.parse is values.texts:
+        if row.parse in values.REPEATABLE:
             value = [typed_text(each, flag) for each in value or ()] or None
         elif row.parse is values.text and value:
             value = typed_text(value, flag)

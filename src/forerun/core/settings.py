@@ -235,10 +235,10 @@ class Settings:
         None, "Server", values.token, "--api-key KEY",
         "Refuse requests without this key. FORERUN_API_KEY keeps it out of the process list.")
     allow_host: tuple[str, ...] = _row(
-        (), "Server", values.texts, "--allow-host NAME",
+        (), "Server", values.hosts, "--allow-host NAME",
         "A further name by which clients reach the server. May be given several times.")
     allow_origin: tuple[str, ...] = _row(
-        (), "Server", values.texts, "--allow-origin URL",
+        (), "Server", values.origins, "--allow-origin URL",
         "Let web pages of this origin call the server (CORS). May be given several times.")
     max_queue: int = _row(
         64, "Server", values.whole(0), "--max-queue N",

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, TypeAlias
+from urllib.parse import SplitResult, urlsplit
 
 Parser: TypeAlias = Callable[[Any], Any]
 
@@ -50,6 +51,46 @@ def token(value: Any) -> str:
     if not isinstance(value, str) or not re.fullmatch("[!-~]+", value):
         raise ValueError("must be ASCII text without spaces, and not empty")
     return value
+
+
+def _addresses(value: Any) -> list[str]:
+    return [word for item in texts(value) for word in item.replace(",", " ").split()]
+
+
+def _url(word: str, expected: str) -> SplitResult:
+    try:
+        url = urlsplit(word)
+        if url.hostname and "*" not in word and url.port != 0:
+            return url
+    except ValueError:
+        pass
+    raise ValueError(f"must be {expected}")
+
+
+def hosts(value: Any) -> tuple[str, ...]:
+    """Bare names, as the server compares them: a port or the rest of a URL is dropped."""
+
+    def bare(word: str) -> str:
+        if "//" not in word:
+            word = f"//[{word}]" if word.count(":") > 1 and "[" not in word else f"//{word}"
+        return str(_url(word, "one or more whole names, such as box.example").hostname)
+
+    return tuple(map(bare, _addresses(value)))
+
+
+def origins(value: Any) -> tuple[str, ...]:
+    """As browsers send them: without a path, or the scheme's usual port."""
+
+    def sent(word: str) -> str:
+        url = _url(word, "* or one or more URLs, such as http://localhost:3000")
+        usual = {"http": ":80", "https": ":443"}.get(url.scheme, "")
+        return f"{url.scheme}://{url.netloc.lower().removesuffix(usual)}"
+
+    return tuple(word if word in ("*", "null", "file://") else sent(word) for word in _addresses(value))
+
+
+REPEATABLE = (texts, hosts, origins)
+"""Their flags may be given several times."""
 
 
 def switch(value: Any) -> bool:

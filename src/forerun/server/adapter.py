@@ -3,13 +3,13 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, model_validator
 
 from forerun.api.chat import Answer, Query, Update
-from forerun.core.settings import ROWS, setting_named
+from forerun.core.settings import ROWS, is_fixed_at_load, setting_named
 from forerun.engine import Logprob
 from forerun.server.errors import RefusalError, dump
 from forerun.text import Tokenizer
@@ -37,10 +37,39 @@ class Fields(BaseModel):
         return {name: value for name, value in fields.items() if value is not None}
 
 
+class Spoken(Fields):
+    """A message. A user's that has no `content` key is a misspelling, not an empty question."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _has_content(cls, fields: Any, validate: Callable[[Any], Self]) -> Self:
+        message = validate(fields)
+        users = getattr(message, "type", "message") == "message" and getattr(message, "role", "") == "user"
+        if users and isinstance(fields, dict) and "content" not in fields:
+            keys = ", ".join(fields) or "none"
+            raise RefusalError(f"a user's message has no content (its keys: {keys:.200})")
+        return message
+
+
 class Content(Fields):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unwrapped(cls, fields: Any) -> Any:
+        """Anthropic's documents and search results hold their text further down."""
+        if not isinstance(fields, dict) or fields.get("type") not in ("document", "search_result"):
+            return fields
+        source = fields.get("source")
+        holder = source if isinstance(source, dict) else fields
+        inner = holder.get("data") if holder.get("type") == "text" else holder.get("content")
+        if not isinstance(inner, str | list):  # a PDF
+            return fields
+        body = text_of(inner if isinstance(inner, str) else [*map(Content.model_validate, inner)])
+        parts = fields.get("title"), source, fields.get("context"), body
+        return {**fields, "text": "\n\n".join(part for part in parts if part and isinstance(part, str))}
 
 
 def text_of(content: str | Sequence[Content], from_tool: bool = False) -> str:
@@ -61,7 +90,7 @@ def text_of(content: str | Sequence[Content], from_tool: bool = False) -> str:
 class Format(Fields):
     """A request for JSON, in any of the APIs."""
 
-    type: str = "text"
+    type: str = ""
     json_schema: dict[str, Any] | None = None
     stated: Any = None
 
@@ -72,11 +101,11 @@ class Format(Fields):
 
     def wanted(self) -> Any:
         schema = (self.json_schema or {}).get("schema", self.stated)
-        if self.type == "text":
+        if self.type == "text" or (not self.type and self.json_schema is None and schema is None):
             return None
         if self.type == "json_object":
             return {"type": "object"} if schema is None else schema
-        if self.type != "json_schema":
+        if self.type not in ("json_schema", ""):
             raise RefusalError(f"the format must be text, json_object or json_schema, not {self.type!r:.60}")
         if not isinstance(schema, dict):
             raise RefusalError("the format json_schema needs a schema, as an object")
@@ -109,6 +138,8 @@ class Sampled(Fields):
             name = setting_named(key)
             if name is None or ROWS[name].group != "Speculation":
                 raise RefusalError(f"speculation.{key:.60} is not a setting of speculation")
+            if is_fixed_at_load(name) and self.speculation[key] is not None:
+                raise RefusalError(f"speculation.{key:.60} cannot change while the server runs")
         same = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "ignore_eos")
         return {
             **{name: getattr(self, name) for name in same},

@@ -16,7 +16,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forerun.api import Completion
-from forerun.api.chat import ChatModel
+from forerun.api.chat import ChatModel, check_stops
 from forerun.core.errors import ForerunError
 from forerun.core.settings import ROWS, Settings, setting_named
 from forerun.server.adapter import Adapter
@@ -113,6 +113,7 @@ class Service:
         restored = {name: getattr(self._at_start, name) for name in TUNABLE if name in nulls}
         settings = replace(self.model.settings, **restored).for_request(changes)
         self.model.policy(settings)  # refuses a drafter that is not loaded
+        check_stops(settings)
         self.model.settings = settings
 
 
@@ -127,10 +128,21 @@ class _Replying:
         self._service.metrics.requests.labels(self._path, status).inc()
 
 
+def _hint(request: Request, error: HTTPException) -> str:
+    """The usual cause of a 404 is a base URL with `/v1` too few or too many times."""
+    if allowed := (error.headers or {}).get("Allow"):
+        return f"; use {allowed}"
+    path = request.scope["path"].rstrip("/")
+    ends = (route for route in (*APIS, "/v1/models") if path.endswith(route.removeprefix("/v1")))
+    if meant := next(ends, None):
+        return f"; the route is {meant}, so check the client's base URL"
+    return f"; replies come from {', '.join(APIS)}"
+
+
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         what = f"{request.method} {request.scope['path']:.100}: {error.detail.lower()}"
-        error = RefusalError(what, error.status_code, headers=error.headers)
+        error = RefusalError(what + _hint(request, error), error.status_code, headers=error.headers)
     return refusal_for(error).response(request.scope["path"])
 
 

@@ -15,6 +15,7 @@ from forerun.server.adapter import (
     Fields,
     Format,
     Sampled,
+    Spoken,
     describe_logprob,
     event,
     new_id,
@@ -41,6 +42,10 @@ class Shared(Sampled):
         "suffix": ("",),
         "functions": ([],),
         "grammar": ("",),
+        # Other servers' ways to constrain a reply:
+        "json_schema": (),
+        "structured_outputs": ({},),
+        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
         "audio": (),
         "web_search_options": (),
     }
@@ -69,20 +74,40 @@ class Function(Fields):
     arguments: str | dict[str, Any] = ""
 
 
-class Named(Fields):
-    """A tool, a choice of one, or a call to one."""
-
+class ToolCall(Fields):
     id: str = ""
     type: Literal["function"] = "function"
     function: Function
 
 
-class Message(Fields):
+class Offer(Fields):
+    """A tool, or a choice among them."""
+
+    type: str = "function"
+    function: Function | None = None
+
+    def functions(self) -> list[Function]:
+        """Hosted tools, such as web search, are skipped."""
+        if self.function is None and self.type in ("function", "custom"):
+            raise RefusalError('here a tool is {"type": "function", "function": {"name": ...}}')
+        return [self.function] if self.function else []
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Offer] = []
+
+
+class Choice(Offer):
+    allowed_tools: AllowedTools | None = None
+
+
+class Message(Spoken):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[Content] = ""
     reasoning_content: str = ""
     reasoning: Any = ""
-    tool_calls: list[Named] = []
+    tool_calls: list[ToolCall] = []
     tool_call_id: str = ""
 
     def turn(self) -> Turn:
@@ -97,8 +122,8 @@ class Message(Fields):
 
 class ChatBody(Shared):
     messages: list[Message]
-    tools: list[Named] = []
-    tool_choice: Literal["auto", "none", "required"] | Named = "auto"
+    tools: list[Offer] = []
+    tool_choice: Literal["auto", "none", "required"] | Choice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     logprobs: bool = False
@@ -217,13 +242,20 @@ class ChatCompletions(_Choices):
     def __init__(self, fields: dict[str, Any], model: str) -> None:
         super().__init__(body := ChatBody.model_validate(fields), model)
         choice = body.tool_choice
-        functions = [] if choice == "none" else [tool.function for tool in body.tools]
+        functions = [] if choice == "none" else [each for tool in body.tools for each in tool.functions()]
+        allowed, must_call, parallel = None, choice == "required", body.parallel_tool_calls
+        if isinstance(choice, Choice):
+            among = choice.allowed_tools
+            allowed = [
+                each.name for tool in (among.tools if among else [choice]) for each in tool.functions()
+            ]
+            must_call, parallel = not among or among.mode == "required", parallel and bool(among)
         self.query = Query(
             turns=[message.turn() for message in body.messages],
             tools=[Tool(each.name, each.description, each.parameters, each.strict) for each in functions],
-            allowed=[choice.function.name] if isinstance(choice, Named) else None,
-            must_call=choice not in ("auto", "none"),
-            parallel=body.parallel_tool_calls and not isinstance(choice, Named),
+            allowed=allowed,
+            must_call=must_call,
+            parallel=parallel,
             schema=body.response_format.wanted(),
             variables=template_variables(body.reasoning_effort, body.chat_template_kwargs),
             options=body.options(

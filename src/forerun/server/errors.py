@@ -1,6 +1,7 @@
 """Refusals, in the form that each API's clients recognise."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,10 +53,9 @@ class RefusalError(Exception):
         if isinstance(error, ValidationError):
             deepest = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
             # The path also names the alternatives of a union, which the client has never heard of.
-            path = (
-                str(s) for s in deepest["loc"] if not isinstance(s, str) or (s.isidentifier() and s != "str")
-            )
-            return cls(f"{'.'.join(path) or 'the body'}: {deepest['msg']}"[:500])
+            path = (s for s in map(str, deepest["loc"]) if re.fullmatch("[a-z0-9_]+", s) and s != "str")
+            cause = re.sub("a valid dictionary.*", "an object", deepest["msg"])
+            return cls(f"{'.'.join(path) or 'the body'}: {cause}"[:500])
         if isinstance(error, PromptError | SettingsError | ModelError):
             return cls(str(error)[:500])
         return cls(f"the server failed: {error!r:.300}", 500)

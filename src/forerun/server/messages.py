@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from forerun.api.chat import Query, Update
-from forerun.server.adapter import Adapter, Content, Fields, Format, Sampled, event, new_id, text_of
+from forerun.server.adapter import Adapter, Content, Fields, Format, Sampled, Spoken, event, new_id, text_of
 from forerun.server.errors import RefusalError
 from forerun.text.conversation import Call, Turn
 from forerun.text.reader import Part
@@ -36,7 +36,7 @@ class Block(Content):
     is_error: bool = False
 
 
-class Message(Fields):
+class Message(Spoken):
     role: Literal["user", "assistant", "system"]
     content: str | list[Block] = ""
 
@@ -57,11 +57,19 @@ class Message(Fields):
 
 
 class Definition(Fields):
+    type: str = "custom"
     name: str = ""
     description: str = ""
     input_schema: dict[str, Any] | None = None
-    """Hosted tools, such as web search, have none."""
     strict: bool = False
+
+    def tools(self) -> list[Tool]:
+        """Hosted tools, such as web search, have no schema, and are skipped."""
+        if self.input_schema is not None:
+            return [Tool(self.name, self.description, self.input_schema, self.strict)]
+        if self.type in ("custom", "function"):
+            raise RefusalError('here a tool is {"name": ..., "input_schema": {...}}')
+        return []
 
 
 class Choice(Fields):
@@ -115,11 +123,7 @@ class Messages(Adapter):
         choice = body.tool_choice
         self.query = Query(
             turns=[*_system(body.system), *(turn for message in body.messages for turn in message.turns())],
-            tools=[
-                Tool(each.name, each.description, each.input_schema, each.strict)
-                for each in body.tools
-                if each.input_schema is not None and choice.type != "none"
-            ],
+            tools=[] if choice.type == "none" else [tool for each in body.tools for tool in each.tools()],
             allowed=[choice.name] if choice.type == "tool" else None,
             must_call=choice.type in ("any", "tool"),
             parallel=not choice.disable_parallel_tool_use and choice.type != "tool",

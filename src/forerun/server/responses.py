@@ -13,6 +13,7 @@ from forerun.server.adapter import (
     Fields,
     Format,
     Sampled,
+    Spoken,
     describe_logprob,
     event,
     new_id,
@@ -52,6 +53,8 @@ class Definition(Fields):
                 yield from tool.model_copy(update={"namespace": self.name}).flattened()
 
     def tool(self) -> Tool:
+        if not self.name:
+            raise RefusalError('here a tool is {"type": "function", "name": ..., "parameters": {...}}')
         name = _flat_name(self.namespace, self.name)
         if self.type == "function":
             return Tool(name, self.description, self.parameters, self.strict)
@@ -65,7 +68,7 @@ class Choice(Definition):
     """Of the type `allowed_tools`."""
 
 
-class Item(Fields):
+class Item(Spoken):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
     content: str | list[Content] = ""
