@@ -1,6 +1,7 @@
 """The tools, and the walls of the workspace."""
 
 import os
+import shutil
 import sys
 
 import psutil
@@ -112,6 +113,51 @@ def test_a_change_is_shown_first_and_keeps_the_files_form(box, root):
     assert not box.plan("write_file", {"path": "run.bat", "content": "x\ny\n"}).question
     use(box, "write_file", path="new/deep.txt", content="é")
     assert (root / "new/deep.txt").read_text(encoding="utf-8") == "é"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (b"a\nb  \nc\t\n", b"a\nB\nC\t\n"),
+        (b"a\rb\rc\r", b"a\rB\rC\r"),
+        (b"a\r\nb\nc\r\n", b"a\r\nB\nC\r\n"),
+        (b"a\nb \r\nc\n", b"a\nB\r\nC\n"),
+        (b"b \nc\nb\nc\n", b"b \nc\nB\nC\n"),
+    ],
+)
+def test_an_edit_overlooks_how_lines_end_and_leaves_the_other_lines_alone(box, root, before, after):
+    (root / "f").write_bytes(before)
+    action = box.plan("edit_file", {"path": "f", "old": "b\nc", "new": "B\nC"})
+    assert "\n+B\n" in action.preview
+    action.perform()
+    assert (root / "f").read_bytes() == after
+
+
+def test_a_passage_that_starts_with_a_line_break_takes_all_of_it(box, root):
+    (root / "f").write_bytes(b"a\r\nb\r\n")
+    use(box, "edit_file", path="f", old="\nb", new="")
+    assert (root / "f").read_bytes() == b"a\r\n"
+
+
+def test_a_latin_1_file_is_searched_and_read_but_not_changed(box, root):
+    (root / "old.c").write_bytes(b"// Ren\xe9\r\nint total;\r\n")
+    assert use(box, "search_files", text="total") == "old.c:2: int total;"
+    assert use(box, "read_file", path="old.c") == "// Ren\ufffd\nint total;\n"
+    with pytest.raises(ToolError, match="not UTF-8"):
+        use(box, "edit_file", path="old.c", old="int", new="long")
+
+
+def test_a_tilde_is_the_home_folder(box, root, monkeypatch):
+    monkeypatch.setenv("HOME", str(root.parent))
+    assert use(box, "read_file", path="~/project/src/a.py").startswith("one")
+    assert use(box, "write_file", path="~notes", content="x") == "~notes is created."
+    with pytest.raises(ToolError, match="outside the workspace"):
+        use(box, "write_file", path="~/notes", content="x")
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_commands_run_in_bash(box):
+    assert use(box, "run_command", command="source /dev/null && echo {a,b}") == "a b\n[exit status 0]"
 
 
 def test_what_changes_while_the_user_is_asked_is_not_overwritten(box, root, tmp_path):

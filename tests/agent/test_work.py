@@ -2,8 +2,12 @@
 
 import io
 import json
+import os
+import signal
+from functools import partial
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -104,6 +108,16 @@ def test_a_preview_cannot_hide_anything_from_the_user(agent):
 def test_a_reply_that_is_cut_off_runs_nothing(agent, root):
     done = agent("-p", "Go.", "--yes", "-n", 100, script=[[EDIT, RUN]])
     assert (done.status, "cut off" in done.err, (root / "a.py").read_text()) == (1, True, "x = 1\n")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_command_ends_with_the_agent(agent, root, number, request):
+    request.addfinalizer(partial(signal.signal, number, signal.signal(number, signal.SIG_DFL)))
+    command = f"echo $$ > pid; sleep 0.1; kill -{number:d} {os.getpid()}; exec sleep 600"
+    with pytest.raises(SystemExit, match=str(128 + number)):
+        agent("-y", "-p", "Wait.", script=[[("run_command", {"command": command})]])
+    assert not psutil.pid_exists(int((root / "pid").read_text()))
+    assert "stopped the work" in next(Conversation.saved(root)).turns[-1].text
 
 
 def test_a_model_that_gets_nowhere_is_stopped(agent):

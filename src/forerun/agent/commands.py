@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -40,6 +41,7 @@ def run_command(command: str, folder: Path, limit: int) -> str:
         process = subprocess.Popen(
             command,
             shell=True,
+            executable=shutil.which("bash") if os.name == "posix" else None,  # models write for it
             cwd=folder,
             stdin=subprocess.DEVNULL,
             stdout=writing,

@@ -2,6 +2,8 @@
 
 import difflib
 import io
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +14,8 @@ from forerun.core.reading import read_stream
 from forerun.text.tools import Tool
 
 MAX_MATCH_CHARACTERS = 200
+
+_BREAK = r"(?:\r\n|\r(?!\n)|(?<!\r)\n)"
 
 
 def _tool(name: str, description: str, required: int, **arguments: str) -> Tool:
@@ -55,8 +59,32 @@ def _lines(text: str) -> list[str]:
     return io.StringIO(text, newline="\n").readlines()
 
 
+def _line_ending(text: str) -> str:
+    """The commonest."""
+    counts = Counter(re.findall(_BREAK, text))
+    return max("\n", "\r\n", "\r", key=counts.__getitem__)
+
+
+def _ended_like(model: str, text: str) -> str:
+    ending = _line_ending(model)
+    return text if ending == "\n" else re.sub(_BREAK, ending, text)
+
+
+def _places(text: str, passage: str) -> list[re.Match[str]]:
+    """The first two. Models are shown plain newlines, and tend to drop the spaces before them."""
+    *lines, last = re.split(_BREAK, passage)
+    exact = "".join(re.escape(line) + _BREAK for line in lines)
+    loose = "".join(re.escape(line.rstrip(" \t")) + r"(?<![ \t])[ \t]*" + _BREAK for line in lines)
+    for start in (exact, loose):
+        pattern = re.compile(start + re.escape(last))
+        if first := pattern.search(text):
+            return [*filter(None, (first, pattern.search(text, first.start() + 1)))]
+    return []
+
+
 def _diff(name: str, before: str | None, after: str) -> str:
-    old, new = (_lines(text.replace("\r\n", "\n")) for text in (before or "", after))
+    ending = "\r" if _line_ending(before or "") == "\r" else "\r\n"
+    old, new = (_lines(text.replace(ending, "\n")) for text in (before or "", after))
     lines = difflib.unified_diff(old, new, "/dev/null" if before is None else name, name)
     return "".join(
         line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in lines
@@ -112,22 +140,20 @@ class Toolbox:
         if not file.exists():
             return self._change(path, None, content)
         before = self._editable(file)
-        mostly_crlf = 2 * before.count("\r\n") > before.count("\n")
-        content = content.replace("\r\n", "\n").replace("\n", "\r\n") if mostly_crlf else content
+        content = _ended_like(before, content)
         return self._change(path, before, "\ufeff" * before.startswith("\ufeff") + content.lstrip("\ufeff"))
 
     def _edit_file(self, path: str, old: str, new: str) -> Action:
         before = self._editable(self.workspace.locate_writable(path))
         if not old:
             raise ToolError("old is empty; give the passage to replace, or use write_file")
-        if "\r\n" in before and (old not in before or 2 * before.count("\r\n") > before.count("\n")):
-            # The model was shown plain newlines.
-            old, new = (text.replace("\r\n", "\n").replace("\n", "\r\n") for text in (old, new))
-        if (at := before.find(old)) < 0:
+        if not (places := _places(before, old)):
             raise ToolError(f"old is not in {path}; copy it from the file exactly")
-        if before.find(old, at + 1) >= 0:
+        if len(places) > 1:
             raise ToolError(f"old is in {path} more than once; give more of the text around it")
-        return self._change(path, before, before.replace(old, new))
+        start, end = places[0].span()
+        new = _ended_like(places[0][0] if re.search(_BREAK, old) else before, new)
+        return self._change(path, before, before[:start] + new + before[end:])
 
     def _run_command(self, command: str) -> Action:
         if not command.strip() or "\0" in command:
@@ -156,8 +182,14 @@ class Toolbox:
             yield line
 
     def _text(self, file: Path) -> str:
-        data = io.BytesIO(self.workspace.contents(file))
-        return read_stream(data, self.workspace.name_of(file), MAX_FILE_BYTES, ToolError)
+        """One Latin-1 letter must not hide a whole file from a search."""
+        data = self.workspace.contents(file)
+        try:
+            return read_stream(io.BytesIO(data), self.workspace.name_of(file), MAX_FILE_BYTES, ToolError)
+        except ToolError:
+            if b"\0" in data:
+                raise
+            return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read()
 
     def _editable(self, file: Path) -> str:
         """With its mark and its line endings, so that what is not edited keeps its bytes."""

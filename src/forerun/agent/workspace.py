@@ -22,9 +22,10 @@ class Workspace:
         self.root = root.resolve()
 
     def locate(self, name: str) -> Path:
-        """With every link followed."""
+        """With every link followed. `~` is the home folder: one of that name is a hazard to remove."""
         try:
-            path = (self.root / name).resolve()
+            given = Path(name)
+            path = (self.root / (given.expanduser() if name.partition("/")[0] == "~" else given)).resolve()
         except (OSError, RuntimeError, ValueError):
             raise ToolError(f"{name!r:.200} is not a usable path") from None
         if not path.is_relative_to(self.root):

@@ -1,6 +1,9 @@
 """`forerun agent`."""
 
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -78,6 +81,20 @@ def _discard_typeahead() -> None:
         termios.tcflush(sys.stdin, termios.TCIFLUSH)
 
 
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """A running command has a session of its own, so it would outlive a closed terminal or a `kill`."""
+
+    def leave(number: int, frame: object) -> None:
+        raise SystemExit(128 + number)
+
+    with ExitStack() as handlers:
+        for number in (getattr(signal, name, None) for name in ("SIGTERM", "SIGHUP")):
+            if number and signal.getsignal(number) == signal.SIG_DFL:  # not under nohup
+                handlers.callback(signal.signal, number, signal.signal(number, leave))
+        yield
+
+
 @with_settings("Model", "Text", "Speculation", "Cache", "Report")
 def agent(
     settings: Settings,
@@ -120,7 +137,7 @@ def agent(
     with terminal.ProgressDisplay() as progress:
         model = ChatModel(Plan(replace(settings, sequences=1), progress), progress)
     console = TerminalConsole(model, yes)
-    with model:
+    with model, _unwinding_on_signals():
         if task is None:
             _converse(model, conversation, console, max_steps)
             return
