@@ -51,7 +51,7 @@ def llama_bench(path: str, depths: list[int], options: Namespace) -> Iterator[Fi
     flags = "-p", options.prompt, "-n", STEPS, "-d", ",".join(map(str, depths)), "-r", options.rounds
     command = [options.llama_bench, "-m", path, *flags, "-o", "jsonl", "-v", *shlex.split(options.peer_flags)]
     for test, logged in _records(command, options.limit):
-        depth, placed = test["n_depth"], re.findall(r"offloaded \S+ layers|graph splits = .*", logged)
+        depth, placed = test["n_depth"], re.findall(r"offloaded \S+ layers|splits = [^,]*", logged)
         name = decode_name(depth) if test["n_gen"] else prefill_name(test["n_prompt"], depth)
         note = ", ".join([test["backends"], *dict.fromkeys(placed)])
         yield Figure.of_runs(name, test["samples_ts"], "t/s", note, THEIRS)

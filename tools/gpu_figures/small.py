@@ -24,6 +24,8 @@ from tools.gpu_figures.record import Figure
 
 PAUSES = {"no_draft_skip": 3, "short_accept_no_draft_skip": 4, "cold_low_confidence_skip": 7}
 TOGETHER = 8, 32
+CONTEXT = 32768
+"""All sequences share it, so with less than their sum some would wait."""
 
 
 def make_baseline(options: Namespace) -> None:
@@ -42,8 +44,7 @@ class Parts:
 
     def _llm(self, **more: str) -> forerun.LLM:
         sizes = {"sequences": max(TOGETHER), "max_tokens": self.options.tokens}
-        context = min(32768, Plan(Settings.resolve({"model": self.path})).source.architecture.max_context)
-        llm = forerun.load(self.path, context=context, temperature=0, seed=1, **sizes, **more)
+        llm = forerun.load(self.path, context=CONTEXT, temperature=0, seed=1, **sizes, **more)
         llm.generate("Count from one to twenty.", max_tokens=32)
         return llm
 
