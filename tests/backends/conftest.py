@@ -27,6 +27,10 @@ INTERPRETED = (
     "results_are_the_references[gpu-tiled-journal]",
     "results_are_the_references[gpu-one tap-f16]",
     "whole_range[gpu]",
+    *(f"of_the_extra_types[gpu-{kind}]" for kind in ("IQ2_XXS", "MXFP4", "IQ1_M")),
+    "test_routing[gpu-37]",
+    "any_company[gpu-kinds1-32-32-1.5-1e-05]",
+    "fp8_and_fp4[gpu]",
 )
 """The ends of the names of the cases that the interpreter runs every time. It is too slow for all of them."""
 

@@ -13,16 +13,22 @@ from tests.support.ops import (
     assert_conforms,
     assert_same_bits,
     compiled,
+    in_halves,
     ints,
     normal,
     random_weights,
     run,
+    tolerance,
 )
 
+RELATIVES = ("IQ2_S", "IQ3_S", "TQ2_0")
+"""Each unpacks to the same shapes as another, and so gets the same CPU kernel but for its codebook."""
 
-# Each of these unpacks to the same shapes as a relative, and so gets the same kernel but for its codebook.
-@pytest.mark.parametrize("kind", [kind for kind in EXTRA_TYPES if kind not in ("IQ2_S", "IQ3_S", "TQ2_0")])
+
+@pytest.mark.parametrize("kind", EXTRA_TYPES)
 def test_products_of_the_extra_types(backend, kind):
+    if kind in RELATIVES and backend.name == "cpu":
+        pytest.skip("a relative's kernel")
     need(backend, kind, every_path=kind == "IQ2_XXS")
     weights = random_weights(kind, 45, 512)
     x = np.random.default_rng(0).integers(-127, 128, (19, 512)).astype(np.float32)
@@ -34,13 +40,16 @@ def test_products_of_the_extra_types(backend, kind):
 
     multiply = compiled(backend, declare, x)
     [whole], exact = multiply(x), np.float64(weights.floats())
-    assert (np.abs(whole - x @ exact.T) <= 2e-6 * (np.abs(x) @ np.abs(exact).T)).all()
+    slack = tolerance(backend) if in_halves(backend) else 2e-6
+    assert (np.abs(whole - x @ exact.T) <= slack * (np.abs(x) @ np.abs(exact).T)).all()
     for count in range(11):
         assert_same_bits(multiply(x[3 : 3 + count])[0], whole[3 : 3 + count])
 
 
-@pytest.mark.parametrize("kind", ["IQ2_XXS", "IQ3_S"])
+@pytest.mark.parametrize("kind", EXTRA_TYPES)
 def test_embedding_rows_of_the_extra_types(backend, kind):
+    if kind not in ("IQ2_XXS", "IQ3_S") and backend.name == "cpu":
+        pytest.skip("slow to compile, and unpacked as for a product")
     need(backend, kind)
     weights, ids = random_weights(kind, 40, 512), ints([39, 0, 16])
 
@@ -80,16 +89,14 @@ def test_broken_logits_still_choose_real_experts(backend):
 
 
 @pytest.mark.parametrize(
-    ("kinds", "width", "hidden", "limit", "tolerance"),
+    ("kinds", "width", "hidden", "limit", "slack"),
     [
         (("F32", "F32", "F32"), 37, 50, 0, 1e-5),
         (("F32", "F32", "F32"), 32, 32, 1.5, 1e-5),
         (("IQ2_XXS", "MXFP4", "Q2_K"), 256, 256, 0, 0.03),
     ],
 )
-def test_experts_are_right_and_have_the_same_bits_in_any_company(
-    backend, kinds, width, hidden, limit, tolerance
-):
+def test_experts_are_right_and_have_the_same_bits_in_any_company(backend, kinds, width, hidden, limit, slack):
     need(backend, EXPERTS, *kinds)
     shapes = (hidden, width), (hidden, width), (width, hidden)
     stacks = [
@@ -105,7 +112,9 @@ def test_experts_are_right_and_have_the_same_bits_in_any_company(
         [0, 1, 1, 1, 3, 4], (23, 3)
     )  # one is idle, one has several bands
     inputs = normal(23, width), ints(chosen), normal(23, 3)
-    assert_conforms(backend, declare, *inputs, tolerance=tolerance)
+    assert_conforms(
+        backend, declare, *inputs, tolerance=max(slack, 4 * tolerance(backend) * in_halves(backend))
+    )
     apply = compiled(backend, declare, *inputs)
     [whole] = apply(*inputs)
     for count in 0, 1, 2, 5, 13:

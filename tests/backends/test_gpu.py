@@ -129,6 +129,16 @@ def test_a_large_product_has_the_same_bits_in_every_bucket(backend):
         assert_same_bits(np.hstack(multiply(x[5 : 5 + count])), whole[5 : 5 + count])
 
 
+@pytest.mark.parametrize("kind", ["F16", "Q4_K", "IQ2_XXS", "IQ3_S"])
+def test_a_large_table_takes_none_of_the_cards_memory(backend, monkeypatch, kind):
+    monkeypatch.setattr("forerun.backends.gpu.backend.LEAST_ON_HOST", 0)
+    weights, ids = random_weights(kind, 40, 512), ints([39, 0, 16])
+    table = backend.table(weights)
+    [rows] = compiled(backend, lambda _: lambda ops, ids: [ops.embed(table, ids)], ids)(ids)
+    np.testing.assert_allclose(rows, weights.floats()[ids], 1e-6, 1e-6)
+    assert backend.weight_bytes() == 0 or backend.device.card.integrated
+
+
 def test_attention_over_many_blocks_a_split(backend):
     length, last = 9000, slice(-23, None)
     cells, table = ints(range(length)), ints([range(-(-length // PAGE))])[:, ::-1].copy()

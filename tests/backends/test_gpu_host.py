@@ -21,15 +21,25 @@ from forerun.api import plan
 from forerun.backends import gpu
 from forerun.backends.gpu.backend import GpuBackend
 from forerun.backends.gpu.memory import Buffer, overlay
+from forerun.core.quant import EXTRA_TYPES
 from forerun.core.settings import Settings
-from tests.support.compile_kernels import CONFIG, recorded_step
+from tests.support.compile_kernels import recorded_step
 from tests.support.gpu import CARDS, OfflineDevice
 from tests.support.sparse import sparse_folder
 from tests.support.tiny import tiny_folder
 
 ROOT = Path(__file__).resolve().parents[2]
 KINDS = ["F16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
-"""Beside Q4_K. The other float types are held as F16."""
+"""Beside Q4_K and the extra types. The other float types are held as F16."""
+WITH_DOTS = {
+    "product",
+    "attend",
+    "block_product",
+    "expert_product",
+    "score_groups",
+    "score_latents",
+    "sum_latents",
+}
 EVERY_TILING = "1,16,32,64,128"
 
 
@@ -79,9 +89,12 @@ def test_without_a_driver_auto_imports_neither_torch_nor_triton():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-def test_a_model_with_experts_goes_to_the_cpu_unless_the_card_is_asked_for(card, monkeypatch, tmp_path):
+def test_a_model_goes_to_the_cpu_if_the_card_lacks_its_ops_and_is_not_asked_for(card, monkeypatch, tmp_path):
     monkeypatch.setattr("forerun.backends.gpu.backend.current_card", lambda: CARDS["sm_89"])
     folder = sparse_folder("qwen3moe", tmp_path)
+    monkeypatch.setattr(GpuBackend, "available_bytes", lambda _: 1 << 33)
+    assert plan.Plan(Settings.resolve({"model": folder})).available()[1] == "cuda (RTX 4090)"
+    monkeypatch.setattr(GpuBackend, "extras", ())
     assert plan.Plan(Settings.resolve({"model": folder})).available()[1] is None
     with pytest.raises(forerun.BackendError, match=r"cuda backend does not support .*; use --backend cpu"):
         plan.Plan(Settings.resolve({"model": folder, "backend": "cuda"}))
@@ -101,25 +114,18 @@ def test_the_cards_memory_decides_the_context(monkeypatch, tmp_path):
         asked.load()
 
 
-@pytest.fixture(scope="module")
-def recorded():
-    return recorded_step(OfflineDevice("sm_90"))
-
-
-def test_a_layer_takes_eleven_launches(recorded):
-    names = [launch.kernel.__name__ for launch in recorded[1].launches[16]]
+def test_a_layer_takes_eleven_launches():
+    names = [launch.kernel.__name__ for launch in recorded_step(OfflineDevice("sm_90"))[1].launches[16]]
     products = [index for index, name in enumerate(names) if name == "product"]
     first, second, head = products[::4]
-    once_a_step = (
-        1,
-        3,
-    )  # journal places; K/V places, attention's tiles and taking the rows that are drawn from
+    once_a_step = 0, 2  # attention's tiles, and taking the rows that are drawn from
     assert (second - first, head - second) == (11 + once_a_step[0], 11 + once_a_step[1])
 
 
-def test_the_plans_scratch_covers_a_real_step_without_doubling_it(recorded):
-    backend, program = recorded
-    planned = backend.scratch_bytes(192, 64, CONFIG.vocab_size, CONFIG.heads * CONFIG.head_dim)
+@pytest.mark.parametrize(("kind", "vocabulary", "queries"), [("Q4_K", 248320, 24 * 256), ("V4", 129280, 0)])
+def test_the_plans_scratch_covers_a_real_step_without_doubling_it(kind, vocabulary, queries):
+    backend, program = recorded_step(OfflineDevice("sm_90"), kind)
+    planned = backend.scratch_bytes(192, 64, vocabulary, queries)
     assert program.scratch_bytes <= planned < 2 * program.scratch_bytes
 
 
@@ -140,7 +146,7 @@ def compile_elsewhere(archs, *options):
     names, dots = {arch: set() for arch in archs}, {}
     for kernel in map(json.loads, subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()):
         assert kernel["shared_bytes"] <= CARDS[kernel["arch"]].shared_bytes, kernel
-        assert bool(kernel["dots"]) == (kernel["kernel"] in ("product", "attend")), kernel
+        assert bool(kernel["dots"]) == (kernel["kernel"] in WITH_DOTS), kernel
         assert dots.setdefault((kernel["arch"], kernel["kernel"]), kernel["dots"]) == kernel["dots"], kernel
         names[kernel["arch"]].add(kernel["kernel"])
     return names
@@ -164,7 +170,19 @@ def test_every_kernel_compiles(arch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("arch", CARDS)
+def test_every_kernel_of_deepseek_v4_compiles(arch):
+    assert len(compile_elsewhere([arch], "--rows", EVERY_TILING, "--kinds", "V4")[arch]) == 16
+
+
+def test_the_kernels_for_experts_and_latents_compile_for_a_small_card_and_for_amd():
+    wanted = {"expert_product", "score_groups", "score_latents", "sum_latents"}
+    names = compile_elsewhere(["sm_89", "gfx942"], "--kinds", "V4", "--kernels", ",".join(wanted))
+    assert [*names.values()] == [wanted] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [*KINDS, *EXTRA_TYPES])
 def test_every_weight_type_compiles_in_every_tiling(kind):
     names = compile_elsewhere(
         [*CARDS], "--rows", EVERY_TILING, "--kinds", f"{kind},{kind}", "--kernels", "product"

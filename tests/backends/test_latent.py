@@ -12,10 +12,12 @@ from tests.support.ops import (
     assert_conforms,
     assert_same_bits,
     compiled,
+    in_halves,
     ints,
     normal,
     random_weights,
     run,
+    tolerance,
 )
 
 
@@ -41,11 +43,11 @@ def feed(backend, spec, step, inputs, chunk):
     return [np.concatenate(parts) for parts in zip(*steps, strict=True)]
 
 
-def check(backend, spec, step, *inputs):
+def check(backend, spec, step, *inputs, tolerance=1e-5):
     """Against the reference, and bit for bit however the rows are cut into steps."""
     actual = feed(backend, spec, step, inputs, 150)
     for ours, expected in zip(actual, feed(REFERENCE, spec, step, inputs, 150), strict=True):
-        np.testing.assert_allclose(ours, expected, 0, 1e-5 * np.abs(expected).max(), strict=True)
+        np.testing.assert_allclose(ours, expected, 0, tolerance * np.abs(expected).max(), strict=True)
     for ours, other in zip(actual, feed(backend, spec, step, inputs, 3), strict=True):
         assert_same_bits(other, ours)
     return actual
@@ -81,7 +83,9 @@ def test_attention(backend, heads, width, ratio, reach):
         return attend
 
     spec = Ring(width, 20), Pooled(width, ratio, reach)
-    check(backend, spec, step, normal(270, heads * width), halves(270, width), halves(270, width, seed=1))
+    queries = (halves if in_halves(backend) else normal)(270, heads * width)
+    inputs = queries, halves(270, width), halves(270, width, seed=1)
+    check(backend, spec, step, *inputs, tolerance=tolerance(backend))
 
 
 def test_selection_with_ties(backend):
@@ -102,7 +106,7 @@ def test_selection_with_ties(backend):
         return attend
 
     inputs = (np.round(normal(300, width) * 0.6) for width in (18 * 8, 18, 8))
-    chosen, _ = check(backend, (Pooled(8, 1),), step, *inputs)
+    chosen, _ = check(backend, (Pooled(8, 1),), step, *inputs, tolerance=tolerance(backend))
     assert chosen[2].tolist() == [0, 1, 2] + [-1] * 18 and chosen.max() > 256
 
 
@@ -123,7 +127,7 @@ def test_pairs_turn_and_turn_back_and_blocks_multiply(backend):
             ops.block_linear(x, matrices),
         ]
 
-    assert_conforms(backend, declare, normal(3, 42), normal(3, 6))
+    assert_conforms(backend, declare, normal(3, 42), normal(3, 6), tolerance=tolerance(backend))
 
 
 def test_roundings_are_fp8_and_fp4(backend):

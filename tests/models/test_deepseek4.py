@@ -15,8 +15,7 @@ from forerun.core.sampling import Sampling
 from forerun.core.stored import StoredTensor
 from forerun.engine import Engine
 from forerun.formats import Checkpoint, open_checkpoint
-from forerun.models import read_architecture, vet_config
-from forerun.models.deepseek4_weights import layer_tensors, model_tensors
+from forerun.models import read_architecture
 from forerun.models.dspark_files import read_dspark
 from tests.support import deepseek
 from tests.support.converted import converted_path
@@ -28,8 +27,9 @@ from tests.support.deepseek import (
     deepseek_folder,
     deepseek_weights,
     drafter_weights,
+    support_file,
 )
-from tests.support.engines import EVERYTHING, PLAIN, Oracle, answer, drain, random_tokens
+from tests.support.engines import EVERYTHING, GPU, PLAIN, Oracle, answer, drain, new_backend, random_tokens
 from tests.support.files import refused, write_gguf
 from tests.support.logits import file_logits, mean_kl, model_logits, relative_error
 
@@ -158,29 +158,7 @@ def test_cache_rounding_is_a_switch(folder, expected):
 
 
 def test_v4_flash_has_its_published_size_and_reads_9_6_gb_a_token():
-    flash = {"vocab_size": 129280, "hidden_size": 4096, "num_hidden_layers": 43, "num_hash_layers": 3}
-    flash |= {"compress_ratios": [0, 0, *[4, 128] * 21], "num_attention_heads": 64, "head_dim": 512}
-    flash |= {
-        "q_lora_rank": 1024,
-        "o_groups": 8,
-        "o_lora_rank": 1024,
-        "index_n_heads": 64,
-        "index_head_dim": 128,
-    }
-    flash |= {"n_routed_experts": 256, "num_experts_per_tok": 6, "moe_intermediate_size": 2048}
-    config = vet_config(CONFIG | flash, "")
-    kinds = {"down_exps": "Q2_K", "_exps": "IQ2_XXS", "tid2eid": "F32", "indexer": "F16", "output.": "Q8_0"}
-    kinds |= dict.fromkeys(["hc_", "compressor", "gate_inp", "token_embd"], "F16") | {"": "Q8_0"}
-    weights = {
-        name: StoredTensor(
-            name,
-            next(k for word, k in kinds.items() if word in name) if shape[1:] else "F32",
-            shape,
-            "",
-            None,
-        )
-        for name, _, shape in model_tensors(config)
-    }
+    config, weights = deepseek.hollow_flash()
     architecture = replace(
         read_architecture(open_checkpoint(converted_path("deepseek4"))), config=config, weights=weights
     )
@@ -189,9 +167,9 @@ def test_v4_flash_has_its_published_size_and_reads_9_6_gb_a_token():
     assert CpuBackend(1).page_bytes(config.state) / 64 < 7100  # bytes a token
 
 
-@pytest.fixture(scope="module")
-def engine_with(folder):
-    with closing(CpuBackend(1)) as backend:
+@pytest.fixture(scope="module", params=["cpu", GPU])
+def engine_with(request, folder):
+    with closing(new_backend(request.param)) as backend:
         model = read_architecture(open_checkpoint(folder, quant="none")).build(backend, 640)
         backend.load()
         rollback = Rollback(snapshots=12)
@@ -233,26 +211,6 @@ def test_a_prefix_on_disk_changes_no_bit(tmp_path, engine_with, plain):
         request = answer(engine, plain.tokens[:150], SAMPLED, 20)
         engine.close()
         assert request.stats.cached_tokens == cached and request.logprobs == plain.logprobs[50:70]
-
-
-def support_file(path, **keys):
-    """As ds4 lays it out."""
-    (stages, tensors), stage = drafter_weights(), replace(vet_config(CONFIG, ""), hash_layers=0)
-    for number in range(2):
-        for ours, name, _ in layer_tensors(stage, 0):
-            stem, _, part = f"layers.{number}.{name}".rpartition(".")
-            stack = [stages[f"{stem}.{e}.{part}.weight"] for e in range(6)] if "_exps" in ours else None
-            tensors[f"mtp.{number}.{ours}"] = np.stack(stack) if stack else stages[f"{stem}.{part}"]
-    own = {
-        "block_size": BLOCK,
-        "markov_rank": deepseek.RANK,
-        "noise_token_id": NOISE,
-        "target_layer_ids": TAPS,
-    }
-    own |= {"stage_count": 2, "n_layers": 2} | keys
-    return write_gguf(
-        path, tensors, {f"dspark.{key}": value for key, value in own.items()}, "deepseek4-dspark"
-    )
 
 
 def reference_block(target, stages, tokens):

@@ -19,7 +19,7 @@ from forerun.models import read_architecture
 from forerun.speculation.curve import CostCurve
 from tests.support.command import forerun as command
 from tests.support.converted import SPARSE, converted_path
-from tests.support.engines import EVERYTHING, PLAIN, Oracle, answer, drain, random_tokens
+from tests.support.engines import EVERYTHING, GPU, PLAIN, Oracle, answer, drain, new_backend, random_tokens
 from tests.support.files import refused, write_gguf
 from tests.support.logits import file_logits, mean_kl, relative_error, transformers_logits
 from tests.support.ops import random_weights
@@ -47,12 +47,13 @@ def test_shares_need_not_be_normalised(tmp_path):
     )
 
 
-def test_drafts_and_neighbours_change_no_bit(tmp_path):
+@pytest.mark.parametrize("name", ["cpu", GPU])
+def test_drafts_and_neighbours_change_no_bit(tmp_path, name):
     architecture = read_architecture(open_checkpoint(SPARSE["qwen35moe"].folder(tmp_path)))
     kinds = [architecture.weights[f"blk.0.ffn_{name}.weight"].kind for name in ("gate_inp", "up_exps")]
     assert kinds == ["F32", "Q8_0"]
     sampling = Sampling(temperature=1, seed=5, logprobs=20)
-    with closing(CpuBackend(1)) as backend:
+    with closing(new_backend(name)) as backend:
         model = architecture.build(backend, 512)
         backend.load()
         expected = answer(Engine(backend, model, context=512), TOKENS, sampling, 60, policy=PLAIN)

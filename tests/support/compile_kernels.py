@@ -2,6 +2,7 @@
 
     python -m tests.support.compile_kernels sm_90,gfx942 --rows 16,128 --kinds Q4_K,Q6_K --kernels product
 
+With `--kinds V4`, the step has DeepSeek-V4-Flash's shapes and types.
 It runs in a process of its own, since the tests' process has Triton interpreting.
 """
 
@@ -16,8 +17,10 @@ from forerun.backends.gpu.memory import share_out, total_bytes
 from forerun.core.ops import Recurrent
 from forerun.core.stored import StoredTensor
 from forerun.engine import Engine
+from forerun.models.deepseek4 import DeepSeek4
 from forerun.models.qwen35 import Qwen35, Qwen35Config
 from forerun.models.rope import Rope
+from tests.support.deepseek import hollow_flash
 from tests.support.gpu import OfflineDevice
 
 WIDTH, FFN, VOCABULARY = 5120, 17408, 248320
@@ -56,7 +59,10 @@ def hollow_weights(usual, finer):
 def recorded_step(device, usual="Q4_K", finer="Q6_K"):
     """The backend, and the engine's program."""
     backend = GpuBackend(device)
-    model = Qwen35(backend, CONFIG, hollow_weights(usual, finer), CONFIG.max_context)
+    if usual == "V4":
+        model = DeepSeek4(backend, *hollow_flash((0, 4, 128), 1), CONFIG.max_context)
+    else:
+        model = Qwen35(backend, CONFIG, hollow_weights(usual, finer), CONFIG.max_context)
     buffers = [buffer for matrix in backend._matrices for buffer in matrix.buffers]
     share_out(device.zeros(total_bytes(buffers)), buffers)
     return backend, Engine(backend, model, context=CONFIG.max_context).runner._step

@@ -2,10 +2,16 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from forerun.core import quant
+from forerun.core.stored import StoredTensor
+from forerun.models import vet_config
+from forerun.models.deepseek4_weights import layer_tensors, model_tensors
+from tests.support.files import write_gguf
 from tests.support.tiny import write_folder
 
 CONFIG = {
@@ -153,3 +159,47 @@ def deepseek_folder(path, stored="F32", weights=None, **config):
     path = write_folder(path, config | ({"quantization_config": scheme} if stored == "released" else {}), {})
     write_safetensors(path / "model.safetensors", tensors)
     return path
+
+
+def support_file(path, **keys):
+    """As ds4 lays it out."""
+    (stages, tensors), stage = drafter_weights(), replace(vet_config(CONFIG, ""), hash_layers=0)
+    for number in range(2):
+        for ours, name, _ in layer_tensors(stage, 0):
+            stem, _, part = f"layers.{number}.{name}".rpartition(".")
+            stack = [stages[f"{stem}.{e}.{part}.weight"] for e in range(6)] if "_exps" in ours else None
+            tensors[f"mtp.{number}.{ours}"] = np.stack(stack) if stack else stages[f"{stem}.{part}"]
+    own = {
+        "block_size": BLOCK,
+        "markov_rank": RANK,
+        "noise_token_id": NOISE,
+        "target_layer_ids": TAPS,
+    }
+    own |= {"stage_count": 2, "n_layers": 2} | keys
+    return write_gguf(
+        path, tensors, {f"dspark.{key}": value for key, value in own.items()}, "deepseek4-dspark"
+    )
+
+
+def hollow_flash(ratios=(0, 0, *[4, 128] * 21), hash_layers=3):
+    """V4-Flash's config, and its tensors in ds4's types. They are made of ones when they are read."""
+    flash = {"vocab_size": 129280, "hidden_size": 4096, "num_attention_heads": 64, "head_dim": 512}
+    flash |= {"compress_ratios": [*ratios], "num_hidden_layers": len(ratios), "num_hash_layers": hash_layers}
+    flash |= {"q_lora_rank": 1024, "o_groups": 8, "o_lora_rank": 1024, "qk_rope_head_dim": 64}
+    flash |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 512, "sliding_window": 128}
+    flash |= {"n_routed_experts": 256, "num_experts_per_tok": 6, "moe_intermediate_size": 2048}
+    config = vet_config(CONFIG | flash, "")
+    kinds = {"down_exps": "Q2_K", "_exps": "IQ2_XXS", "tid2eid": "F32", "indexer": "F16", "output.": "Q8_0"}
+    kinds |= dict.fromkeys(["hc_", "compressor", "gate_inp", "token_embd"], "F16") | {"": "Q8_0"}
+
+    def hollow(name, shape):
+        kind = next(kind for word, kind in kinds.items() if word in name) if shape[1:] else "F32"
+        return StoredTensor(
+            name,
+            kind,
+            shape,
+            name,
+            lambda start, stop: quant.quantize(kind, np.ones((stop - start, shape[-1]), np.float32)),
+        )
+
+    return config, {name: hollow(name, shape) for name, _, shape in model_tensors(config)}

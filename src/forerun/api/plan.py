@@ -16,7 +16,7 @@ from forerun.core.drafter import Drafter
 from forerun.core.errors import BackendError, CapacityError
 from forerun.core.extras import lacking
 from forerun.core.memory import MemoryNeeds
-from forerun.core.ops import Backend, Progress, Recurrence, Recurrent
+from forerun.core.ops import Backend, KeyValues, Progress, Recurrence, Recurrent
 from forerun.core.policy import DEFAULT_ROLLBACK, Rollback
 from forerun.core.settings import Settings
 from forerun.core.stored import StoredTensor
@@ -50,7 +50,7 @@ class OnCard(Protocol):
     def available_bytes(self) -> int: ...
 
     def scratch_bytes(self, rows: int, draws: int, vocabulary: int, queries: int) -> int:
-        """A bound for one step over the matrices declared so far. `queries` is attention's width."""
+        """A bound for one step over the matrices declared so far. `queries` is paged attention's width."""
 
 
 def _wants_gpu(name: str) -> bool:
@@ -107,7 +107,8 @@ def _note_rollback(settings: Settings, rollback: Rollback | None) -> None:
 
 def _step_bytes(backend: Backend, config: LlamaConfig, rows: int, draws: int, on_host: int) -> int:
     if isinstance(backend, OnCard):
-        return backend.scratch_bytes(rows, draws, config.vocab_size, config.heads * config.head_dim)
+        paged = any(isinstance(layer, KeyValues) for layer in config.state)
+        return backend.scratch_bytes(rows, draws, config.vocab_size, paged * config.heads * config.head_dim)
     return on_host
 
 

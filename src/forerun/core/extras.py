@@ -6,7 +6,7 @@ and none needs the host to read a tensor. `backends/reference_{extras,latent}.py
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from forerun.core.batch import Rows, T
 from forerun.core.errors import BackendError
@@ -75,6 +75,14 @@ class ExpertOps(Ops, Protocol):
 class ExpertBackend(Backend, Protocol):
     def bank(self, gate: StoredTensor, up: StoredTensor, down: StoredTensor) -> Bank:
         """Declare experts' weights, each `[experts, out, in]`. Otherwise like `Backend.matrix`."""
+
+
+@runtime_checkable
+class WithTables(Protocol):
+    """A backend that has a cheaper place for a matrix that is never multiplied."""
+
+    def table(self, tensor: StoredTensor) -> Matrix:
+        """As `Backend.matrix`, but only for `Ops.embed`."""
 
 
 MAX_STREAMS = 16

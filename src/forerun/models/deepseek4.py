@@ -122,52 +122,57 @@ class HyperConnection:
 
 
 class Compressor:
+    INPUTS = ("kv", "gate")
+
     def __init__(self, own: Named, config: DeepSeek4Config, ratio: int) -> None:
         self.eps, self.ratio, self.width = config.eps, ratio, own.stored("norm").columns
-        self.inputs, self.offsets, self.norm = (
-            own.matrix("kv", "gate"),
-            own.constant("ape"),
-            own.constant("norm"),
-        )
+        self.offsets, self.norm = own.constant("ape"), own.constant("norm")
 
-    def __call__(self, ops: LatentOps, x: Tensor, clock: Clock, rows: Rows[Tensor], ring: Cache) -> Tensor:
+    def __call__(
+        self, ops: LatentOps, inputs: Sequence[Tensor], clock: Clock, rows: Rows[Tensor], ring: Cache
+    ) -> Tensor:
         """For each row that finishes a group, the group's vector."""
-        values, scores = ops.linears(x, self.inputs)
+        values, scores = inputs
         scores = ops.add(scores, ops.take(self.offsets, clock.places))
         pooled = ops.pool(ops.concat([values, scores]), ring, rows, self.ratio)
         return ops.rope_pairs(ops.rms_norm(pooled, self.norm, self.eps), clock.group_turns, self.width)
 
 
 class Indexer:
+    INPUTS = (*(f"indexer_compressor_{name}" for name in Compressor.INPUTS), "indexer.proj")
+
     def __init__(self, own: Named, config: DeepSeek4Config) -> None:
         self.config = config
         self.compressor = Compressor(own.under("indexer_compressor_"), config, FINE)
-        self.queries, self.head_weights = own.matrix("indexer.attn_q_b"), own.matrix("indexer.proj")
 
     def __call__(
         self,
         ops: LatentOps,
-        x: Tensor,
-        low_rank: Tensor,
+        inputs: Sequence[Tensor],
+        queries: Tensor,
         clock: Clock,
         rows: Rows[Tensor],
         caches: Sequence[Cache],
     ) -> Tensor:
         (ring, pages), width = caches, self.config.index_dim
-        keys = self.compressor(ops, x, clock, rows, ring)
-        queries = ops.rope_pairs(ops.linear(low_rank, self.queries), clock.turns, width)
+        keys = self.compressor(ops, inputs[:2], clock, rows, ring)
+        queries = ops.rope_pairs(queries, clock.turns, width)
         if self.config.cache_rounding:
             keys, queries = ops.round_fp4(keys, width), ops.round_fp4(queries, width)
         ops.store_pooled(pages, keys, rows)
-        return ops.select(queries, ops.linear(x, self.head_weights), pages, rows, self.config.index_count)
+        return ops.select(queries, inputs[2], pages, rows, self.config.index_count)
 
 
 class Attention:
+    """One product gives all that is made from the layer's input, and another both kinds of query."""
+
     def __init__(self, own: Named, config: DeepSeek4Config, ratio: int) -> None:
         self.config = config
-        self.q_a, self.q_norm = own.matrix("attn_q_a"), own.constant("attn_q_a_norm")
-        self.q_b, self.ones = own.matrix("attn_q_b"), own.filled(config.head_dim, 1)
-        self.kv, self.kv_norm = own.matrix("attn_kv"), own.constant("attn_kv_a_norm")
+        far = [f"attn_compressor_{name}" for name in Compressor.INPUTS] if ratio else []
+        self.inputs = own.matrix("attn_q_a", "attn_kv", *far, *Indexer.INPUTS * (ratio == FINE))
+        self.queries = own.matrix("attn_q_b", *["indexer.attn_q_b"] * (ratio == FINE))
+        self.q_norm, self.kv_norm = own.constant("attn_q_a_norm"), own.constant("attn_kv_a_norm")
+        self.ones = own.filled(config.head_dim, 1)
         self.compressor = Compressor(own.under("attn_compressor_"), config, ratio) if ratio else None
         self.indexer = Indexer(own, config) if ratio == FINE else None
         self.sinks = own.constant("attn_sinks")
@@ -178,30 +183,36 @@ class Attention:
         self, ops: LatentOps, x: Tensor, clock: Clock, rows: Rows[Tensor], caches: Sequence[Cache]
     ) -> Tensor:
         eps, width = self.config.eps, self.config.head_dim
-        low_rank = ops.rms_norm(ops.linear(x, self.q_a), self.q_norm, eps)
-        queries = ops.rope_pairs(
-            ops.rms_norm(ops.linear(low_rank, self.q_b), self.ones, eps), clock.turns, width
-        )
-        sight = self.sight(ops, x, clock, rows, caches)
+        inputs = ops.linears(x, self.inputs)
+        queries, *index_queries = ops.linears(ops.rms_norm(inputs[0], self.q_norm, eps), self.queries)
+        queries = ops.rope_pairs(ops.rms_norm(queries, self.ones, eps), clock.turns, width)
+        sight = self.sight(ops, inputs, clock, rows, caches)
         if self.indexer:
-            sight = sight._replace(chosen=self.indexer(ops, x, low_rank, clock, rows, caches[3:]))
+            chosen = self.indexer(ops, inputs[4:], index_queries[0], clock, rows, caches[3:])
+            sight = sight._replace(chosen=chosen)
         attended = ops.latent_attention(queries, self.sinks, sight, rows, width**-0.5)
         # The values were rotated along with the keys; this leaves only their distance from the query.
         attended = ops.rope_pairs(attended, clock.turns, width, backwards=True)
         return ops.linear(ops.block_linear(attended, self.output_a), self.output_b)
 
     def sight(
-        self, ops: LatentOps, x: Tensor, clock: Clock, rows: Rows[Tensor], caches: Sequence[Cache]
+        self,
+        ops: LatentOps,
+        inputs: Sequence[Tensor],
+        clock: Clock,
+        rows: Rows[Tensor],
+        caches: Sequence[Cache],
     ) -> Sight:
         """Add the rows to what there is to attend to."""
-        window = Sight(self.latents(ops, x, clock), caches[0])
+        window = Sight(self.latents(ops, inputs, clock), caches[0])
         if not self.compressor:
             return window
-        ops.store_pooled(caches[2], self._rounded(ops, self.compressor(ops, x, clock, rows, caches[1])), rows)
+        pooled = self.compressor(ops, inputs[2:4], clock, rows, caches[1])
+        ops.store_pooled(caches[2], self._rounded(ops, pooled), rows)
         return window._replace(pooled=caches[2])
 
-    def latents(self, ops: LatentOps, x: Tensor, clock: Clock) -> Tensor:
-        normed = ops.rms_norm(ops.linear(x, self.kv), self.kv_norm, self.config.eps)
+    def latents(self, ops: LatentOps, inputs: Sequence[Tensor], clock: Clock) -> Tensor:
+        normed = ops.rms_norm(inputs[1], self.kv_norm, self.config.eps)
         return self._rounded(ops, ops.rope_pairs(normed, clock.turns, self.config.head_dim))
 
     def _rounded(self, ops: LatentOps, latents: Tensor) -> Tensor:

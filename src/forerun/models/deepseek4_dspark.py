@@ -34,9 +34,14 @@ class StagesConfig(DeepSeek4Config):
 
 class BlockAttention(Attention):
     def sight(
-        self, ops: LatentOps, x: Tensor, clock: Clock, rows: Rows[Tensor], caches: Sequence[Cache]
+        self,
+        ops: LatentOps,
+        inputs: Sequence[Tensor],
+        clock: Clock,
+        rows: Rows[Tensor],
+        caches: Sequence[Cache],
     ) -> Sight:
-        ops.store_pooled(caches[0], self.latents(ops, x, clock), rows)
+        ops.store_pooled(caches[0], self.latents(ops, inputs, clock), rows)
         return Sight(pooled=caches[0])
 
 
@@ -49,7 +54,8 @@ class DeepSeek4DSpark(DSpark):
     def _store_context(self, ops: Ops, fused: Tensor, rows: Rows[Tensor], caches: Sequence[Cache]) -> None:
         clock = Clock(ops.take(self.turns, rows.positions))
         for stage, cache in zip(self.stages, caches, strict=True):
-            stage.attention.sight(cast(LatentOps, ops), fused, clock, rows, [cache])
+            inputs = ops.linears(fused, stage.attention.inputs)
+            stage.attention.sight(cast(LatentOps, ops), inputs, clock, rows, [cache])
 
     def _states(
         self, ops: Ops, x: Tensor, rows: Rows[Tensor], caches: Sequence[Cache]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from forerun.core.batch import Rows
-from forerun.core.extras import EXPERTS
+from forerun.core.extras import EXPERTS, WithTables
 from forerun.core.model import Forward
 from forerun.core.ops import Backend, Cache, KeyValues, Ops, StateSpec, Tensor
 from forerun.core.stored import StoredTensor
@@ -130,7 +130,8 @@ class Llama:
         self.vocab_size = config.vocab_size
         self.state = config.state
         self.turns = backend.constant(config.rope.table(context))
-        self.embedding = backend.matrix(weights["token_embd.weight"])
+        declare = backend.table if isinstance(backend, WithTables) and not config.tied else backend.matrix
+        self.embedding = declare(weights["token_embd.weight"])
         self.layers = [self._layer(backend, weights, index) for index in range(config.layers)]
         self.norm = backend.constant(weights["output_norm.weight"].floats())
         self.head = self.embedding if config.tied else backend.matrix(weights["output.weight"])

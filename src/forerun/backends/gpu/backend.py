@@ -15,12 +15,19 @@ from forerun.backends.gpu.kernels.probe import read_through
 from forerun.backends.gpu.memory import total_bytes
 from forerun.backends.gpu.program import RecordedProgram
 from forerun.backends.gpu.tensor import Tensor
+from forerun.core.extras import EVERYTHING
 from forerun.core.ops import NO_RECURRENCE, Ops, Progress, Recurrence, State, StateSpec
 from forerun.core.profile import Watch
 from forerun.core.stored import StoredTensor
 
+LEAST_ON_HOST = 1 << 28
+MOST_USED = 10
+"""The experts a row that scratch is planned for: the most that a known model has."""
+
 
 class GpuBackend:
+    extras = EVERYTHING
+
     def __init__(self, device: Device | None = None) -> None:
         self.device = device or Device(current_card())
         self.name = "cuda" if self.device.card.arch.startswith("sm_") else "rocm"
@@ -35,6 +42,19 @@ class GpuBackend:
         self._matrices.append(weights.PackedMatrix(parts))
         return self._matrices[-1]
 
+    def table(self, tensor: StoredTensor) -> weights.PackedMatrix:
+        """A step reads just a row for each token, so a large one stays on the host."""
+        matrix = self.matrix(tensor)
+        matrix.on_host = tensor.nbytes >= LEAST_ON_HOST and not self.device.card.integrated
+        return matrix
+
+    def bank(self, gate: StoredTensor, up: StoredTensor, down: StoredTensor) -> weights.PackedBank:
+        bank = weights.PackedBank(
+            *(weights.PackedMatrix(parts, gate.shape[0]) for parts in ((gate, up), (down,)))
+        )
+        self._matrices += bank
+        return bank
+
     def constant(self, values: NDArray[np.float32] | NDArray[np.int32]) -> Tensor:
         vector = values.ndim == 1 and values.dtype == np.float32
         tensor = Tensor.like(values[None] if vector else values)
@@ -46,7 +66,7 @@ class GpuBackend:
         return replace(tensor, bound=int(values.max()) + 1) if values.dtype == np.int32 else tensor
 
     def weight_bytes(self) -> int:
-        return sum(total_bytes(matrix.buffers) for matrix in self._matrices)
+        return sum(total_bytes(matrix.buffers) for matrix in self._matrices if not matrix.on_host)
 
     def page_bytes(self, spec: StateSpec) -> int:
         return storage.page_bytes(spec)
@@ -61,8 +81,9 @@ class GpuBackend:
         card, tuning = self.device.card, self.device.tuning
 
         def product(matrix: weights.PackedMatrix) -> int:
-            segments = -(-matrix.blocks // tuning.segment(card, matrix.outputs, matrix.blocks))
-            count = draws if vocabulary in (part.rows for part in matrix.parts) else rows
+            used = min(matrix.copies, MOST_USED)
+            segments = -(-matrix.blocks // tuning.segment(card, used * matrix.outputs, matrix.blocks))
+            count = draws if vocabulary in (part.rows for part in matrix.parts) else rows * used
             return 4 * count * (segments * matrix.outputs + matrix.columns)
 
         attention, sampler = 4 * rows * queries * (tuning.splits + 2), 12 * draws * vocabulary
@@ -71,6 +92,7 @@ class GpuBackend:
     def load(self, progress: Progress | None = None) -> None:
         """`progress` also hears of the kernels that steps compile, up to the next call."""
         weights.load(self._matrices[self._loaded :], self.device, progress)
+        torch.cuda.empty_cache()  # of the pieces that were uploaded
         self._loaded, self._progress = len(self._matrices), progress
 
     def state(self, spec: StateSpec, pages: int, recurrence: Recurrence = NO_RECURRENCE) -> State:

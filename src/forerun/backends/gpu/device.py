@@ -57,6 +57,7 @@ def current_card() -> Card:
         arch,
         card.multi_processor_count,
         driver.utils.get_device_properties(index)["max_shared_mem"],
+        bool(card.is_integrated),
     )
 
 
@@ -89,7 +90,7 @@ class Device:
 
     def available(self) -> int:
         """Bytes. A card that shares the host's memory counts the file cache as taken, so ask the host."""
-        if torch.cuda.get_device_properties(self.where).is_integrated:
+        if self.card.integrated:
             return available_memory()
         return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 

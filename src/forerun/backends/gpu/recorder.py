@@ -2,54 +2,68 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import triton.language as tl
 
 from forerun.backends.gpu import meter
 from forerun.backends.gpu.kernels import attention, products, recurrent, rowwise, sampling
-from forerun.backends.gpu.kernels.common import Read
+from forerun.backends.gpu.kernels.common import Read, fixed_all
+from forerun.backends.gpu.kernels.jobs import THIN_OUTPUTS, Scatter, Thin
 from forerun.backends.gpu.memory import Place, power_of_two, round_up, total_bytes
-from forerun.backends.gpu.schedule import Schedule, Shape
+from forerun.backends.gpu.schedule import THIN_PIECE, Schedule, Shape, kinds_of
 from forerun.backends.gpu.storage import PagedCache, RecurrentCache, journal_columns
-from forerun.backends.gpu.tensor import Tensor
+from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.backends.gpu.tuning import Card, Tuning
-from forerun.backends.gpu.weights import PackedMatrix
+from forerun.backends.gpu.weights import FLOATS, PackedMatrix
 from forerun.core import tree
 from forerun.core.batch import MAX_TOP_LOGPROBS, PAGE, Delta, Drawn, Draws, Rows
 
-LARGEST_EXPRESSION = 48
+LARGEST_EXPRESSION = 64
 """In leaves. An operand beyond this is written to memory, which bounds compile time and repeated work."""
 
 ATTENTION_LINES = 64
 CONVOLVED_ROWS, CONVOLVED_COLUMNS = 16, 64
 
 
-def _fixed(*values: Any) -> list[Any]:
-    return [*map(tl.constexpr, values)]
+T = TypeVar("T")
 
 
 class Recorder:
     def __init__(self, card: Card, tuning: Tuning) -> None:
         self.schedule = Schedule()
         self._card, self._tuning = card, tuning
-        self._shared: dict[Hashable, Place] = {}
+        self._shared: dict[Hashable, Any] = {}
 
     def _read(self, x: Tensor) -> Read:
         node: Read = self.schedule.stored(x).node
         return node
 
-    def _once(self, key: Hashable, make: Callable[[], Place]) -> Place:
+    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
         """For what all layers derive from the same rows."""
         if key not in self._shared:
             self._shared[key] = make()
-        return self._shared[key]
+        made: T = self._shared[key]
+        return made
 
     def _operand(self, x: Tensor, fits: bool = True) -> Tensor:
         """`fits` says whether any norm within `x` suits the tile that it would be computed in."""
         small = len(tree.leaves(self.schedule.resolve(x.node))) <= LARGEST_EXPRESSION
         return x if small and (fits or not x.group) else self.schedule.stored(x)
+
+    def _repeated(self, x: Tensor) -> Tensor:
+        """An operand that is evaluated several times."""
+        node = self.schedule.resolve(x.node)
+        return replace(x, node=node) if isinstance(node, Read) else self.schedule.stored(x)
+
+    def _inlined(self, x: Tensor) -> Any:
+        """For a kernel that evaluates it in tiles of its own."""
+        return self.schedule.resolve(self._operand(x, fits=False).node)
+
+    def _kept(self, x: Tensor) -> Tensor:
+        """The residual stream: whoever first computes it also writes it out."""
+        return replace(x, node=rowwise.Keep(x.node, Tensor.new(x.length, x.width).node))
 
     def _map(self, kind: str, x: Tensor) -> Tensor:
         x = self._operand(x)
@@ -77,7 +91,9 @@ class Recorder:
         return out
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._pair("add", x, y)
+        total = self._pair("add", x, y)
+        mixed = isinstance(x.node, rowwise.Mix) and isinstance(y.node, rowwise.Mix)
+        return self._kept(total) if mixed else total
 
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
         return self._pair("multiply", x, y)
@@ -97,46 +113,70 @@ class Recorder:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         assert x.width % weight.width == 0
         x = self._operand(x, x.group == weight.width)
-        node = rowwise.Norm(x.node, weight.node.at, *_fixed(float(eps), weight.width))
+        node = rowwise.Norm(x.node, weight.node.at, *fixed_all(float(eps), weight.width))
         return replace(x, node=node, group=weight.width)
 
     def rope(self, x: Tensor, turns: Tensor, head_dim: int) -> Tensor:
         assert x.width % head_dim == 0 and turns.width <= head_dim
         x = self._operand(x, x.group % head_dim == 0)
-        return replace(x, node=rowwise.Rope(x.node, self._read(turns), *_fixed(head_dim, turns.width // 2)))
+        return replace(
+            x, node=rowwise.Rope(x.node, self._read(turns), *fixed_all(head_dim, turns.width // 2))
+        )
 
     def linear(self, x: Tensor, matrix: PackedMatrix, residual: Tensor | None = None) -> Tensor:
-        (out,) = self.linears(x, matrix)
-        if residual is None:
-            return out
-        total = self.add(out, self._operand(residual, fits=False))
-        return replace(total, node=rowwise.Keep(total.node, Tensor.new(x.length, out.width).node))
+        (part,), normed = matrix.parts, isinstance(x.node, rowwise.Norm) and x.group == x.width
+        thin = normed and part.kind in FLOATS and part.rows <= THIN_OUTPUTS.value
+        (out,) = [self._thin(x, matrix)] if thin else self.linears(x, matrix)
+        return (
+            out
+            if residual is None
+            else self._kept(self._pair("add", out, self._operand(residual, fits=False)))
+        )
+
+    def _thin(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
+        """A norm commutes with a product. So no program needs the whole row, and this is just a job."""
+        norm, pieces, outputs = x.node, -(-x.width // THIN_PIECE), THIN_OUTPUTS.value
+        sums = Read(
+            Place.new(x.length.capacity * pieces * outputs), pieces * outputs, outputs, tl.constexpr(pieces)
+        )
+        squares = Read(Place.new(x.length.capacity * pieces), pieces, 1, tl.constexpr(pieces))
+        inner = replace(x, node=norm.x, group=0)
+        if "norm" in kinds_of(norm.x):
+            inner = self.schedule.stored(replace(x, node=norm.x))
+        self.schedule.thin(inner, Thin(sums, squares, matrix.slabs[0], norm.weight))
+        return Tensor(rowwise.LateNorm(sums, squares, norm.eps, norm.group), x.length, matrix.parts[0].rows)
 
     def linears(self, x: Tensor, matrix: PackedMatrix) -> list[Tensor]:
         assert x.width == matrix.columns
-        card, tuning = self._card, self._tuning
-        segment = tuning.segment(card, matrix.outputs, matrix.blocks)
-        segments, gap = -(-matrix.blocks // segment), x.length.capacity * matrix.outputs
-        sums = Read(Place.new(segments * gap), matrix.outputs, gap, tl.constexpr(segments))
-
-        def shape(rows: int) -> Shape:
-            tiling = tuning.tiling(card, rows, matrix.bits)
-            constants = {"ROWS": tiling.rows, "OUTPUTS": tiling.outputs, "SLICES": tiling.slices}
-            constants |= {"STAGES": tiling.stages, "PTX": tuning.ptx}
-            grid = -(-rows // tiling.rows), matrix.outputs // tiling.outputs, segments
-            return grid, constants | {"num_warps": tiling.warps}
-
-        out = Read(sums.at, sums.stride, gap)  # without the count, which would only multiply the kernels
-        arguments = tuple(matrix.slabs), self.schedule.stage(x, segment), out, x.length.place
-        label = (
-            f"linear {'+'.join(dict.fromkeys(part.kind for part in matrix.parts))} {matrix.outputs}x{x.width}"
-        )
-        read = meter.once(label, total_bytes(matrix.buffers), x.length)
-        self.schedule.launch(products.product, arguments, x.length, shape, read)
-        whole = Tensor(sums, x.length, matrix.outputs)
+        staged = self.schedule.stage(x, self._tuning.segment(self._card, matrix.outputs, matrix.blocks))
+        whole = self._product(products.product, staged, [matrix], x.length)
         return [
             whole.columns(start, part.rows) for start, part in zip(matrix.starts, matrix.parts, strict=True)
         ]
+
+    def _product(
+        self, kernel: Any, x: products.Staged, matrices: Sequence[PackedMatrix], length: Length
+    ) -> Tensor:
+        """The matrices have one shape. Their results are side by side, each with its padding."""
+        matrix, outputs = matrices[0], len(matrices) * matrices[0].outputs
+        segments, gap = -(-matrix.blocks // x.segment), length.capacity * outputs
+        sums = Read(Place.new(segments * gap), outputs, gap, tl.constexpr(segments))
+
+        def shape(rows: int) -> Shape:
+            tiling = self._tuning.tiling(self._card, rows, matrix.bits)
+            constants = {"ROWS": tiling.rows, "OUTPUTS": tiling.outputs, "SLICES": tiling.slices}
+            constants |= {"STAGES": tiling.stages, "PTX": self._tuning.ptx}
+            grid = -(-rows // tiling.rows), outputs // tiling.outputs, segments
+            return grid, constants | {"num_warps": tiling.warps}
+
+        out = Read(sums.at, sums.stride, gap)  # without the count, which would only multiply the kernels
+        arguments = tuple(slab for each in matrices for slab in each.slabs), x, out, length.place
+        read = meter.once(f"linear {matrix.label}", len(matrices) * total_bytes(matrix.buffers), length)
+        self.schedule.launch(kernel, arguments, length, shape, read)
+        return Tensor(sums, length, outputs)
+
+    def _cell(self, rows: Rows[Tensor]) -> rowwise.Cell:
+        return rowwise.Cell(self._read(rows.slots).at, self._read(rows.cells).at, self._read(rows.pages))
 
     def _indices(self, node: Any, like: Tensor) -> Place:
         place: Place = self.schedule.copy(Tensor(node, like.length, 1, torch.int32, flat=True)).node.at
@@ -144,12 +184,11 @@ class Recorder:
 
     def store(self, cache: PagedCache, keys: Tensor, values: Tensor, rows: Rows[Tensor]) -> None:
         assert keys.width == values.width == cache.spec.heads * cache.spec.head_dim
-        cell = rowwise.Cell(self._read(rows.slots).at, self._read(rows.cells).at, self._read(rows.pages))
-        places = self._once((rows.slots, rows.cells, rows.pages), lambda: self._indices(cell, keys))
+        places = self._once(
+            (rows.slots, rows.cells, rows.pages), lambda: self._indices(self._cell(rows), keys)
+        )
         for x, at in (keys, cache.keys), (values, cache.values):
-            self.schedule.write(
-                x, rowwise.Scatter(at, x.width, cache.page_stride, places, tl.constexpr(PAGE))
-            )
+            self.schedule.write(x, Scatter(at, x.width, cache.page_stride, places, tl.constexpr(PAGE)))
 
     def _tiles(self, slots: Tensor, height: int) -> Place:
         tiles = Place.new(slots.length.capacity + 2, torch.int32)
@@ -178,7 +217,7 @@ class Recorder:
                 self._read(rows.pages),
                 Place.new(partials * head_dim),
                 Place.new(partials * 2),
-                *_fixed(window, heads, group, head_dim, padded_dim, block, tuning.splits),
+                *fixed_all(window, heads, group, head_dim, padded_dim, block, tuning.splits),
             )
         )
         constants = {"LINES": lines, "STAGES": tuning.attention_stages}
@@ -218,13 +257,7 @@ class Recorder:
 
     def convolve(self, x: Tensor, weights: Tensor, cache: RecurrentCache, rows: Rows[Any]) -> list[Tensor]:
         out, taps = Tensor.new(x.length, x.width), cache.spec.taps
-        inputs = self.schedule.resolve(x.node)
-        arguments = (
-            inputs if isinstance(inputs, Read) else self._read(x),
-            weights.node,
-            out.node,
-            cache.inputs,
-        )
+        arguments = self._repeated(x).node, weights.node, out.node, cache.inputs
         options = {
             "TAPS": taps,
             "ROWS": max(CONVOLVED_ROWS, power_of_two(taps)),
@@ -262,9 +295,7 @@ class Recorder:
             for x, start in zip((inputs.keys, inputs.decays), journal_columns(spec), strict=True):
                 self.schedule.write(
                     x,
-                    rowwise.Scatter(
-                        memory.logs + start, memory.entry.value, memory.log_stride, places, memory.depth
-                    ),
+                    Scatter(memory.logs + start, memory.entry.value, memory.log_stride, places, memory.depth),
                 )
         return out
 
@@ -288,7 +319,7 @@ class Recorder:
             Place.new(summaries, torch.int64),
             Place.new(summaries),
             length.place,
-            *_fixed(width, ids is not None, chunk, power_of_two(chunks)),
+            *fixed_all(width, ids is not None, chunk, power_of_two(chunks)),
         )
         how: Draws[Read] = Draws._make(map(self._read, draws))
         drawn = Drawn(

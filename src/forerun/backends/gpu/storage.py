@@ -1,9 +1,9 @@
-"""The GPU backend's K/V pages, and the states and logs of recurrent layers.
+"""The GPU backend's pages, and the states and logs of recurrent layers and rings.
 
 Each page, state and log is one run of memory across all layers, so one copy moves it.
 """
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from forerun.backends.gpu.device import Device
 from forerun.backends.gpu.kernels.recurrent import KEY_RUN, STRIP, Matrices, Memory
 from forerun.backends.gpu.memory import Buffer, Place, power_of_two, round_up
 from forerun.core.batch import PAGE
-from forerun.core.ops import KeyValues, Recurrence, Recurrent, StateSpec
+from forerun.core.ops import KeyValues, Pooled, Recurrence, Recurrent, Ring, StateSpec
 
 
 class PagedCache(NamedTuple):
@@ -29,6 +29,20 @@ class RecurrentCache(NamedTuple):
     matrices: Matrices
 
 
+class RingCache(NamedTuple):
+    spec: Ring
+    at: Place
+    stride: int
+    state_stride: int
+
+
+class PooledCache(NamedTuple):
+    spec: Pooled
+    at: Place
+    stride: int
+    page_stride: int
+
+
 class _Part(NamedTuple):
     """The sizes of the convolution's or the delta rule's share of a layer."""
 
@@ -38,8 +52,17 @@ class _Part(NamedTuple):
     dtype: torch.dtype
 
 
+def _stride(layer: Ring | Pooled) -> int:
+    return round_up(layer.width, 16)
+
+
+def _ring_bytes(layer: Ring) -> int:
+    return round_up((4 if layer.exact else 2) * layer.size * _stride(layer), 64)
+
+
 def page_bytes(spec: StateSpec) -> int:
-    return sum(4 * PAGE * layer.heads * layer.head_dim for layer in spec if isinstance(layer, KeyValues))
+    paged = sum(4 * PAGE * layer.heads * layer.head_dim for layer in spec if isinstance(layer, KeyValues))
+    return paged + sum(2 * layer.rows_a_page * _stride(layer) for layer in spec if isinstance(layer, Pooled))
 
 
 def _padded_key_dim(layer: Recurrent) -> int:
@@ -67,7 +90,8 @@ def _parts(layer: Recurrent, recurrence: Recurrence) -> tuple[_Part, _Part]:
 
 def _state_and_log_bytes(spec: StateSpec, recurrence: Recurrence) -> tuple[int, int]:
     parts = [part for layer in spec if isinstance(layer, Recurrent) for part in _parts(layer, recurrence)]
-    return sum(part.state_bytes for part in parts), sum(part.log_bytes for part in parts)
+    rings = sum(_ring_bytes(layer) for layer in spec if isinstance(layer, Ring))
+    return rings + sum(part.state_bytes for part in parts), sum(part.log_bytes for part in parts)
 
 
 def recurrent_bytes(spec: StateSpec, recurrence: Recurrence) -> int:
@@ -79,14 +103,15 @@ class _Shelf:
     """Equal items, each of which is shared out among the layers."""
 
     def __init__(self, device: Device, count: int, size: int) -> None:
-        self.size, self._buffer, self._taken = size, Buffer(count * size + 1), 0
-        self._buffer.memory = device.zeros(self._buffer.nbytes)
-        self.items = self._buffer.memory[: count * size].view(count, size)
+        self.size, self._memory, self._taken = size, device.zeros(round_up(count * size + 1, 256)), 0
+        self.items = self._memory[: count * size].view(count, size)
 
     def take(self, nbytes: int, dtype: torch.dtype) -> Place:
-        """The next part of the first item."""
+        """The next part of the first item. As a buffer of its own, it holds up only its own users."""
+        buffer = Buffer(len(self._memory))
+        buffer.memory = self._memory
         self._taken += nbytes
-        return Place(self._buffer, dtype, self._taken - nbytes if len(self.items) else 0)
+        return Place(buffer, dtype, self._taken - nbytes if len(self.items) else 0)
 
     def read(self, index: int) -> bytes:
         return bytes(self.items[index].cpu().numpy().data)
@@ -106,12 +131,18 @@ class Storage:
             _Shelf(device, recurrence.states, state),
             _Shelf(device, recurrence.logs, log),
         )
-        self.caches = [
-            self._paged(layer) if isinstance(layer, KeyValues) else self._recurrent(cast(Recurrent, layer))
-            for layer in spec
-        ]
+        self.caches = [*map(self._cache, spec)]
         self.read_page, self.write_page = self._pages.read, self._pages.write
         self.read_recurrent, self.write_recurrent = self._states.read, self._states.write
+
+    def _cache(self, layer: KeyValues | Recurrent | Ring | Pooled) -> object:
+        if isinstance(layer, Ring):
+            at = self._states.take(_ring_bytes(layer), torch.float32 if layer.exact else torch.float16)
+            return RingCache(layer, at, _stride(layer), self._states.size // at.dtype.itemsize)
+        if isinstance(layer, Pooled):
+            at = self._pages.take(page_bytes((layer,)), torch.float16)
+            return PooledCache(layer, at, _stride(layer), self._pages.size // 2)
+        return self._paged(layer) if isinstance(layer, KeyValues) else self._recurrent(layer)
 
     def _paged(self, layer: KeyValues) -> PagedCache:
         keys, values = (self._pages.take(page_bytes((layer,)) // 2, torch.float16) for _ in range(2))

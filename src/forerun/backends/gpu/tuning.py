@@ -1,6 +1,7 @@
 """Launch shapes, by device. Nothing is tuned at run time, so a device always gives the same bits.
 
-Only `programs`, `cells` and `splits` bear on the order of a sum, and none of them depends on the row count.
+Only `programs`, `expert_programs`, `cells` and `splits` bear on the order of a sum, and none of them
+depends on the row count.
 """
 
 from typing import NamedTuple
@@ -17,6 +18,8 @@ class Card(NamedTuple):
     processors: int
     shared_bytes: int
     """The shared memory that one program may have."""
+    integrated: bool = False
+    """Whether its memory is the host's."""
 
 
 class Tiling(NamedTuple):
@@ -37,6 +40,10 @@ class Tuning(NamedTuple):
     cells: int
     """In a block of attention, for heads of up to 256."""
     attention_stages: int
+    experts: Tiling = Tiling(16, 64, 4, 1, 3)
+    """Its rows are a band."""
+    expert_programs: int = 3
+    """As `programs`, for the experts of one row."""
     delta_stages: int = 3
     splits: int = 32
     ptx: bool = True
@@ -47,6 +54,12 @@ class Tuning(NamedTuple):
         """The blocks that one program sums."""
         wanted = card.processors * self.programs * 64 // outputs
         return -(-blocks // max(1, min(wanted, blocks // 2, MOST_SEGMENTS)))
+
+    def expert_segment(self, card: Card, outputs: int, blocks: int) -> int:
+        return self._replace(programs=self.expert_programs).segment(card, outputs, blocks)
+
+    def expert_tiling(self, card: Card, bits: int) -> Tiling:
+        return self._replace(tilings=(self.experts,)).tiling(card, self.experts.rows, bits)
 
     def tiling(self, card: Card, rows: int, bits: int) -> Tiling:
         """The one that pads `rows` least, with as many stages as fit for weights of `bits`."""

@@ -3,17 +3,19 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, product
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import triton.language as tl
 
+from forerun.backends.gpu import layout
 from forerun.backends.gpu.device import THREADS, Device
 from forerun.backends.gpu.kernels.products import repack
-from forerun.backends.gpu.kernels.unpack import Slab
-from forerun.backends.gpu.layout import BLOCK, FIELDS, LANES, TILE, bit_map, plane_words
+from forerun.backends.gpu.kernels.unpack import Form, Slab
+from forerun.backends.gpu.layout import BLOCK, FIELDS, GRID, LANES, MOVED, TILE, bit_map, plane_words
 from forerun.backends.gpu.memory import Place, round_up, share_out, total_bytes
 from forerun.core.ops import Progress
 from forerun.core.quant import TYPES, Bytes
@@ -21,6 +23,8 @@ from forerun.core.stored import StoredTensor
 
 PIECE_VALUES = 1 << 24
 REPACKED_WORDS = 512
+TABLE_START = 64
+"""Words before a grid's table: a cache line, which ends with the table's address."""
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -34,59 +38,100 @@ class Piece(NamedTuple):
     row: int
 
     def read(self) -> Bytes:
-        return np.array(self.part.read(self.start, self.stop), order="C")
+        """The stored rows; or, for a type that the host repacks, each row's lines."""
+        stored, kind = np.array(self.part.read(self.start, self.stop), order="C"), self.part.kind
+        if kind in MOVED:
+            return stored
+        size = TYPES[kind].row_bytes(BLOCK)
+        lines = np.pad(stored, ((0, 0), (0, -stored.shape[1] % size))).reshape(-1, size)
+        return np.ascontiguousarray(layout.pack(kind, lines)).view(np.uint8).reshape(len(stored), -1)
 
 
-def _slab(kind: str, rows: int, blocks: int, first: int) -> Slab:
-    weights, words = TYPES[kind], plane_words(kind)
-    base = Place.new(blocks * rows * sum(words), torch.int16)
-    starts = accumulate(words, initial=0)
-    planes = [base + blocks * rows * start * bool(count) for start, count in zip(starts, words, strict=False)]
-    form = weights.group, weights.zero, int(weights.minimums), bool(weights.subbits), weights.subzero
-    return Slab._make(
-        (*planes, rows, first, *map(tl.constexpr, (*FIELDS[weights.bits], *form, bool(weights.codebook))))
-    )
+def _form(kind: str) -> Form:
+    weights = TYPES[kind]
+    book = int.from_bytes(bytes(entry + 128 for entry in weights.codebook), "little")
+    levels = weights.group, weights.zero, int(weights.minimums), bool(weights.subbits), weights.subzero
+    fixed = layout.style(kind), *FIELDS[weights.bits], *levels, book, weights.unit, weights.exponents
+    return Form._make(map(tl.constexpr, fixed))
+
+
+def _slab(kind: str, height: int, copies: int, blocks: int, first: int) -> Slab:
+    words, rows = plane_words(kind), height * copies
+    table = TABLE_START + len(layout.grid_words()) if kind == GRID else 0
+    base = Place.new(blocks * rows * sum(words) + table, torch.int16)
+    starts = zip(accumulate(words, initial=0), (*words, table), strict=True)
+    planes = [base + blocks * rows * start * bool(count) for start, count in starts]
+    planes[-1] += TABLE_START * bool(table)
+    return Slab._make((*planes, rows, height, first, _form(kind)))
 
 
 class PackedMatrix:
-    """Neighbouring parts of one type share a slab. One launch multiplies all the slabs."""
+    """Neighbouring parts of one type share a slab. One launch multiplies all the slabs.
 
-    def __init__(self, parts: Sequence[StoredTensor]) -> None:
-        self.parts, self.columns = parts, parts[0].columns
+    Experts are `copies` of one shape, and follow each other within each slab.
+    """
+
+    def __init__(self, parts: Sequence[StoredTensor], copies: int = 1) -> None:
+        self.parts, self.copies, self.columns = parts, copies, parts[0].columns
         assert all(part.columns == self.columns for part in parts), "parts must share their input"
         self.blocks = -(-self.columns // BLOCK)
-        self.bits = max(min(TYPES[part.kind].bits, 16) for part in parts)
+        self.bits = max(min(TYPES[part.kind].bits, 8) for part in parts)
+        """Of a weight in a stage of the product, which takes floats half a block at a time."""
         self.slabs: list[Slab] = []
         self.starts: list[int] = []
         """The column of the result at which each part starts."""
         self.outputs = 0
+        self.on_host = False
         for kind, run in groupby(parts, lambda part: "F16" if part.kind in FLOATS else part.kind):
-            *starts, end = accumulate((round_up(part.rows, 16) for part in run), initial=self.outputs)
-            self.slabs.append(_slab(kind, round_up(end - self.outputs, TILE), self.blocks, self.outputs))
+            heights = (round_up(part.rows // copies, 16) for part in run)
+            *starts, end = accumulate(heights, initial=self.outputs)
+            height = round_up(end - self.outputs, TILE)
+            self.slabs.append(_slab(kind, height, copies, self.blocks, self.outputs))
             self.starts += starts
-            self.outputs += self.slabs[-1].rows
+            self.outputs += height
         self.buffers = [slab.low.buffer for slab in self.slabs]
+
+    @property
+    def label(self) -> str:
+        return f"{'+'.join(dict.fromkeys(part.kind for part in self.parts))} {self.outputs}x{self.columns}"
 
     def pieces(self) -> Iterator[Piece]:
         step = max(1, PIECE_VALUES // self.columns)
         for part, first in zip(self.parts, self.starts, strict=True):
-            slab = next(slab for slab in self.slabs if first < slab.first + slab.rows)
-            for start in range(0, part.rows, step):
-                yield Piece(slab, part, start, min(start + step, part.rows), first - slab.first + start)
+            slab = next(slab for slab in self.slabs if first < slab.first + slab.height)
+            height = part.rows // self.copies
+            for copy, start in product(range(self.copies), range(0, height, step)):
+                row, stop = copy * slab.height + first - slab.first + start, min(start + step, height)
+                yield Piece(slab, part, copy * height + start, copy * height + stop, row)
+
+
+class PackedBank(NamedTuple):
+    """One layer's experts."""
+
+    inputs: PackedMatrix
+    """The gates, and the ups."""
+    down: PackedMatrix
 
 
 def load(matrices: Sequence[PackedMatrix], device: Device, progress: Progress | None) -> None:
-    """Give the matrices their memory, in one block, and fill it."""
-    buffers = [buffer for matrix in matrices for buffer in matrix.buffers]
-    share_out(device.zeros(total_bytes(buffers)), buffers)
+    """Give the matrices their memory, in one block on the card and one on the host, and fill it."""
+    for on_host, allocate in (False, device.zeros), (True, device.pinned):
+        if buffers := [buffer for each in matrices if each.on_host == on_host for buffer in each.buffers]:
+            share_out(allocate(total_bytes(buffers)), buffers)
     pieces = [piece for matrix in matrices for piece in matrix.pieces()]
-    kinds = {piece.part.kind for piece in pieces} - FLOATS.keys()
+    kinds = {piece.part.kind for piece in pieces} & MOVED - FLOATS.keys()
     maps = {kind: [*map(device.upload, bit_map(kind))] for kind in kinds}
+    for table in {piece.slab.table for piece in pieces if piece.part.kind == GRID}:
+        address = np.array([table.tensor().data_ptr()], np.uint64).view(np.uint16)
+        words = device.upload(np.concatenate([address, layout.grid_words()]).view(np.int16))
+        (table + -len(address)).tensor()[: len(words)] = words
     for done, (piece, stored) in enumerate(zip(pieces, _read_ahead(pieces), strict=True), 1):
         if piece.part.kind in FLOATS:
             _place_floats(piece, device.upload(stored))
-        else:
+        elif piece.part.kind in MOVED:
             _place_codes(piece, device.upload(stored), *maps[piece.part.kind])
+        else:
+            _place_words(piece, device.upload(stored))
         if progress:
             progress("Loading weights", done, len(pieces))
 
@@ -113,10 +158,19 @@ def _place_floats(piece: Piece, stored: torch.Tensor) -> None:
     plane[:, row : row + stop - start] = lines.permute(1, 0, 3, 2)
 
 
+def _place_words(piece: Piece, packed: torch.Tensor) -> None:
+    slab, part, start, stop, row = piece
+    words = plane_words(part.kind)
+    lines = packed.view(torch.int16).view(stop - start, -1, sum(words)).transpose(0, 1)
+    for plane, own in zip(slab, lines.split(words, dim=2), strict=False):
+        shape = len(own), slab.rows, own.shape[2]
+        plane.tensor()[: prod(shape)].view(shape)[:, row : row + stop - start] = own
+
+
 def _place_codes(piece: Piece, stored: torch.Tensor, sources: torch.Tensor, flips: torch.Tensor) -> None:
     slab, part, start, stop, row = piece
     first, line_bytes = 0, TYPES[part.kind].row_bytes(BLOCK)
-    for plane, words in zip(slab[:4], plane_words(part.kind), strict=True):
+    for plane, words in zip(slab, plane_words(part.kind), strict=False):
         if words:
             grid = -(-(stop - start) * words // REPACKED_WORDS), -(-part.columns // BLOCK)
             tables = sources[first:], flips[first:]

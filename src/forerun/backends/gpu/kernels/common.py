@@ -1,6 +1,6 @@
 """What several kernels share."""
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
@@ -11,6 +11,11 @@ Tile: TypeAlias = tl.tensor
 
 LARGEST_HALF = tl.constexpr(65504.0)
 INFINITY = tl.constexpr(float("inf"))
+LOWEST = tl.constexpr(-(2**31))
+
+
+def fixed_all(*values: Any) -> list[Any]:
+    return [*map(tl.constexpr, values)]
 
 
 class Read(NamedTuple):
@@ -47,8 +52,39 @@ def log1p(x: Tile) -> Tile:
 
 
 @triton.jit
+def softplus(x: Tile) -> Tile:
+    return tl.maximum(x, 0.0) + log1p(tl.exp(-tl.abs(x)))
+
+
+@triton.jit
+def sigmoid(x: Tile) -> Tile:
+    return 1.0 / (1.0 + tl.exp(-x))
+
+
+@triton.jit
+def softmax(x: Tile, real: Tile, AXIS: tl.constexpr) -> Tile:
+    """If the largest value is infinite, its equals share everything."""
+    peak = tl.max(tl.where(real, x, -INFINITY), AXIS, keep_dims=True)
+    weights = tl.where(real, tl.where(x == peak, 1.0, tl.exp(x - peak)), 0.0)
+    return weights / tl.maximum(tl.sum(weights, AXIS, keep_dims=True), 1.0)
+
+
+@triton.jit
+def ordered(x: Tile) -> Tile:
+    """Integers in the floats' order, with one zero. NaN comes last, and only `LOWEST` is below it."""
+    bits = tl.where(x == 0.0, 0, x.to(tl.int32, bitcast=True))
+    return tl.where(x == x, bits ^ (bits >> 31 & 0x7FFFFFFF), LOWEST + 1)
+
+
+@triton.jit
 def silu(x: Tile) -> Tile:
     return x / (1.0 + tl.exp(-x))
+
+
+@triton.jit
+def address(at: Pointer, offsets: Tile) -> Tile:
+    """As an integer. AMD's compiler cannot choose between pointers into different arrays."""
+    return at.to(tl.int64) + offsets * (at.dtype.element_ty.primitive_bitwidth // 8)
 
 
 @triton.jit

@@ -1,22 +1,13 @@
-"""Row-wise ops, as expression trees that the compiler flattens, and the one kernel that writes them out."""
+"""Row-wise ops, as expression trees that the compiler flattens into whichever kernel evaluates them."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from forerun.backends.gpu.kernels.common import (
-    Fixed,
-    Pointer,
-    Read,
-    Tile,
-    await_inputs,
-    finite_half,
-    log1p,
-    silu,
-)
-from forerun.backends.gpu.kernels.products import MAX_SEGMENTS
-from forerun.backends.gpu.kernels.unpack import BLOCK, LANES, Slab, weights_at
+from forerun.backends.gpu.kernels.common import Fixed, Pointer, Read, Tile, sigmoid, silu, softplus
+from forerun.backends.gpu.kernels.rounding import hadamard, to_minifloat
+from forerun.backends.gpu.kernels.unpack import Slab, weights_at
 from forerun.core import batch
 
 PAGE = tl.constexpr(batch.PAGE)
@@ -36,6 +27,24 @@ class Pair(NamedTuple):
     """add, multiply, swiglu or decay"""
 
 
+class Clip(NamedTuple):
+    x: Any
+    low: Fixed
+    high: Fixed
+    kind: Fixed = tl.constexpr("clip")
+
+
+class Mix(NamedTuple):
+    """The weights `y`, as `[any, parts]`, times `x`, whose parts have `width` columns, `pitch` apart."""
+
+    x: Any
+    y: Any
+    parts: Fixed
+    width: Fixed
+    pitch: Fixed
+    kind: Fixed = tl.constexpr("mix")
+
+
 class Keep(NamedTuple):
     """Also writes `x` to memory, for later readers."""
 
@@ -52,6 +61,40 @@ class Norm(NamedTuple):
     eps: Fixed
     group: Fixed
     kind: Fixed = tl.constexpr("norm")
+
+
+class LateNorm(NamedTuple):
+    """Finishes a `jobs.Thin` product of a row of `group` columns."""
+
+    x: Read
+    squares: Read
+    eps: Fixed
+    group: Fixed
+    kind: Fixed = tl.constexpr("late norm")
+
+
+class Round(NamedTuple):
+    """The first `columns` of each group, to a `core.extras.Minifloat`. Needs a tile with one group a line."""
+
+    x: Any
+    columns: Fixed
+    transformed: Fixed
+    """By Hadamard's matrix, before that."""
+    block: Fixed
+    largest: Fixed
+    floor: Fixed
+    fraction_bits: Fixed
+    least_normal: Fixed
+    kind: Fixed = tl.constexpr("round")
+
+
+class RopePairs(NamedTuple):
+    x: Any
+    turns: Read
+    head_dim: Fixed
+    pairs: Fixed
+    backwards: Fixed
+    kind: Fixed = tl.constexpr("rope pairs")
 
 
 class Rope(NamedTuple):
@@ -83,6 +126,25 @@ class Cell(NamedTuple):
     kind: Fixed = tl.constexpr("cell")
 
 
+class Group(NamedTuple):
+    """`page * rows_a_page + row` of the pooled row that the row finishes, or -1."""
+
+    cell: Cell
+    ratio: Fixed
+    rows_a_page: Fixed
+    kind: Fixed = tl.constexpr("group")
+
+
+class OwnRun(NamedTuple):
+    """The fields of the row's `batch.Run`."""
+
+    runs: Pointer
+    length: Pointer
+    room: Fixed
+    """A power of two, no less than the number of runs."""
+    kind: Fixed = tl.constexpr("run")
+
+
 class Entry(NamedTuple):
     """`log * depth + entry` for a draft row that its log has room for, else -1."""
 
@@ -92,34 +154,6 @@ class Entry(NamedTuple):
     """A power of two, no less than the number of runs."""
     depth: Fixed
     kind: Fixed = tl.constexpr("entry")
-
-
-class Scatter(NamedTuple):
-    """Row `i` goes to line `places[i] % lines` of item `places[i] // lines`, unless that is negative."""
-
-    at: Pointer
-    stride: int
-    item_stride: int
-    places: Pointer
-    lines: Fixed
-    kind: Fixed = tl.constexpr("scatter")
-
-
-class Job(NamedTuple):
-    """Each row is cut into `pieces` of `span` columns. A piece is `lines` groups, padded to `lanes`."""
-
-    value: Any
-    out: Any
-    """A `Read`, a `Scatter` or a `products.Staged`."""
-    length: Pointer
-    width: Fixed
-    span: Fixed
-    group: Fixed
-    lines: Fixed
-    lanes: Fixed
-    pieces: Fixed
-    first: Fixed
-    """The pieces of the jobs before it in the launch."""
 
 
 @triton.jit
@@ -140,9 +174,38 @@ def evaluate(node: tl.tuple, row: Tile, columns: Tile, mask: Tile) -> Tile:
         value = page * PAGE + cell % PAGE + columns
     elif node.kind == "entry":
         value = _entry(node, row) + columns
+    elif node.kind == "group":
+        cell = evaluate(node.cell, row, columns, mask)
+        place = cell // PAGE * node.rows_a_page + cell % PAGE // node.ratio
+        value = tl.where((tl.load(node.cell.cells + row) + 1) % node.ratio == 0, place, -1)
+    elif node.kind == "run":
+        numbers = tl.arange(0, node.room)
+        firsts = tl.load(node.runs + numbers * RUN_FIELDS, numbers < tl.load(node.length), row + 1)
+        own = tl.max(tl.where(firsts <= row, firsts * node.room + numbers, 0)) % node.room
+        value = tl.load(node.runs + own * RUN_FIELDS + columns, mask, 0)
+    elif node.kind == "mix":
+        value = _mixed(node, row, columns, mask, 0)
+        for part in tl.static_range(1, node.parts):
+            value += _mixed(node, row, columns, mask, part)
     else:
         value = _apply(node, evaluate(node.x, row, columns, mask), row, columns, mask)
     return value
+
+
+@triton.jit
+def _mixed(node: Mix, row: Tile, columns: Tile, mask: Tile, PART: tl.constexpr) -> Tile:
+    weight = evaluate(node.y, row, columns // node.width * node.parts + PART, mask)
+    return weight * evaluate(node.x, row, columns % node.width + PART * node.pitch, mask)
+
+
+@triton.jit
+def _turn_pairs(node: RopePairs, x: Tile, row: Tile, columns: Tile, mask: Tile) -> Tile:
+    within = columns % node.head_dim - (node.head_dim - 2 * node.pairs)
+    step = tl.where(within < 0, 0, 1 - 2 * (within & 1))
+    partner = evaluate(node.x, row, columns + step, mask)
+    turn = node.turns.at + row * node.turns.stride + (within >> 1)
+    cosine, sine = tl.load(turn, mask & (within >= 0), 0), tl.load(turn + node.pairs, mask & (within >= 0), 0)
+    return tl.where(within < 0, x, x * cosine + partner * tl.where((step > 0) == node.backwards, sine, -sine))
 
 
 @triton.jit
@@ -151,12 +214,22 @@ def _apply(node: tl.tuple, x: Tile, row: Tile, columns: Tile, mask: Tile) -> Til
         tl.store(node.copy.at + row * node.copy.stride + columns, x, mask)
         value = x
     elif node.kind == "sigmoid":
-        value = 1.0 / (1.0 + tl.exp(-x))
+        value = sigmoid(x)
     elif node.kind == "tanh":
         value = 1.0 - 2.0 / (1.0 + tl.exp(2.0 * x))
     elif node.kind == "norm":
         mean = tl.sum(tl.where(mask, x * x, 0.0), 1, keep_dims=True) / node.group
         value = x * tl.rsqrt(mean + node.eps) * tl.load(node.weight + columns % node.group, mask, 0)
+    elif node.kind == "late norm":
+        value = x * tl.rsqrt(evaluate(node.squares, row, 0 * columns, mask) / node.group + node.eps)
+    elif node.kind == "clip":
+        value = tl.where(x < node.low, node.low, tl.where(x > node.high, node.high, x))
+    elif node.kind == "round":
+        rounded = mask & (tl.arange(0, x.shape[1])[None, :] < node.columns)
+        value = tl.where(rounded, x, 0.0)
+        value = tl.where(rounded, to_minifloat(hadamard(value) if node.transformed else value, node), x)
+    elif node.kind == "rope pairs":
+        value = _turn_pairs(node, x, row, columns, mask)
     elif node.kind == "rope":
         within = columns % node.head_dim
         turned = within < 2 * node.pairs
@@ -175,8 +248,21 @@ def _apply(node: tl.tuple, x: Tile, row: Tile, columns: Tile, mask: Tile) -> Til
             value = silu(x) * y
         else:
             tl.static_assert(node.kind == "decay")
-            value = tl.exp(y * (tl.maximum(x, 0.0) + log1p(tl.exp(-tl.abs(x)))))
+            value = tl.exp(y * softplus(x))
     return value
+
+
+@triton.jit
+def run_of(runs: Read, row: Tile) -> tuple[Tile, ...]:
+    """From a stored `OwnRun`: `first`, `rows`, `sure`, `source` and `target`."""
+    at = runs.at + row * runs.stride
+    return (
+        tl.load(at),
+        tl.load(at + 1),
+        tl.load(at + 2),
+        tl.load(at + 3).to(tl.int64),
+        tl.load(at + 4).to(tl.int64),
+    )
 
 
 @triton.jit
@@ -186,55 +272,3 @@ def _entry(node: Entry, row: Tile) -> Tile:
     within, sure = row - tl.load(runs, real, 0), tl.load(runs + 2, real, 0)
     logged = (within >= sure) & (within < tl.minimum(tl.load(runs + 1, real, 0), sure + node.depth))
     return tl.max(tl.where(logged, tl.load(runs + 5, real, 0) * node.depth + within - sure, -1))
-
-
-@triton.jit
-def _stage(job: Job, value: Tile, row: Tile, start: Tile) -> None:
-    """Scale the piece so that its largest value is just under 2 ** 15, and reorder each block."""
-    SIZE: tl.constexpr = job.lines * job.lanes
-    exponent = tl.maximum(tl.max(tl.abs(value).to(tl.int32, bitcast=True)) >> 23 & 255, 15)
-    halves = (value * (268 - exponent << 23).to(tl.float32, bitcast=True)).to(tl.float16)
-    halves = tl.permute(tl.reshape(halves, (SIZE // BLOCK, LANES, BLOCK // LANES)), (0, 2, 1))
-    places, width = tl.arange(0, SIZE), job.out.blocks * BLOCK
-    inside = (places < job.span) & (start + places < width)
-    tl.store(job.out.halves + row * width + start + places, tl.reshape(halves, (SIZE,)), inside)
-    segments = tl.arange(0, MAX_SEGMENTS)
-    covered = segments * job.out.segment * BLOCK // job.span == start // job.span
-    power = (exponent - 14 << 23).to(tl.float32, bitcast=True)
-    tl.store(job.out.powers + row * MAX_SEGMENTS + segments, power, covered)
-
-
-@triton.jit
-def _run(job: Job, row: Tile, start: Tile) -> None:
-    lanes = tl.arange(0, job.lanes)[None, :]
-    offsets = tl.arange(0, job.lines)[:, None] * job.group + lanes
-    columns = start + offsets
-    mask = (lanes < job.group) & (offsets < job.span) & (columns < job.width)
-    value = evaluate(job.value, row, columns, mask)
-    if job.out.kind == "staged":
-        _stage(job, tl.where(mask, value, 0.0), row, start)
-    else:
-        if job.out.kind == "scatter":
-            place = tl.load(job.out.places + row)
-            mask &= place >= 0
-            item = (place // job.out.lines).to(tl.int64)
-            line = job.out.at + item * job.out.item_stride + place % job.out.lines * job.out.stride
-        else:
-            line = job.out.at + row * job.out.stride
-        if job.out.at.dtype.element_ty == tl.float16:
-            value = finite_half(value)
-        tl.store(line + columns, value, mask)
-
-
-@triton.jit
-def run_jobs(jobs: tl.tuple, JOBS: tl.constexpr, CHAINED: tl.constexpr) -> None:
-    """The grid is (rows, the pieces of all jobs). No job may read what another writes."""
-    row, piece = tl.program_id(0), tl.program_id(1)
-    count = 0
-    for index in tl.static_range(JOBS):
-        count = tl.where(piece >= jobs[index].first, tl.load(jobs[index].length), count)
-    await_inputs(CHAINED)
-    for index in tl.static_range(JOBS):
-        own = piece - jobs[index].first
-        if (own >= 0) & (own < jobs[index].pieces) & (row < count):
-            _run(jobs[index], row, own * jobs[index].span)

@@ -1,7 +1,4 @@
-"""From the 16-bit words of `gpu/layout.py` to weights.
-
-With `PTX`, each step handles two words in one 32-bit register. Every such step has a portable twin.
-"""
+"""From the 16-bit words of `gpu/layout.py` to weights."""
 
 from typing import NamedTuple
 
@@ -10,23 +7,46 @@ import triton.language as tl
 
 from forerun.backends.gpu import layout
 from forerun.backends.gpu.kernels.common import Fixed, Pointer, Tile
-from forerun.core.quant import IQ4_CODEBOOK
+from forerun.backends.gpu.kernels.words import (
+    affine,
+    as_half,
+    beside,
+    biased,
+    book_entry,
+    constant,
+    extract,
+    fused,
+    gather,
+    insert,
+    look_up,
+    shifted,
+)
 
 BLOCK = tl.constexpr(layout.BLOCK)
 SLICE = tl.constexpr(layout.SLICE)
 LANES = tl.constexpr(layout.LANES)
+BOOKED, FP4, GRIDDED = map(tl.constexpr, (layout.BOOKED, layout.FP4, layout.GRIDDED))
 
-_BOOK = bytes(value + 128 for value in IQ4_CODEBOOK)
-BOOK_0, BOOK_1, BOOK_2, BOOK_3 = (
-    tl.constexpr(int.from_bytes(_BOOK[start : start + 4], "little")) for start in range(0, 16, 4)
-)
-LOOK_UP = tl.constexpr(
-    f"""{{ .reg .b32 pick, low, high, upper;
-    shr.b32 pick, $1, 8; lop3.b32 pick, pick, $1, 0x0707, 0xa8;
-    prmt.b32 low, {BOOK_0.value}, {BOOK_1.value}, pick; prmt.b32 high, {BOOK_2.value}, {BOOK_3.value}, pick;
-    shl.b32 upper, $1, 4; prmt.b32 upper, upper, 0, 0x4a48;
-    lop3.b32 low, upper, high, low, 0xca; lop3.b32 $0, low, 0x00ff00ff, 0x64006400, 0xea; }}"""
-)
+RANK_STEP = tl.constexpr(139 / 64)
+"""The grid's sizes are 1, 25/8 and 43/8. F16 rounds `129 + rank * RANK_STEP` to just those, plus 128."""
+
+
+class Form(NamedTuple):
+    """A weight type, mostly as `core.quant.WeightType` describes it."""
+
+    style: Fixed
+    """From `layout.style`."""
+    low_bits: Fixed
+    high_bits: Fixed
+    group: Fixed
+    zero: Fixed
+    minimums: Fixed
+    two_levels: Fixed
+    subzero: Fixed
+    book: Fixed
+    """A byte for each code: 128 plus its entry."""
+    unit: Fixed
+    exponents: Fixed
 
 
 class Slab(NamedTuple):
@@ -36,101 +56,15 @@ class Slab(NamedTuple):
     high: Pointer
     scales: Pointer
     factors: Pointer
+    signs: Pointer
+    table: Pointer
+    """`layout.grid_words`"""
     rows: int
+    height: int
+    """The rows of one expert, or else all of them."""
     first: int
     """The column of the product's result that its first row gives."""
-    low_bits: Fixed
-    high_bits: Fixed
-    group: Fixed
-    zero: Fixed
-    minimums: Fixed
-    two_levels: Fixed
-    subzero: Fixed
-    codebook: Fixed
-
-
-@triton.constexpr_function
-def _shift(bits: int) -> str:
-    return f"shr.b32 $0, $1, {bits};"
-
-
-@triton.constexpr_function
-def _insertion(start: int, bits: int, to: int) -> str:
-    shift = f"shr.b32 moved, $1, {start - to}" if start >= to else f"shl.b32 moved, $1, {to - start}"
-    mask = (((1 << bits) - 1) << to) * 0x10001
-    return f"{{ .reg .b32 moved; {shift}; lop3.b32 $0, moved, {mask}, $2, 0xea; }}"
-
-
-@triton.jit
-def _insert(
-    words: Tile, into: Tile, START: tl.constexpr, BITS: tl.constexpr, TO: tl.constexpr, PTX: tl.constexpr
-) -> Tile:
-    """`into`, with the `BITS` bits that are at `START` in `words` set at `TO`."""
-    if PTX:
-        merged = tl.inline_asm_elementwise(
-            _insertion(START, BITS, TO), "=r,r,r", [words, into], tl.int16, True, 2
-        )
-    else:
-        merged = (words >> START & 2**BITS - 1) << TO | into
-    return merged
-
-
-@triton.jit
-def _shifted(words: Tile, BY: tl.constexpr, PTX: tl.constexpr) -> Tile:
-    """`words >> BY`, with anything in the top `BY` bits."""
-    return tl.inline_asm_elementwise(_shift(BY), "=r,r", [words], tl.int16, True, 2) if PTX else words >> BY
-
-
-@triton.jit
-def _biased(
-    words: Tile, START: tl.constexpr, BITS: tl.constexpr, TO: tl.constexpr, PTX: tl.constexpr
-) -> Tile:
-    """The bits of the F16 number `(1024 >> TO) + field`, whose mantissa counts ones from bit `TO`."""
-    return _insert(words, tl.full(words.shape, 25 - TO << 10, tl.int16), START, BITS, TO, PTX)
-
-
-@triton.jit
-def codebook_entry(codes: Tile) -> Tile:
-    """Plus 128."""
-    codes = codes.to(tl.uint32)
-    low = tl.where(codes & 4 == 0, tl.full((), BOOK_0, tl.uint32), tl.full((), BOOK_1, tl.uint32))
-    high = tl.where(codes & 4 == 0, tl.full((), BOOK_2, tl.uint32), tl.full((), BOOK_3, tl.uint32))
-    return (tl.where(codes & 8 == 0, low, high) >> (codes & 3) * 8 & 255).to(tl.int16)
-
-
-@triton.jit
-def _look_up(words: Tile, START: tl.constexpr, PTX: tl.constexpr) -> Tile:
-    """The bits of the F16 number `1024 + 128 + entry`."""
-    codes = _insert(words, tl.zeros(words.shape, tl.int16), START, 4, 0, PTX)
-    if PTX:
-        biased = tl.inline_asm_elementwise(LOOK_UP, "=r,r", [codes], tl.int16, True, 2)
-    else:
-        biased = codebook_entry(codes) | 0x6400
-    return biased
-
-
-@triton.jit
-def _affine(biased: Tile, BIAS: tl.constexpr, scale: Tile, minimum: Tile, PTX: tl.constexpr) -> Tile:
-    """`(biased - BIAS) * scale + minimum` in F16. The difference is exact, so this rounds once."""
-    biased = biased.to(tl.float16, bitcast=True)
-    if PTX:
-        values = tl.inline_asm_elementwise(
-            "{ .reg .b32 code; sub.rn.f16x2 code, $1, $2; fma.rn.f16x2 $0, code, $3, $4; }",
-            "=r,r,r,r,r",
-            [biased, tl.full(biased.shape, BIAS, tl.float16), scale, minimum],
-            tl.float16,
-            True,
-            2,
-        )
-    else:
-        values = tl.fma((biased - BIAS).to(tl.float32), scale.to(tl.float32), minimum.to(tl.float32))
-    return values.to(tl.float16)
-
-
-@triton.jit
-def _beside(left: Tile, right: Tile) -> Tile:
-    """In a tensor core's layout, this only renames registers."""
-    return tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
+    form: Form
 
 
 @triton.jit
@@ -158,10 +92,21 @@ def _fields(
     """`[LINES, SLICE]` words, in which slice `INDEX` has its field at bit `INDEX * BITS % 16`."""
     words = _load(plane + INDEX * BITS // 16 * SLICE, line, LINES, 16 * BITS, min(16 * BITS, SLICE))
     if BITS == 1:
-        words = _beside(words, _shifted(words, 4, PTX))
+        words = beside(words, shifted(words, 4, PTX))
     if BITS <= 2:
-        words = _beside(words, _shifted(words, 8, PTX))
+        words = beside(words, shifted(words, 8, PTX))
     return words
+
+
+@triton.jit
+def _factors(slab: Slab, line: Tile, LINES: tl.constexpr) -> Tile:
+    """`[LINES, 1]`: both words of a line, as one."""
+    return tl.load(slab.factors.to(tl.pointer_type(tl.int32)) + line + tl.arange(0, LINES))[:, None]
+
+
+@triton.jit
+def _power(exponents: Tile) -> Tile:
+    return (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -172,40 +117,113 @@ def _scales(
     words = _by_lane(slab.scales, line, LINES)
     nothing = tl.zeros(words.shape, tl.float16)
     minimum = nothing
-    if slab.two_levels:
-        BITS: tl.constexpr = slab.group // 2 // (1 + slab.minimums)
-        START: tl.constexpr = INDEX * LANES // slab.group * (slab.group // 2)
-        factors = tl.load(slab.factors.to(tl.pointer_type(tl.int32)) + line + tl.arange(0, LINES))[:, None]
-        factor = tl.broadcast_to(factors.to(tl.int16).to(tl.float16, bitcast=True), words.shape)
-        biased = _biased(words, START, min(BITS, 8), 0, PTX)
-        scale = _affine(biased, 1024 + slab.subzero, factor, nothing, PTX)
-        if slab.minimums:
-            negated = ((factors >> 16) ^ 0x8000).to(tl.int16).to(tl.float16, bitcast=True)
-            biased = _biased(words, START + BITS, BITS, 0, PTX)
-            minimum = _affine(biased, 1024, tl.broadcast_to(negated, words.shape), nothing, PTX)
+    if slab.form.two_levels:
+        BITS: tl.constexpr = slab.form.group // 2 // (1 + slab.form.minimums)
+        START: tl.constexpr = INDEX * LANES // slab.form.group * (slab.form.group // 2)
+        factors = _factors(slab, line, LINES)
+        factor = tl.broadcast_to(as_half(factors.to(tl.int16)), words.shape)
+        bits = biased(words, START, min(BITS, 8), 0, PTX)
+        scale = affine(bits, 1024 + slab.form.subzero, factor, nothing, PTX)
+        if slab.form.minimums:
+            negated = as_half(((factors >> 16) ^ 0x8000).to(tl.int16))
+            bits = biased(words, START + BITS, BITS, 0, PTX)
+            minimum = affine(bits, 1024, tl.broadcast_to(negated, words.shape), nothing, PTX)
+    elif slab.form.exponents:
+        scale = _power(words).to(tl.float16)
+    elif slab.form.group <= INDEX * LANES:
+        scale = as_half(_by_lane(slab.factors, line, LINES))
     else:
-        scale = words.to(tl.float16, bitcast=True)
-        if slab.minimums:
-            minimum = _by_lane(slab.factors, line, LINES).to(tl.float16, bitcast=True)
+        scale = as_half(words)
+        if slab.form.minimums:
+            minimum = as_half(_by_lane(slab.factors, line, LINES))
     return scale, minimum
 
 
 @triton.jit
 def _slice(slab: Slab, line: Tile, LINES: tl.constexpr, INDEX: tl.constexpr, PTX: tl.constexpr) -> Tile:
     """The compiler merges the loads and the scales that slices share."""
-    START: tl.constexpr = INDEX * slab.low_bits % 16
-    words = _fields(slab.low, line, LINES, slab.low_bits, INDEX, PTX)
+    START: tl.constexpr = INDEX * slab.form.low_bits % 16
+    words = _fields(slab.low, line, LINES, slab.form.low_bits, INDEX, PTX)
     scale, minimum = _scales(slab, line, LINES, INDEX, PTX)
-    if slab.codebook:
-        weights = _affine(_look_up(words, START, PTX), 1024 + 128, scale, minimum, PTX)
+    if slab.form.style == FP4:  # E2M1's bits, put into an F16, are its value over 2 ** 14
+        tiny = as_half(insert(words, extract(words, START, 3, 9, PTX), START + 3, 1, 15, PTX))
+        weights = fused(fused(tiny, constant(tiny, 16384), minimum, PTX), scale, minimum, PTX)
     else:
-        TO: tl.constexpr = START % 8  # a field stays where it is in its byte, which saves a shift
-        biased = _biased(words, START, slab.low_bits, TO, PTX)
-        if slab.high_bits:
-            high = _fields(slab.high, line, LINES, slab.high_bits, INDEX, PTX)
-            biased = _insert(high, biased, INDEX * slab.high_bits, slab.high_bits, TO + slab.low_bits, PTX)
-        weights = _affine(biased, 1024 // 2**TO + slab.zero, scale, minimum, PTX)
+        LOOKED_UP: tl.constexpr = slab.form.style == BOOKED
+        TO: tl.constexpr = (
+            0 if LOOKED_UP else START % 8
+        )  # staying where it is in its byte saves a field a shift
+        if LOOKED_UP:
+            bits = extract(words, START, slab.form.low_bits, 0, PTX)
+        else:
+            bits = biased(words, START, slab.form.low_bits, TO, PTX)
+        if slab.form.high_bits:
+            HIGH: tl.constexpr = slab.form.high_bits
+            high = _fields(slab.high, line, LINES, HIGH, INDEX, PTX)
+            bits = insert(high, bits, INDEX * HIGH, HIGH, TO + slab.form.low_bits, PTX)
+        if LOOKED_UP:
+            bits = look_up(bits, slab.form.book, slab.form.unit, PTX)
+            weights = affine(bits, (1024 + 128) * slab.form.unit, scale, minimum, PTX)
+        else:
+            weights = affine(bits, 1024 // 2**TO + slab.form.zero, scale, minimum, PTX)
     return weights
+
+
+@triton.jit
+def _eighth_signs(early: Tile, late: Tile, PTX: tl.constexpr) -> Tile:
+    """In the lowest nibble, the parity of the seven that are stored."""
+    folded = insert(late, early, 0, 12, 0, PTX)
+    folded = insert(folded, folded, 8, 8, 0, PTX)
+    return insert(folded, folded, 4, 4, 0, PTX)
+
+
+@triton.jit
+def _grid_weights(
+    ranks: Tile,
+    scale: Tile,
+    early: Tile,
+    late: Tile,
+    INDEX: tl.constexpr,
+    OFFSET: tl.constexpr,
+    COUNT: tl.constexpr,
+    PTX: tl.constexpr,
+) -> Tile:
+    """`[LINES, COUNT * LANES]`: so many offsets of slice `INDEX`. Each argument is `[LINES, LANES]`."""
+    if COUNT > 1:
+        left = _grid_weights(ranks, scale, early, late, INDEX, OFFSET, COUNT // 2, PTX)
+        right = _grid_weights(ranks, scale, early, late, INDEX, OFFSET + COUNT // 2, COUNT // 2, PTX)
+        weights = beside(left, right)
+    else:
+        TO: tl.constexpr = OFFSET % 4 * 2 + 2
+        rank = as_half(biased(ranks, 2 * OFFSET, 2, TO, PTX))
+        size = fused(rank, constant(rank, RANK_STEP), constant(rank, 129 - 1024 // 2**TO * RANK_STEP), PTX)
+        excess = fused(scale, constant(scale, -128), constant(scale, 0), PTX)
+        bits = fused(size, scale, excess, PTX).to(tl.int16, bitcast=True)
+        if OFFSET == 7:
+            bits = insert(_eighth_signs(early, late, PTX), bits, INDEX, 1, 15, PTX)
+        else:
+            bits = insert(early if OFFSET < 4 else late, bits, OFFSET % 4 * 4 + INDEX, 1, 15, PTX)
+        weights = as_half(bits)
+    return weights
+
+
+@triton.jit
+def _grid_slice(slab: Slab, line: Tile, LINES: tl.constexpr, INDEX: tl.constexpr, PTX: tl.constexpr) -> Tile:
+    entries = _load(slab.low if INDEX < 2 else slab.high, line, LINES, LANES, LANES)
+    ranks = gather(slab.table, extract(entries, INDEX % 2 * 8, 8, 0, PTX), PTX)
+    early, late = _load(slab.signs, line, LINES, LANES, LANES), _load(slab.scales, line, LINES, LANES, LANES)
+    factor = tl.broadcast_to(as_half(_factors(slab, line, LINES).to(tl.int16)), late.shape)
+    doubled = insert(late, tl.full(late.shape, 0x6400, tl.int16), 12, 4, 1, PTX)
+    scale = affine(doubled, 1023, factor, constant(late, 0), PTX)
+    return _grid_weights(ranks, scale, early, late, INDEX, 0, SLICE // LANES, PTX)
+
+
+@triton.jit
+def half_lines(slab: Slab, line: Tile, LINES: tl.constexpr, half: Tile) -> Tile:
+    """`[LINES, BLOCK / 2]` of a slab of floats."""
+    return _load(
+        slab.low.to(tl.pointer_type(tl.float16)) + half * (BLOCK // 2), line, LINES, BLOCK, BLOCK // 2
+    )
 
 
 @triton.jit
@@ -213,14 +231,13 @@ def weight_tile(
     slab: Slab, line: Tile, LINES: tl.constexpr, FIRST: tl.constexpr, SLICES: tl.constexpr, PTX: tl.constexpr
 ) -> Tile:
     """`[LINES, SLICES * SLICE]` in F16, from line `block * slab.rows + row` and slice `FIRST` on."""
-    if slab.low_bits == 16:
-        halves = slab.low.to(tl.pointer_type(tl.float16))
-        weights = _load(halves + FIRST * SLICE, line, LINES, BLOCK, SLICES * SLICE)
+    if SLICES == 1 and slab.form.style == GRIDDED:
+        weights = _grid_slice(slab, line, LINES, FIRST, PTX)
     elif SLICES == 1:
         weights = _slice(slab, line, LINES, FIRST, PTX)
     else:
         left = weight_tile(slab, line, LINES, FIRST, SLICES // 2, PTX)
-        weights = _beside(left, weight_tile(slab, line, LINES, FIRST + SLICES // 2, SLICES // 2, PTX))
+        weights = beside(left, weight_tile(slab, line, LINES, FIRST + SLICES // 2, SLICES // 2, PTX))
     return weights
 
 
@@ -240,30 +257,49 @@ def _half_at(words: Pointer, mask: Tile) -> Tile:
 
 
 @triton.jit
+def _grid_at(slab: Slab, lines: Tile, lane: Tile, offset: Tile, mask: Tile) -> Tile:
+    at, index, within = lines * LANES + lane, offset // 8, offset % 8
+    entries = tl.where(index < 2, tl.load(slab.low + at, mask, 0), tl.load(slab.high + at, mask, 0))
+    rank = tl.load(slab.table + (entries >> index % 2 * 8 & 255)) >> 2 * within & 3
+    early, late = tl.load(slab.signs + at, mask, 0), tl.load(slab.scales + at, mask, 0)
+    signs = tl.where(within < 4, early, late) >> within % 4 * 4
+    negative = tl.where(within < 7, signs, _eighth_signs(early, late, False)) >> index & 1
+    size = book_entry(rank + 4 * negative, slab.form.book).to(tl.int32) - 128
+    return _half_at(slab.factors + lines * 2, mask) * (2 * (late >> 12 & 15) + 1) * (size * slab.form.unit)
+
+
+@triton.jit
 def weights_at(slab: Slab, row: Tile, columns: Tile, mask: Tile) -> Tile:
     """Some weights of one row, exactly, in F32."""
     lines = (columns // BLOCK * slab.rows + row).to(tl.int64)
     lane, offset = columns % BLOCK // 32, columns % 32
     places = offset * LANES + lane
-    if slab.low_bits == 16:
+    if slab.form.low_bits == 16:
         weights = _half_at(slab.low + lines * BLOCK + places, mask)
+    elif slab.form.style == GRIDDED:
+        weights = _grid_at(slab, lines, lane, offset, mask)
     else:
-        codes = _field_at(slab.low, lines, places, mask, slab.low_bits)
-        if slab.high_bits:
-            codes |= _field_at(slab.high, lines, places, mask, slab.high_bits) << slab.low_bits
-        if slab.codebook:
-            codes = codebook_entry(codes).to(tl.int32) - 128
-        levels = (codes - slab.zero).to(tl.float32)
-        if slab.two_levels:
-            BITS: tl.constexpr = slab.group // 2 // (1 + slab.minimums)
+        codes = _field_at(slab.low, lines, places, mask, slab.form.low_bits)
+        if slab.form.high_bits:
+            codes |= _field_at(slab.high, lines, places, mask, slab.form.high_bits) << slab.form.low_bits
+        if slab.form.book:
+            codes = book_entry(codes, slab.form.book).to(tl.int32) - 128
+        levels = (codes - slab.form.zero).to(tl.float32) * slab.form.unit
+        if slab.form.two_levels:
+            BITS: tl.constexpr = slab.form.group // 2 // (1 + slab.form.minimums)
             subscales = tl.load(slab.scales + lines * LANES + lane, mask, 0).to(tl.int32)
-            subscales >>= offset // slab.group * (slab.group // 2)
-            subscale = (subscales & 2**BITS - 1) - slab.subzero
+            subscales >>= offset // slab.form.group * (slab.form.group // 2)
+            subscale = (subscales & 2**BITS - 1) - slab.form.subzero
             weights = _half_at(slab.factors + lines * 2, mask) * subscale * levels
-            if slab.minimums:
+            if slab.form.minimums:
                 weights -= _half_at(slab.factors + lines * 2 + 1, mask) * (subscales >> BITS & 2**BITS - 1)
+        elif slab.form.exponents:
+            weights = _power(tl.load(slab.scales + lines * LANES + lane, mask, 0)) * levels
         else:
-            weights = _half_at(slab.scales + lines * LANES + lane, mask) * levels
-            if slab.minimums:
+            scale = _half_at(slab.scales + lines * LANES + lane, mask)
+            if slab.form.group == 16:
+                scale = tl.where(offset < 16, scale, _half_at(slab.factors + lines * LANES + lane, mask))
+            weights = scale * levels
+            if slab.form.minimums:
                 weights += _half_at(slab.factors + lines * LANES + lane, mask)
     return weights

@@ -1,0 +1,149 @@
+"""Routing, and products with the chosen experts.
+
+A *member* is one choice of one row: `row * used + place`. Members that chose the same expert are gathered
+into *bands*, and a band reads its expert once. A member's sums do not depend on the rest of its band.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from forerun.backends.gpu.kernels.common import (
+    LOWEST,
+    Fixed,
+    Pointer,
+    Read,
+    await_inputs,
+    ordered,
+    softmax,
+    softplus,
+)
+from forerun.backends.gpu.kernels.products import Staged, segment_sums
+from forerun.backends.gpu.kernels.rowwise import evaluate
+from forerun.core import extras
+
+BAND = tl.constexpr(16)
+LEAST_SUM = tl.constexpr(extras.LEAST_SUM)
+
+
+class Router(NamedTuple):
+    """`core.extras.Routing`. Each room is a power of two."""
+
+    experts: Fixed
+    room: Fixed
+    used: Fixed
+    used_room: Fixed
+    softmax: Fixed
+    normalised: Fixed
+    scale: Fixed
+    biased: Fixed
+    fixed: Fixed
+
+
+class Bands(NamedTuple):
+    count: Pointer
+    experts: Pointer
+    """`[bands]`"""
+    members: Pointer
+    """`[bands, BAND]`, padded with -1."""
+
+
+@triton.jit
+def route(
+    router: Router,
+    logits: tl.tuple,
+    bias: Pointer | None,
+    fixed: Read | None,
+    chosen: Read,
+    shares: Read,
+    length: Pointer,
+    CHAINED: tl.constexpr,
+) -> None:
+    """The grid is (rows)."""
+    row, count = tl.program_id(0), tl.load(length)
+    await_inputs(CHAINED)
+    if row < count:
+        ids, places = tl.arange(0, router.room)[None, :], tl.arange(0, router.used_room)
+        real = ids < router.experts
+        x = evaluate(logits, row, ids, real)
+        scores = softmax(x, real, 1) if router.softmax else tl.sqrt(softplus(x))
+        if router.biased:
+            x = scores + tl.load(bias + ids, real, 0)
+        keys = tl.where(real, ordered(x), LOWEST)
+        experts = tl.zeros_like(places)
+        if router.fixed:
+            experts = tl.load(fixed.at + row * fixed.stride + places, places < router.used, 0)
+            experts = tl.minimum(tl.maximum(experts, 0), router.experts - 1)
+        else:
+            for place in tl.static_range(router.used):
+                best = tl.min(tl.where(keys == tl.max(keys), ids, router.room))
+                experts, keys = tl.where(places == place, best, experts), tl.where(ids == best, LOWEST, keys)
+        weights = tl.sum(
+            tl.where((ids == experts[:, None]) & (places[:, None] < router.used), scores, 0.0), 1
+        )
+        if router.normalised:
+            weights /= tl.maximum(tl.sum(weights), LEAST_SUM)
+        tl.store(chosen.at + row * chosen.stride + places, experts, places < router.used)
+        tl.store(shares.at + row * shares.stride + places, weights * router.scale, places < router.used)
+
+
+@triton.jit
+def make_bands(
+    chosen: Read,
+    bands: Bands,
+    length: Pointer,
+    USED: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """The grid is (experts). `EXPERTS` and `MEMBERS` are powers of two that cover their numbers."""
+    expert, members, count = tl.program_id(0), tl.arange(0, MEMBERS), tl.load(length) * USED
+    await_inputs(CHAINED)
+    real = members < count
+    choices = tl.load(chosen.at + members // USED * chosen.stride + members % USED, real, 0)
+    own = real & (choices == expert)
+    size = tl.sum(own.to(tl.int32))
+    if (size > 0) | (expert == 0):
+        ids = tl.arange(0, EXPERTS)
+        sizes = tl.histogram(choices, EXPERTS) - tl.where(ids == 0, MEMBERS - count, 0)
+        needed = (sizes + BAND - 1) // BAND
+        start = tl.sum(tl.where(ids < expert, needed, 0)) * BAND
+        places = start + tl.cumsum(own.to(tl.int32)) - 1
+        tl.store(bands.members + places, members, own)
+        tl.store(bands.experts + places // BAND, expert, own & (places % BAND == 0))
+        padding = size + tl.arange(0, BAND)
+        tl.store(bands.members + start + padding, -1, padding < (size + BAND - 1) // BAND * BAND)
+        tl.store(bands.count, tl.sum(needed), expert == 0)
+
+
+@triton.jit
+def expert_product(
+    slabs: tl.tuple,
+    x: Staged,
+    out: Read,
+    bands: Bands,
+    SHARED: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    SLICES: tl.constexpr,
+    STAGES: tl.constexpr,
+    PTX: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """`out` has a row for each member, and `SHARED` members in turn read one row of `x`.
+
+    The grid is (tiles of `OUTPUTS` across all slabs, segments, bands).
+    """
+    output, segment, band = tl.program_id(0) * OUTPUTS, tl.program_id(1), tl.program_id(2)
+    await_inputs(CHAINED)
+    expert, members = tl.load(bands.experts + band), tl.load(bands.members + band * BAND + tl.arange(0, BAND))
+    if band < tl.load(bands.count):
+        rows = tl.where(members < 0, tl.load(bands.members + band * BAND), members) // SHARED
+        targets = out.at + segment * out.gap + members[None, :] * out.stride
+        for index in tl.static_range(len(slabs)):
+            own = output - slabs[index].first
+            if (own >= 0) & (own < slabs[index].height):
+                first = expert * slabs[index].height + own
+                sums = segment_sums(slabs[index], x, rows, first, segment, OUTPUTS, SLICES, STAGES, PTX)
+                tl.store(targets + (output + tl.arange(0, OUTPUTS))[:, None], sums, members[None, :] >= 0)

@@ -1,0 +1,109 @@
+"""`core.extras.ExpertOps` for the GPU."""
+
+from dataclasses import replace
+from math import inf
+
+import torch
+import triton.language as tl
+
+from forerun.backends.gpu import meter
+from forerun.backends.gpu.kernels import experts as kernels
+from forerun.backends.gpu.kernels import rowwise
+from forerun.backends.gpu.kernels.common import Read, fixed_all
+from forerun.backends.gpu.kernels.products import Staged
+from forerun.backends.gpu.memory import Place, power_of_two, total_bytes
+from forerun.backends.gpu.recorder import Recorder
+from forerun.backends.gpu.schedule import Folds, Shape
+from forerun.backends.gpu.tensor import Length, Tensor
+from forerun.backends.gpu.weights import PackedBank, PackedMatrix
+from forerun.core.extras import Choice, Routing
+
+
+def _most_bands(members: int, copies: int) -> int:
+    return min(members, copies + members // int(kernels.BAND.value))
+
+
+class ExpertRecorder(Recorder):
+    def clip(self, x: Tensor, low: float, high: float) -> Tensor:
+        x = self._operand(x)
+        return replace(x, node=rowwise.Clip(x.node, *fixed_all(float(low), float(high))))
+
+    def mix(self, x: Tensor, weights: Tensor, parts: int) -> Tensor:
+        assert x.width % parts == weights.width % parts == 0
+        x, weights = (
+            self._repeated(each) if parts > 1 else self._operand(each, False) for each in (x, weights)
+        )
+        width = x.width // parts
+        node = rowwise.Mix(x.node, weights.node, *fixed_all(parts, width, width))
+        return Tensor(node, x.length, weights.width // parts * width)
+
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None, fixed: Tensor | None = None
+    ) -> Choice[Tensor]:
+        length, used = logits.length, routing.used
+        sizes = logits.width, power_of_two(logits.width), used, power_of_two(used)
+        scoring = routing.scores == "softmax", routing.normalised, float(routing.scale)
+        router = kernels.Router(*fixed_all(*sizes, *scoring, bias is not None, fixed is not None))
+        choice = Choice(Tensor.new(length, used, torch.int32), Tensor.new(length, used))
+        inputs = self._inlined(logits), bias and bias.node.at, fixed and self._read(fixed)
+        arguments = router, *inputs, choice.experts.node, choice.shares.node, length.place
+        self.schedule.launch(kernels.route, arguments, length, lambda rows: ((rows,), {"num_warps": 1}))
+        return choice
+
+    def experts(self, x: Tensor, bank: PackedBank, choice: Choice[Tensor], limit: float = 0) -> Tensor:
+        (inputs, down), length, used = bank, x.length, choice.experts.width
+        first, second = (
+            self._tuning.expert_segment(self._card, each.outputs * used, each.blocks) for each in bank
+        )
+        staged = self.schedule.stage(x, first)
+        bands = self._bands(choice.experts, length, inputs.copies)
+        hidden = self._with_experts(staged, inputs, bands, length, used, shared=used)
+        gate, up = (hidden.columns(start, down.columns) for start in inputs.starts)
+        if limit:
+            gate, up = self.clip(gate, -inf, limit), self.clip(up, -limit, limit)
+        staged = self.schedule.stage(self.swiglu(gate, up), second, Folds(used, inputs.outputs))
+        results = self._with_experts(staged, down, bands, length, used, shared=1)
+        node = rowwise.Mix(results.node, self._read(choice.shares), *fixed_all(used, x.width, down.outputs))
+        return Tensor(node, length, x.width)
+
+    def _bands(self, chosen: Tensor, length: Length, copies: int) -> kernels.Bands:
+        most = _most_bands(length.capacity * chosen.width, copies)
+        bands = kernels.Bands(
+            *(Place.new(size, torch.int32) for size in (1, most, most * kernels.BAND.value))
+        )
+
+        def shape(rows: int) -> Shape:
+            members = power_of_two(max(rows * chosen.width, 128))
+            return (copies,), {
+                "USED": chosen.width,
+                "EXPERTS": power_of_two(max(copies, 64)),
+                "MEMBERS": members,
+            }
+
+        self.schedule.launch(kernels.make_bands, (self._read(chosen), bands, length.place), length, shape)
+        return bands
+
+    def _with_experts(
+        self, x: Staged, matrix: PackedMatrix, bands: kernels.Bands, length: Length, used: int, shared: int
+    ) -> Tensor:
+        """Each row has its members' results side by side."""
+        tiling = self._tuning.expert_tiling(self._card, matrix.bits)
+        segments, width = -(-matrix.blocks // x.segment), used * matrix.outputs
+        gap = length.capacity * width
+        sums = Read(Place.new(segments * gap), width, gap, tl.constexpr(segments))
+        constants = {"SHARED": shared, "OUTPUTS": tiling.outputs, "SLICES": tiling.slices}
+        constants |= {"STAGES": tiling.stages, "PTX": self._tuning.ptx, "num_warps": tiling.warps}
+
+        def shape(rows: int) -> Shape:
+            return (
+                matrix.outputs // tiling.outputs,
+                segments,
+                _most_bands(rows * used, matrix.copies),
+            ), constants
+
+        arguments = tuple(matrix.slabs), x, Read(sums.at, matrix.outputs, gap), bands
+        read = meter.for_experts(
+            f"experts {matrix.label}", total_bytes(matrix.buffers), used / matrix.copies, length
+        )
+        self.schedule.launch(kernels.expert_product, arguments, length, shape, read)
+        return Tensor(sums, length, width)
