@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import forerun
+from forerun.api.reply import Reply
 from forerun.api.worker import Worker
 from forerun.engine import Engine
 
@@ -207,6 +208,17 @@ def test_a_failing_step_reaches_the_caller(folder, steps):
             list(llm.stream("Hello"))
         with pytest.raises(forerun.ForerunError, match="load the model again"):
             llm.generate("Hello")
+
+
+@pytest.mark.parametrize("method", ["_watch", "publish", "finish"])
+def test_a_reply_that_fails_leaves_the_others_and_the_model(llm, monkeypatch, method):
+    expected, sound = llm.generate("one").tokens, getattr(Reply, method)
+    monkeypatch.setattr(Reply, method, lambda self, x: 1 / 0 if self._ids == [5, 6, 7] else sound(self, x))
+    neighbour = llm.stream("one")
+    with pytest.raises(ZeroDivisionError):
+        llm.generate([5, 6, 7])
+    assert neighbour.result().tokens == expected
+    assert llm.generate("one").tokens == expected
 
 
 def test_closing_ends_requests_and_threads(folder):

@@ -64,6 +64,7 @@ def observed(tokens, prompt_length=None, drafter=None):
     drafter = drafter or LookupDrafter()
     sequence = Decoding(list(tokens), prompt_length or len(tokens), GREEDY, 9999, Policy(), [drafter])
     drafter.observe(sequence)
+    drafter.tidy()
     return drafter, sequence
 
 
@@ -103,6 +104,17 @@ def test_lookup_is_the_same_however_the_tokens_arrive(tokens, stride):
         sequence.tokens += tokens[start : start + stride]
         drafter.observe(sequence)
     assert drafter.propose([sequence], [4], 0.0) == [looked_up(tokens, prompt_length=1)]
+
+
+@given(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=14), min_size=2, max_size=4), st.data())
+def test_lookup_is_the_same_in_text_that_repeats_itself(phrases, data):
+    text = data.draw(st.lists(st.sampled_from(phrases), min_size=4, max_size=12))
+    tokens = [token for phrase in text for token in phrase]
+    drafter, sequence = observed(tokens[:2], prompt_length=1)
+    while len(sequence.tokens) < len(tokens):
+        drafter.propose([sequence], [31], 0.0)
+        sequence.tokens += tokens[len(sequence.tokens) :][: data.draw(st.integers(1, 20))]
+    assert drafter.propose([sequence], [9], 0.0) == [looked_up(tokens, 9, prompt_length=1)]
 
 
 def blended(guesses, chance, limit=6):

@@ -150,7 +150,8 @@ class Engine:
 
     def _cycle(self, started: float) -> None:
         slots = self._queue.running
-        decoding, filling = [], []
+        decoding: list[Request] = []
+        filling: list[Request] = []
         for request, slot in slots.items():
             (decoding if request.observed and len(request.tokens) - slot.length == 1 else filling).append(
                 request
@@ -159,6 +160,7 @@ class Engine:
         plain_rows = rows = len(decoding) + sum(len(span.tokens) for span in spans.values())
 
         proposals = self._draft(decoding, plain_rows)
+        planned = self._clock()
         for request, proposal in proposals.items():
             path = request.path(self._feedable(proposal.tokens) if proposal.length else ())
             if len(path.draft) < proposal.length:
@@ -194,7 +196,7 @@ class Engine:
                 request.stats.gen_seconds = verified - request.first_token_time
         if len(spans) == len(decoding) and self._drafters:
             # Taking a token costs the same however it came, so only the anchors' share is the step's.
-            self._curve.record(rows, verifying + (self._clock() - verified) * len(spans) / tokens)
+            self._curve.record(rows, verified - planned + (self._clock() - verified) * len(spans) / tokens)
         if not self.runner.overlaps:
             self._tidy()
         for request, span in spans.items():

@@ -61,8 +61,11 @@ class Calibrations:
     def __init__(self) -> None:
         self._by_source: dict[str, Calibration] = defaultdict(Calibration)
 
-    def survivals(self, draft: Draft, floor: float) -> list[float]:
-        """Each token's probability of being accepted, which needs all before it to be, down to `floor`."""
+    def survivals(self, draft: Draft, floor: float, weight: float = 1.0) -> list[float]:
+        """Each token's probability of being accepted, which needs all before it to be, down to `floor`.
+
+        They come multiplied by `weight`.
+        """
         survivals, alive, last = [], 1.0, None
         for claimed, source in zip(draft.chances, draft.sources, strict=True):
             if source is not last:
@@ -70,7 +73,7 @@ class Calibrations:
             alive *= chance(claimed)
             if alive < floor:
                 break
-            survivals.append(alive)
+            survivals.append(alive * weight)
         return survivals
 
     def discredited(self, source: str) -> bool:

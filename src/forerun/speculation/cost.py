@@ -19,6 +19,7 @@ from forerun.speculation.blend import blend
 from forerun.speculation.calibration import Calibrations
 from forerun.speculation.curve import CostCurve
 from forerun.speculation.ledger import Account, Ledger, Mean, Record
+from forerun.speculation.urgency import FEW, Urgency
 
 LEAST_SURVIVAL = 0.04
 """A row that is less likely than this to be accepted is within the noise of what it costs."""
@@ -32,11 +33,12 @@ SHUNNED_CYCLES = 4
 CATCH_UP_SHARE = 0.1
 """The share of the coming tokens' time that a drafter in good standing may spend on text that it missed."""
 
-REST = 4
-"""Cycles that pass without any planning once no drafter is in credit."""
+REST = 12
+"""The most cycles that pass without any planning, once no drafter is in credit."""
 
-CROWD, PLAIN_FIRST = 8, 2
-"""A new size of batch above the first starts with so many plain cycles, to measure what drafts must beat."""
+CROWD = 8
+PLAIN_FIRST = 2
+"""Cycles without drafts when a new size of batch above CROWD first comes: they show what there is to beat."""
 
 HORIZON = 256
 """The most tokens that count as coming."""
@@ -56,7 +58,8 @@ LEAD = 2.0
 
 class Offer(NamedTuple):
     draft: Draft
-    survivals: Sequence[float]
+    worths: Sequence[float]
+    """Each token's probability of being accepted, times its sequence's weight."""
 
 
 Offers: TypeAlias = Mapping[Decoding, Offer]
@@ -65,7 +68,7 @@ Offers: TypeAlias = Mapping[Decoding, Offer]
 class Plan(NamedTuple):
     lengths: Mapping[Decoding, int]
     tokens: float
-    """Expected, anchors included."""
+    """Expected and weighted, anchors included."""
     steps: float
 
 
@@ -84,9 +87,14 @@ class _Cycle:
 
     room: Room
     plan: Plan
+    weights: Mapping[Decoding, float]
+    planning: float
+    """Steps that only a cycle without any drafter is spared."""
     offers: Offers = field(default_factory=dict)
     spent: float = 0.0
-    """Steps."""
+    """Steps, as drafters usually take them."""
+    booked: float = 0.0
+    """Seconds, as they took them this time."""
     free: list[tuple[_Query, float]] = field(default_factory=list)
     """The free drafters that were asked, and what each saved on its own."""
     unblended: dict[Decoding, Draft] = field(default_factory=dict)
@@ -97,7 +105,7 @@ class _Cycle:
 class CostScheduler:
     def __init__(self, curve: CostCurve, clock: Callable[[], float]) -> None:
         self._curve, self._clock = curve, clock
-        self._calibrations = Calibrations()
+        self._calibrations, self._urgency = Calibrations(), Urgency()
         self._ledgers: dict[int, Ledger] = defaultdict(Ledger)  # for 1 sequence, 2, up to 4, up to 8, ...
         self._steps_a_late_token: dict[Drafter, Mean] = defaultdict(lambda: Mean(0.03, 1))
         self._price = 1.0  # tokens a step
@@ -112,36 +120,43 @@ class CostScheduler:
         return True
 
     def plan(self, sequences: Sequence[Decoding], room: Room) -> list[Proposal]:
+        start = self._clock()
         self._cycles += 1
         self._asked = defaultdict(list)
         ledger, nothing = self._ledgers[(room.anchors - 1).bit_length()], Proposal()
-        ledger.cycles += room.rows == room.anchors
-        if room.anchors > CROWD and ledger.cycles <= PLAIN_FIRST:
+        if room.rows == room.anchors > CROWD and ledger.plain_cycles < PLAIN_FIRST:
+            ledger.plain_cycles += 1
             return [nothing] * len(sequences)
         plain = self._curve.steps(room.anchors)
         self._price = ledger.tokens.value * room.anchors / (ledger.steps.value * plain)
 
-        cycle, wanted = _Cycle(room, self._share_rows({}, room)), self._wanted(sequences, room)
-        paused, asked = [], False
+        weights = self._urgency.weights(sequences, 1 / plain)
+        cycle = _Cycle(room, self._share_rows({}, room), weights, ledger.planning.usual)
+        wanted, paused, asked = self._wanted(sequences, room), [], False
         for drafter, limits in wanted.items():
+            backlog = 0 if drafter.pace == "free" else _backlog(drafter, limits)
             for query in self._queries(drafter, limits, ledger, cycle):
-                backlog = 0 if drafter.pace == "free" else _backlog(drafter, limits)
                 if self._pays(query, backlog, cycle.plan):
                     self._consult(query, backlog, cycle)
                     asked = True
                     break
-                paused.append(query.account)
+                paused.append(query)
         self._audit(cycle)
+        self._save_up(paused, resting=not asked)
 
-        if paused and not asked and self._curve.measured:
-            self._rest = REST
-        for account in paused:
-            account.balance += PROBE_SHARE * (1 + self._rest)
         offers, plan = cycle.offers, cycle.plan
+        if asked and len(sequences) > FEW:
+            offered = {s: sum(offer.worths) / weights[s] for s, offer in offers.items()}
+            self._urgency.note(dict.fromkeys(sequences, 0.0) | offered)
         for _ in range(1 + self._rest if wanted and room.rows == room.anchors else 0):
             ledger.tokens.add(plan.tokens / room.anchors)
-            ledger.steps.add((plan.steps + cycle.spent) / plain)
-        return [Proposal(offers[s].draft, plan.lengths[s]) if s in offers else nothing for s in sequences]
+            ledger.steps.add((plan.steps + cycle.spent + cycle.planning * asked) / plain)
+        proposals = [
+            Proposal(offers[s].draft, plan.lengths[s]) if s in offers else nothing for s in sequences
+        ]
+        if asked and self._curve.measured:
+            ledger.planning.note(max(0.0, self._clock() - start - cycle.booked) / self._curve.step_seconds)
+        return proposals
 
     def review(self, sequence: Decoding, verdict: Verdict) -> None:
         """Every draft is checked against the text, so a drafter that gets no rows can still earn them."""
@@ -157,6 +172,7 @@ class CostScheduler:
     def forget(self, sequence: Decoding) -> None:
         self._asked.pop(sequence, None)
         self._calibrations.sober()
+        self._urgency.forget(sequence)
         self._rest = 0
 
     def _wanted(self, sequences: Sequence[Decoding], room: Room) -> dict[Drafter, dict[Decoding, int]]:
@@ -171,6 +187,18 @@ class CostScheduler:
             if not (self._cycles % SHUNNED_CYCLES and self._calibrations.discredited(drafter.name))
         }
 
+    def _save_up(self, paused: Sequence[_Query], resting: bool) -> None:
+        """For a retry. If no drafter was asked, there is nothing to plan until the first can be."""
+        if not paused:
+            return
+        share = PROBE_SHARE / len(paused)
+        if resting and self._curve.measured:
+            debt = -max(query.account.balance for query in paused)
+            self._rest = min(REST, int(debt / share)) if debt > 0 else REST  # else it must catch up first
+        for drafter, _, _, account in paused:
+            shunned = self._calibrations.discredited(drafter.name)
+            account.balance += share * (1 + self._rest / (SHUNNED_CYCLES if shunned else 1))
+
     def _floor(self, room: Room) -> float:
         """The survival below which a token is unlikely to pay for its row."""
         a_row = (self._curve.steps(room.rows + 3) - self._curve.steps(room.rows)) / 3
@@ -182,9 +210,7 @@ class CostScheduler:
         """About every sequence; and failing that, about those whose text it is copying."""
         record, strength = ledger.records[drafter], bisect(STRENGTHS, cycle.plan.tokens / cycle.room.anchors)
         yield _Query(drafter, limits, record, record.accounts[strength])
-        if drafter.pace == "free" and (
-            few := {s: limit for s, limit in limits.items() if drafter.on_track(s)}
-        ):
+        if drafter.pace == "free" and (few := {s: limits[s] for s in limits if drafter.on_track(s)}):
             record = ledger.on_track[drafter]
             yield _Query(drafter, few, record, record.accounts[strength])
 
@@ -203,10 +229,11 @@ class CostScheduler:
             cycle.blending, start = cycle.blending + blending, start + blending  # the hinters pay for it
         for sequence, draft in drafts.items():
             self._asked[sequence].append(draft)
-        cycle.offers = self._merge(cycle.offers, self._offers(drafts), room)
+        cycle.offers = self._merge(cycle.offers, self._offers(drafts, cycle), room)
         before, cycle.plan = cycle.plan, self._share_rows(cycle.offers, room)
 
-        steps = (self._clock() - start) / self._curve.step_seconds
+        cycle.booked += (seconds := self._clock() - start)
+        steps = seconds / self._curve.step_seconds
         if backlog and record.steps.weight:  # catching up was paid for in advance
             self._steps_a_late_token[drafter].add(max(0.0, steps - record.steps.value) / backlog)
         elif not backlog and self._curve.measured:
@@ -215,7 +242,7 @@ class CostScheduler:
                 longest = max(1, *(len(draft.tokens) for draft in proposed))
                 record.steps_a_token.add(min(steps, 2 * record.steps.value) / longest)
         cycle.spent += record.steps.usual
-        saved = self._saved(cycle, before, record.steps.usual)
+        saved = self._saved(cycle, before, record.steps.usual + cycle.planning)
         if drafter.pace == "free":
             cycle.free.append((query, saved))
         else:
@@ -223,6 +250,7 @@ class CostScheduler:
 
     def _audit(self, cycle: _Cycle) -> None:
         """Free drafters are asked first, but credited only with what the others would not have brought."""
+        cycle.booked += cycle.blending
         for (_, _, record, account), saved in cycle.free:
             if not cycle.unblended:
                 account.enter(saved)
@@ -230,7 +258,7 @@ class CostScheduler:
             record.blending.note(cycle.blending / len(cycle.free) / self._curve.step_seconds)
             cycle.spent += record.blending.usual
             if not self._cycles % AUDIT:
-                without = self._share_rows(self._offers(cycle.unblended), cycle.room)
+                without = self._share_rows(self._offers(cycle.unblended, cycle), cycle.room)
                 account.enter(self._saved(cycle, without, record.steps.usual + record.blending.usual), AUDIT)
 
     def _saved(self, cycle: _Cycle, other: Plan, asking: float) -> float:
@@ -238,9 +266,9 @@ class CostScheduler:
         gained = (cycle.plan.tokens - other.tokens) / self._price
         return (gained - (cycle.plan.steps - other.steps) - asking) / other.steps
 
-    def _offers(self, drafts: Mapping[Decoding, Draft]) -> Offers:
-        survivals = self._calibrations.survivals
-        return {s: Offer(draft, survivals(draft, LEAST_SURVIVAL)) for s, draft in drafts.items()}
+    def _offers(self, drafts: Mapping[Decoding, Draft], cycle: _Cycle) -> Offers:
+        survivals, weights = self._calibrations.survivals, cycle.weights
+        return {s: Offer(draft, survivals(draft, LEAST_SURVIVAL, weights[s])) for s, draft in drafts.items()}
 
     def _pays(self, query: _Query, backlog: int, plan: Plan) -> bool:
         """Whether the drafter is in credit, and can afford to catch up."""
@@ -260,34 +288,34 @@ class CostScheduler:
         """The better offer for each sequence."""
 
         def leads(own: Offer, other: Offer) -> bool:
-            return sum(own.survivals) > LEAD and value(own) > value(other) + LEAD
+            return sum(own.worths) > LEAD and value(own) > value(other) + LEAD
 
         def value(offer: Offer) -> float:
-            return max(self._values(offer.survivals, room))
+            return max(self._values(offer.worths, room))
 
         kept = {s: offer for s, offer in old.items() if s not in new or leads(offer, new[s])}
         return {**new, **kept}
 
-    def _values(self, survivals: Sequence[float], room: Room) -> list[float]:
+    def _values(self, worths: Sequence[float], room: Room) -> list[float]:
         """Tokens less the price of their time, if none of these rows is verified, or one, and so on."""
-        costs, price = self._curve.onwards(room.rows, min(len(survivals), room.spare)), self._price
-        gains = accumulate(survivals, initial=0.0)
+        costs, price = self._curve.onwards(room.rows, min(len(worths), room.spare)), self._price
+        gains = accumulate(worths, initial=0.0)
         return [tokens - price * steps for tokens, steps in zip(gains, costs, strict=False)]
 
     def _share_rows(self, offers: Offers, room: Room) -> Plan:
         """Give rows to the likeliest tokens of all the drafts, and stop at the best count of all."""
         if not offers:
             return Plan({}, room.anchors, self._curve.steps(room.rows))
-        rows = sorted(chain.from_iterable(offer.survivals for offer in offers.values()), reverse=True)
+        rows = sorted(chain.from_iterable(offer.worths for offer in offers.values()), reverse=True)
         values = self._values(rows, room)
         count = values.index(max(values))
         lengths = dict.fromkeys(offers, 0)
         if count:
             least = rows[count - 1]
             ties = count - rows.index(least)
-            for sequence, (_, survivals) in offers.items():
-                length = bisect_left(survivals, -least, key=neg)
-                while ties and length < len(survivals) and survivals[length] == least:
+            for sequence, (_, worths) in offers.items():
+                length = bisect_left(worths, -least, key=neg)
+                while ties and length < len(worths) and worths[length] == least:
                     length, ties = length + 1, ties - 1
                 lengths[sequence] = length
         return Plan(lengths, room.anchors + sum(rows[:count]), self._curve.steps(room.rows + count))

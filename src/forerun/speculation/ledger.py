@@ -78,7 +78,9 @@ class Ledger:
     tokens: Mean = field(default_factory=lambda: Mean(1, 1))
     """Of a cycle, relative to a plain one, as are the steps."""
     steps: Mean = field(default_factory=lambda: Mean(1, 1))
-    cycles: int = 0
+    planning: Cost = field(default_factory=Cost)
+    """What a cycle with drafts takes in the scheduler, beside the asking."""
+    plain_cycles: int = 0
     records: dict[Drafter, Record] = field(default_factory=lambda: defaultdict(Record))
     on_track: dict[Drafter, Record] = field(default_factory=lambda: defaultdict(Record))
     """For the cycles that ask a drafter only about the sequences on whose track it is."""

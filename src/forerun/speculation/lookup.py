@@ -56,17 +56,20 @@ class _Index:
         self.tokens, self.record, self.prompt_length = sequence.tokens, record, sequence.prompt_length
         self.after: dict[int | tuple[int, int], list[int]] = defaultdict(list)
         self.after[self.tokens[0]].append(1)
-        self._length = max(1, sequence.prompt_length - LONGEST)  # earlier matches need no following
-        for place, pair in enumerate(pairwise(self.tokens[: self._length]), 2):
-            self.after[pair[1]].append(place)
-            self.after[pair].append(place)
-        self._hint = _Hint(self, {}, self.tokens[self._length - 1])
+        self._length = 1
+        self._hint = _Hint(self, {}, self.tokens[0])
 
     def hint(self) -> "_Hint":
         """For the token after the last. The hints along a draft that came true are not worked out again."""
-        tokens, hint, start, after = self.tokens, self._hint, self._length, self.after
-        if start == len(tokens):
-            return hint
+        tokens, after = self.tokens, self.after
+        if self._length == len(tokens):
+            return self._hint
+        if self._length < (skipped := self.prompt_length - LONGEST):  # earlier matches need no following
+            for place, pair in enumerate(pairwise(tokens[:skipped]), 2):
+                after[pair[1]].append(place)
+                after[pair].append(place)
+            self._hint, self._length = _Hint(self, {}, tokens[skipped - 1]), skipped
+        hint, start = self._hint, self._length
         unknown = set()  # tokens with places that those hints did not know
         previous = tokens[start - 1]
         for place, token in enumerate(tokens[start:], start):
@@ -166,7 +169,6 @@ class LookupDrafter(Drafter):
     def observe(self, sequence: Decoding) -> None:
         if sequence not in self._indexes:
             self._indexes[sequence] = _Index(sequence, self._record)
-            self._indexes[sequence].hint()
 
     def tidy(self) -> None:
         for index in self._indexes.values():

@@ -141,14 +141,15 @@ class Runner:
             np.array(wanted, np.int32),
             plan_draws([span.path for span in spans if span.path]),
         )
-        drawn: Drawn[NDArray[Any]]
+        results: tuple[Drawn[NDArray[Any]], Sequence[Any]]
         try:
-            drawn, luggage = run_beside(self._step, inputs, meanwhile)
+            results = run_beside(self._step, inputs, meanwhile)
         except BaseException:
             if isinstance(self.pool, RecurrentPool):
                 for span in spans:
                     self.pool.spoil(span.slot)
             raise
+        drawn, luggage = results
         for passenger, own in zip(self._passengers, luggage, strict=True):
             passenger.alight(own)
         return drawn
