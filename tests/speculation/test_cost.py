@@ -5,7 +5,8 @@ import random
 import pytest
 
 from forerun.core.drafter import Draft
-from forerun.core.policy import Policy
+from forerun.core.ops import Recurrent
+from forerun.core.policy import Policy, Rollback
 from forerun.speculation.lookup import LookupDrafter
 from tests.support.engines import EVERYTHING, GREEDY, Clock, Oracle, ScriptedEngine, answer, drain
 
@@ -121,6 +122,16 @@ def test_it_is_near_the_best_fixed_length_whatever_the_drafter_claims(seconds, s
 
     best = max(1, *(run(length, EVERYTHING) for length in (1, 2, 3, 5, 7, 11, 15)))
     assert run(15, Policy()) > 0.95 * best
+
+
+@pytest.mark.parametrize("mode", ["replay", "checkpoint"])
+@pytest.mark.parametrize(("seconds", "least"), [(gentle, 1.8), (steep, 0.97)])
+def test_the_step_that_replays_accepted_drafts_is_priced(mode, seconds, least):
+    clock, misses = Clock(), sometimes(0.8)
+    wrong = [misses(position, 0) for position in range(len(TEXT))]
+    drafter = Paid(clock, 0.1, TEXT, lambda position, k: wrong[position], length=15, chance=0.7)
+    recurrent = {"state": [Recurrent(1, 1, 1, 1, 1, False)], "rollback": Rollback(mode)}
+    assert speed_up(ScriptedEngine(TEXT, seconds, clock, [drafter], **recurrent), 800) > least
 
 
 def test_rows_go_to_the_sequence_that_is_likelier_to_use_them():

@@ -87,7 +87,7 @@ class Oracle(Drafter):
 class ScriptedEngine(Engine):
     """Its model answers with `text`, whatever it is fed, and a step moves `clock` on by `seconds(rows)`."""
 
-    def __init__(self, text, seconds, clock, drafters=(), context=8192, **options):
+    def __init__(self, text, seconds, clock, drafters=(), context=8192, state=(), **options):
         self.text, self.row_counts = text, []
 
         def program(inputs):
@@ -97,8 +97,10 @@ class ScriptedEngine(Engine):
             return Drawn([self.text[at + 1] for at in rows.positions[inputs.wanted].tolist()], None, None), ()
 
         backend = SimpleNamespace(
-            state=lambda *_: SimpleNamespace(caches=[], copy_page=lambda source, target: None),
+            state=lambda *_: SimpleNamespace(
+                caches=[None] * len(state), copy_page=lambda source, target: None
+            ),
             compile=lambda step, largest: program,
         )
-        model = SimpleNamespace(state=(), vocab_size=1 << 20)
+        model = SimpleNamespace(state=state, vocab_size=1 << 20)
         super().__init__(backend, model, context=context, drafters=drafters, clock=clock, **options)

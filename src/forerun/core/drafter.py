@@ -145,6 +145,8 @@ class Room(NamedTuple):
     """Sequences that get a token from the step, those that are not drafted for included."""
     spare: int
     """Draft rows in all."""
+    replayed: int = 0
+    """A sequence that accepts from 1 to this many drafts is fed them again, in a step without drafts."""
 
 
 class Proposal(NamedTuple):

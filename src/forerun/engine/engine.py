@@ -72,6 +72,10 @@ class Engine:
         self.stats = Stats()
         """The sum over finished requests."""
         self._drafters = {drafter.name: drafter for drafter in drafters}
+        undoing = self.runner.rollback
+        self._replayed = (
+            sum(not undoing.is_fast(rows) for rows in range(2, undoing.rows + 1)) if undoing else 0
+        )
         self._reach = max([MAX_DRAFT, *(drafter.reach for drafter in drafters)])
         self._chunk, self._clock = chunk, clock
         self._curve = CostCurve(traffic)
@@ -264,7 +268,8 @@ class Engine:
                 guessing[request.policy.scheduler].append(request)
         for name, scheduler in self._schedulers.items():
             if (own := guessing[name]) and not scheduler.rests():
-                room = Room(self._make_room(own), rows + self._draft_rows - spare, len(requests), spare)
+                taken = rows + self._draft_rows - spare
+                room = Room(self._make_room(own), taken, len(requests), spare, self._replayed)
                 for request, proposal in zip(own, scheduler.plan(own, room), strict=True):
                     proposals[request] = proposal
                     spare -= proposal.length

@@ -318,7 +318,23 @@ class CostScheduler:
                 while ties and length < len(worths) and worths[length] == least:
                     length, ties = length + 1, ties - 1
                 lengths[sequence] = length
-        return Plan(lengths, room.anchors + sum(rows[:count]), self._curve.steps(room.rows + count))
+        plan = Plan(lengths, room.anchors + sum(rows[:count]), self._curve.steps(room.rows + count))
+        return self._with_replays(plan, offers, room) if room.replayed and count else plan
+
+    def _with_replays(self, plan: Plan, offers: Offers, room: Room) -> Plan:
+        """Adds the steps that feed accepted drafts again, and bring a token each. No drafts may be better."""
+        replays = rows = 0.0
+        for sequence, length in plan.lengths.items():
+            if worths := offers[sequence].worths[:length]:
+                spared = worths[room.replayed] if length > room.replayed else 0.0
+                replays += worths[0] - spared
+                rows += sum(worths[: room.replayed]) - room.replayed * spared
+        plain, steps = self._curve.steps(room.rows), self._curve.steps
+        a_row = (plan.steps - plain) / sum(plan.lengths.values())
+        tokens, cost = plan.tokens + replays, replays * steps(room.anchors) / room.anchors + rows * a_row
+        if tokens - room.anchors > self._price * (plan.steps + cost - plain):
+            return Plan(plan.lengths, tokens, plan.steps + cost)
+        return Plan(dict.fromkeys(offers, 0), room.anchors, plain)
 
 
 def _hinted(draft: Draft, sequence: Decoding, hinters: Iterable[_Query], limit: int, floor: float) -> Draft:
