@@ -81,7 +81,7 @@ def test_replicas_that_cannot_load_say_why(three_cores, tmp_path):
         {"model": chat_folder("qwen3", tmp_path), "threads": 1, "replicas": 1, "raw_prompt": True}
     )
     with (
-        pytest.raises(BackendError, match=r"did not start: .*--raw-prompt is only for"),
+        pytest.raises(BackendError, match=r"did not start: --raw-prompt is only for"),
         deployed(settings, print),
     ):
         pass

@@ -101,4 +101,4 @@ def test_stopping_leaves_no_process(served):
     assert served.stop() == 0
     _, alive = psutil.wait_procs(processes[1:], timeout=20)
     assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
-    print("".join(served.notes))
+    assert "DeprecationWarning" not in "".join(served.notes)

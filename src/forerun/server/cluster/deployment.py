@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import ExitStack, contextmanager
@@ -49,6 +50,7 @@ class RayReplica(Replica):
 
 def _start_local(cores: int | None) -> None:
     os.environ.update(_LOCAL_VARIABLES)  # Ray reads some as it is imported
+    os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray warns of its own calls
     import ray
 
     # Even with the dashboard and usage reports off, the dashboard's process would start, and ask the clouds'
@@ -156,5 +158,6 @@ def deployed(settings: Settings, report: Report, kind: type[RayReplica] = RayRep
             application = serve.status().applications.get(name)
             engine = application and application.deployments.get("engine")
             cause = ((engine and engine.message) or repr(failure)).strip().splitlines()[-1]
+            cause = re.sub(r"^forerun\.[\w.]+: ", "", cause)
             raise BackendError(f"the replicas did not start: {cause}") from None
         yield partial(_ask, handle)
