@@ -40,6 +40,11 @@ ATTENTION = [
     {"cells": cells, "attention_stages": stages, "splits": splits}
     for cells, stages, splits in ((64, 3, 32), (32, 5, 32), (32, 3, 64))
 ]
+EXPERTS = [
+    {"expert_programs": programs, "experts": Tiling(16, *shape)}
+    for programs in (3, 6, 12)
+    for shape in (SHAPES[0], SHAPES[5])
+]
 RECURRENCE = {"delta_stages": 3}, {"delta_stages": 6}
 
 
@@ -118,7 +123,8 @@ def tune(bench, tuning):
     programs = min(PROGRAMS, key=lambda programs: sum(best(programs, rows)[0] for rows in narrow))
     tilings = tuple(Tiling(rows, *best(programs, rows)[1]) for rows in counts)
     tuning = tuning._replace(programs=programs, tilings=tilings)
-    for changes, depth in (LAUNCHES * tuning.chained, 128), (ATTENTION, DEEP), (RECURRENCE, 128):
+    shallow = LAUNCHES * tuning.chained, RECURRENCE, EXPERTS * bool(bench.model.config.mixture)
+    for changes, depth in (ATTENTION, DEEP), *((each, 128) for each in shallow):
         totals = [
             sum(bench.times(each, tuning._replace(**each), [1, *narrow], depth).values()) for each in changes
         ]
@@ -136,7 +142,7 @@ def main():
     tuning = bench.backend.device.tuning
     if options.share:
         index, count = map(int, options.share.split("/"))
-        others = [*({"programs": each} for each in PROGRAMS), *LAUNCHES, *ATTENTION, *RECURRENCE]
+        others = [*({"programs": each} for each in PROGRAMS), *LAUNCHES, *ATTENTION, *RECURRENCE, *EXPERTS]
         work = [(with_shape(tuning, shape), tuning.tilings[-1].rows) for shape in SHAPES]
         for variant, rows in [*work, *((tuning._replace(**each), 16) for each in others)][index::count]:
             with suppress(BackendError):

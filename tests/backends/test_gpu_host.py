@@ -92,7 +92,7 @@ def test_without_a_driver_auto_imports_neither_torch_nor_triton():
 def test_a_model_goes_to_the_cpu_if_the_card_lacks_its_ops_and_is_not_asked_for(card, monkeypatch, tmp_path):
     monkeypatch.setattr("forerun.backends.gpu.backend.current_card", lambda: CARDS["sm_89"])
     folder = sparse_folder("qwen3moe", tmp_path)
-    monkeypatch.setattr(GpuBackend, "available_bytes", lambda _: 1 << 33)
+    monkeypatch.setattr("forerun.backends.gpu.backend.Device", lambda card: OfflineDevice(card.arch))
     assert plan.Plan(Settings.resolve({"model": folder})).available()[1] == "cuda (RTX 4090)"
     monkeypatch.setattr(GpuBackend, "extras", ())
     assert plan.Plan(Settings.resolve({"model": folder})).available()[1] is None

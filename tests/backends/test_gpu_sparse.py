@@ -59,11 +59,15 @@ def row_errors(actual, expected):
 
 @pytest.mark.parametrize("name", [*SPARSE, "deepseek4"])
 def test_logits_are_the_references_with_the_same_bits_in_any_chunks(backend, tmp_path, name):
-    """F16 can tip a choice of experts or of groups, and then that row is quite different."""
+    """F16 can tip a choice of experts or of groups, and then that row is quite different.
+
+    A recurrent state hands that on. Qwen3.5's router has near ties, 2e-4 apart, from row 188 on.
+    """
     architecture, tokens = tiny(name, tmp_path), random_tokens(270, seed=1)
+    compared = 180 if name == "qwen35moe" else None
     model = built(backend, architecture)
     whole = model_logits(backend, model, tokens, 270)
-    errors = row_errors(whole, model_logits(REFERENCE, built(REFERENCE, architecture), tokens))
+    errors = row_errors(whole, model_logits(REFERENCE, built(REFERENCE, architecture), tokens))[:compared]
     print(f"median error {np.median(errors):.1e}, ninth decile {np.quantile(errors, 0.9):.1e}")
     assert np.median(errors) < 3e-3 and np.quantile(errors, 0.9) < 0.02
     for chunk in 1, 7, 50:

@@ -181,7 +181,7 @@ def support_file(path, **keys):
     )
 
 
-def hollow_flash(ratios=(0, 0, *[4, 128] * 21), hash_layers=3):
+def hollow_flash(ratios=(0, 0, *[4, 128] * 20, 4), hash_layers=3):
     """V4-Flash's config, and its tensors in ds4's types. They are made of ones when they are read."""
     flash = {"vocab_size": 129280, "hidden_size": 4096, "num_attention_heads": 64, "head_dim": 512}
     flash |= {"compress_ratios": [*ratios], "num_hidden_layers": len(ratios), "num_hash_layers": hash_layers}

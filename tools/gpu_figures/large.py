@@ -121,7 +121,7 @@ class Parts:
             free, total = torch.cuda.mem_get_info()
             name = f"memory at {depth}" + ", with the drafter" * ("network" in vars(self))
             note = f"{torch.cuda.memory_allocated() / 2**30:.2f} in tensors"
-            note += f"; --snapshot-mb {self.plan.settings.snapshot_mb}"
+            note += f"; --snapshot-mb {self.plan.snapshot_mb}"
             yield Figure(name, (total - free) / 2**30, "GiB", note)
 
     @cached_property

@@ -39,6 +39,8 @@ LOGIT_ROWS = 128
 """Rows as wide as the vocabulary that the logits and the sampler keep."""
 
 MAX_SNAPSHOTS = 64
+SNAPSHOT_MB = 512
+"""Room for the three snapshots of one conversation with Qwen3.6-27B."""
 
 _log = logging.getLogger(__name__)
 
@@ -205,7 +207,9 @@ class Plan:
         mtp = self.drafting.mtp
         self._mtp_footprint = Footprint.measure_mtp(mtp, self.source, self._new_backend) if mtp else None
         state = self.recurrent_bytes(Recurrence(states=1))
-        snapshots = min(MAX_SNAPSHOTS, (settings.snapshot_mb << 20) // state) if state else 0
+        usual = SNAPSHOT_MB * min(settings.sequences, 2)
+        self.snapshot_mb = usual if settings.snapshot_mb is None else settings.snapshot_mb
+        snapshots = min(MAX_SNAPSHOTS, (self.snapshot_mb << 20) // state) if state else 0
         recurrent = any(isinstance(layer, Recurrent) for layer in self.source.architecture.state)
         policy = settings.rollback_policy if recurrent else DEFAULT_ROLLBACK  # rings need no undoing
         self.rollback = policy._replace(snapshots=snapshots) if state else None

@@ -106,9 +106,9 @@ class Settings:
     cache_rounding: bool = _row(
         False, "Model", values.switch, "--cache-rounding",
         "Round DeepSeek-V4's cached rows through FP8 and FP4, as ds4 does. It saves no memory.")
-    snapshot_mb: int = _row(
-        1024, "Model", values.whole(0), "--snapshot-mb N",
-        "The most MiB of a recurrent model's states that the prefix cache keeps.")
+    snapshot_mb: int | None = _row(
+        None, "Model", values.whole(0), "--snapshot-mb N",
+        "MiB of a recurrent model's states that the prefix cache may keep: 1024, or 512 for one sequence.")
 
     max_tokens: int | None = _row(
         None, "Text", values.whole(1), "-n --tokens N",

@@ -8,6 +8,7 @@ from typing import Any
 from forerun.core.extras import require
 from forerun.core.ops import Backend, StateSpec
 from forerun.core.stored import StoredTensor
+from forerun.core.traffic import weights_read
 from forerun.formats import Checkpoint
 from forerun.formats.disk import quoted
 from forerun.models import deepseek4_config, deepseek4_weights, qwen35_config, qwen35_weights
@@ -63,11 +64,8 @@ class Architecture:
     @cached_property
     def _sizes(self) -> tuple[int, int]:
         """Of the routed experts, and of all else but the tables from which a row reads only its own line."""
-        sizes = {name: tensor.nbytes for name, tensor in self.weights.items()}
-        routed = sum(size for name, size in sizes.items() if name.endswith("_exps.weight"))
-        tables = sum(size for name, size in sizes.items() if "tid2eid" in name)
-        tables += 0 if self.config.tied else sizes["token_embd.weight"]
-        return routed, sum(sizes.values()) - routed - tables
+        dense, routed = weights_read({name: tensor.nbytes for name, tensor in self.weights.items()})
+        return routed, dense
 
     def build(self, backend: Backend, context: int) -> Llama:
         """Declare the weights, for positions below `context`. The caller then calls `backend.load()`."""

@@ -52,9 +52,8 @@ class ExpertRecorder(Recorder):
 
     def experts(self, x: Tensor, bank: PackedBank, choice: Choice[Tensor], limit: float = 0) -> Tensor:
         (inputs, down), length, used = bank, x.length, choice.experts.width
-        first, second = (
-            self._tuning.expert_segment(self._card, each.outputs * used, each.blocks) for each in bank
-        )
+        first = self._tuning.expert_segment(self._card, used * inputs.outputs, inputs.blocks)
+        second = self._tuning.segment(self._card, used * down.outputs, down.blocks)
         staged = self.schedule.stage(x, first)
         bands = self._bands(choice.experts, length, inputs.copies)
         hidden = self._with_experts(staged, inputs, bands, length, used, shared=used)

@@ -24,12 +24,13 @@ KEYS: int = pooled.KEYS.value
 POOLED_VALUES = 2048
 """In the tile of one program of `pool`."""
 CHOICE_CHUNK = 2048
-LATENT_TILE = 64
-"""The most heads, and the most columns, that a program of attention takes at once."""
+HEAD_TILE = 16
+SCORED_DIMS, STRIP = 256, 64
+"""The most columns that attention scores at once, and that one of its programs sums."""
 
 
-def _tile(size: int) -> int:
-    return min(power_of_two(max(size, 16)), LATENT_TILE)
+def _tile(size: int, most: int) -> int:
+    return min(power_of_two(max(size, 16)), most)
 
 
 def _most_groups(cache: PooledCache, rows: Rows[Tensor]) -> int:
@@ -158,14 +159,16 @@ class LatentRecorder(ExpertRecorder):
         near = -(-sight.ring.spec.span // KEYS) if sight.ring else 0
         chosen = sight.chosen.width if sight.chosen else 0
         far = -(-(chosen or _most_groups(sight.pooled, rows)) // KEYS) if sight.pooled else 0
-        tiles, keys = -(-heads // _tile(heads)), length.capacity * (near + far) * KEYS
+        tile, strip = HEAD_TILE, _tile(width, STRIP)
+        constants = {"DIMS": _tile(width, SCORED_DIMS), "NEAR": near, "FAR": far > 0, "CHOSEN": chosen}
+        tiles, keys = -(-heads // tile), length.capacity * (near + far) * KEYS
         layer = latent.Latent(
-            Place.new(keys * tiles * _tile(heads)),
+            Place.new(keys * tiles * tile),
             Place.new(keys, torch.int64),
             Place.new(length.capacity, torch.int32),
             length.place,
             near + far,
-            *fixed_all(heads, _tile(heads), width, _tile(width)),
+            *fixed_all(heads, tile, width, strip),
         )
         near_keys = latest and latest.node, ring
         far_keys = (
@@ -178,11 +181,11 @@ class LatentRecorder(ExpertRecorder):
             length,
             lambda rows: (
                 (rows, tiles, self._sharers(rows, near + far)),
-                {"NEAR": near, "FAR": far > 0, "CHOSEN": chosen},
+                constants,
             ),
             meter.for_each_latent("latent attention", sight, rows),
         )
-        out, strips = Tensor.new(length, queries.width), -(-width // _tile(width))
+        out, strips = Tensor.new(length, queries.width), -(-width // strip)
         self.schedule.launch(
             latent.sum_latents,
             (layer, latest and latest.node.at, sinks.node.at, out.node),

@@ -37,9 +37,9 @@ Target = Read | Scatter | RingRows | Thin | Staged
 
 
 class Folds(NamedTuple):
-    """A row is staged as `count` rows, which start `pitch` columns apart."""
+    """A row is staged as a `number` of rows, which start `pitch` columns apart."""
 
-    count: int = 1
+    number: int = 1
     pitch: int = 0
 
 
@@ -176,7 +176,7 @@ class Schedule:
             return self._staged[x]._replace(segment=segment)
         if x.group not in (0, x.width, power_of_two(x.group)):
             x = self.stored(x)
-        blocks, rows = -(-x.width // BLOCK), round_up(x.length.capacity, MOST_ROW_TILE) * folds.count
+        blocks, rows = -(-x.width // BLOCK), round_up(x.length.capacity, MOST_ROW_TILE) * folds.number
         halves, powers = Place.new(rows * blocks * BLOCK, torch.float16), Place.new(rows * MAX_SEGMENTS.value)
         out = Staged(halves, powers, blocks, segment)
         span = BLOCK * (blocks if x.group and segment * BLOCK % x.group else segment)
@@ -193,7 +193,7 @@ class Schedule:
     ) -> None:
         keeping: list[Buffer] = []
         value = self.resolve(x.node, keeping)
-        fixed = x.width, *folds, span, group, lines, lanes, -(-x.width // span) * folds.count, 0
+        fixed = x.width, *folds, span, group, lines, lanes, -(-x.width // span) * folds.number, 0
         job = Job(value, out, x.length.place, *map(tl.constexpr, fixed))
         self._kept.update(keeping)
         # A target's first two fields hold all that is written to.

@@ -42,8 +42,8 @@ class Tuning(NamedTuple):
     attention_stages: int
     experts: Tiling = Tiling(16, 64, 4, 1, 3)
     """Its rows are a band."""
-    expert_programs: int = 3
-    """As `programs`, for the experts of one row."""
+    expert_programs: int = 6
+    """As `programs`, for the gates and ups of one row's experts."""
     delta_stages: int = 3
     splits: int = 32
     ptx: bool = True

@@ -162,7 +162,7 @@ def _place_words(piece: Piece, packed: torch.Tensor) -> None:
     slab, part, start, stop, row = piece
     words = plane_words(part.kind)
     lines = packed.view(torch.int16).view(stop - start, -1, sum(words)).transpose(0, 1)
-    for plane, own in zip(slab, lines.split(words, dim=2), strict=False):
+    for plane, own in zip(slab[:5], lines.split(words, dim=2), strict=True):
         shape = len(own), slab.rows, own.shape[2]
         plane.tensor()[: prod(shape)].view(shape)[:, row : row + stop - start] = own
 
@@ -170,7 +170,7 @@ def _place_words(piece: Piece, packed: torch.Tensor) -> None:
 def _place_codes(piece: Piece, stored: torch.Tensor, sources: torch.Tensor, flips: torch.Tensor) -> None:
     slab, part, start, stop, row = piece
     first, line_bytes = 0, TYPES[part.kind].row_bytes(BLOCK)
-    for plane, words in zip(slab, plane_words(part.kind), strict=False):
+    for plane, words in zip(slab[:5], plane_words(part.kind), strict=True):
         if words:
             grid = -(-(stop - start) * words // REPACKED_WORDS), -(-part.columns // BLOCK)
             tables = sources[first:], flips[first:]

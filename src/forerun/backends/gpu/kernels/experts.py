@@ -53,14 +53,14 @@ class Bands(NamedTuple):
 def route(
     router: Router,
     logits: tl.tuple,
-    bias: Pointer | None,
-    fixed: Read | None,
+    bias: Pointer,
+    fixed: Read,
     chosen: Read,
     shares: Read,
     length: Pointer,
     CHAINED: tl.constexpr,
 ) -> None:
-    """The grid is (rows)."""
+    """The grid is (rows). `bias` and `fixed` are None unless the router has them."""
     row, count = tl.program_id(0), tl.load(length)
     await_inputs(CHAINED)
     if row < count:

@@ -37,7 +37,7 @@ class Latent(NamedTuple):
 @triton.jit
 def _keys(layer: Latent, addresses: Tile, dims: Tile) -> Tile:
     """`[KEYS, dims]`"""
-    rows = (addresses * ALIGNED).to(tl.pointer_type(tl.float16))
+    rows = tl.multiple_of((addresses * ALIGNED).to(tl.pointer_type(tl.float16)), ALIGNED)
     return tl.load(
         rows[:, None] + dims[None, :], (addresses != 0)[:, None] & (dims < layer.width)[None, :], 0
     )
@@ -54,11 +54,12 @@ def _scores_at(layer: Latent, row: Tile, block: Tile, heads: Tile) -> Pointer:
 def score_latents(
     layer: Latent,
     queries: Read,
-    latest: Read | None,
-    ring: RingRows | None,
-    pooled: PooledRows | None,
-    chosen: Read | None,
+    latest: Read,
+    ring: RingRows,
+    pooled: PooledRows,
+    chosen: Read,
     scale: float,
+    DIMS: tl.constexpr,
     NEAR: tl.constexpr,
     FAR: tl.constexpr,
     CHOSEN: tl.constexpr,
@@ -67,6 +68,7 @@ def score_latents(
     """The grid is (rows, tiles of heads, programs that share the blocks).
 
     The window has `NEAR` blocks. `FAR` says whether there are pooled rows, and `CHOSEN` how many are chosen.
+    What is not in sight is None.
     """
     row, count = tl.program_id(0), tl.load(layer.length)
     await_inputs(CHAINED)
@@ -79,7 +81,7 @@ def score_latents(
             far = tl.minimum(far, CHOSEN)
         blocks = NEAR + (far + KEYS - 1) // KEYS
         tl.store(layer.counts + row, blocks)
-        for block in range(tl.program_id(2), blocks, tl.num_programs(2)):
+        for block in tl.range(tl.program_id(2), blocks, tl.num_programs(2), num_stages=1):
             addresses = tl.zeros((KEYS,), tl.int64)
             if NEAR:
                 found, real = span_addresses(ring, latest, row, block * KEYS + within)
@@ -93,8 +95,8 @@ def score_latents(
                 addresses += tl.where(real, found // ALIGNED, 0)
             tl.store(layer.addresses + (row * layer.blocks + block) * KEYS + within, addresses)
             scores = tl.zeros((layer.head_tile, KEYS), tl.float32)
-            for start in range(0, layer.width, layer.strip):
-                dims = start + tl.arange(0, layer.strip)
+            for start in tl.static_range(0, layer.width, DIMS):
+                dims = start + tl.arange(0, DIMS)
                 at = queries.at + row * queries.stride + heads[:, None] * layer.width + dims[None, :]
                 q = tl.load(at, (heads < layer.heads)[:, None] & (dims < layer.width)[None, :], 0)
                 scores = tl.dot(q, tl.trans(_keys(layer, addresses, dims)), scores)
@@ -105,7 +107,7 @@ def score_latents(
 @triton.jit
 def sum_latents(
     layer: Latent,
-    latest: Pointer | None,
+    latest: Pointer,
     sinks: Pointer,
     out: Read,
     STAGES: tl.constexpr,
