@@ -134,6 +134,13 @@ def test_an_edit_that_the_model_repeats_is_made_once(agent, root):
     assert (root / "a.py").read_text() == "x = 1 + y\n"
 
 
+def test_the_user_is_told_of_an_edit_that_did_nothing(agent):
+    idle = ("edit_file", {"path": "a.py", "old": "1", "new": "1"})
+    done = agent("-y", "-p", "Bump x.", script=[[idle], [EDIT], [EDIT], "Done."])
+    assert "edit_file a.py\n  no change\n" in done.err
+    assert "edit_file a.py\n  just done, and not repeated\n" in done.err
+
+
 def test_resuming(agent, root, tmp_path):
     assert "no conversation to continue" in agent("--continue", "-p", "Go.").err
     first = agent("-p", "First task.", script=[[READ], "It is 1."])

@@ -179,9 +179,9 @@ class Agent:
     def _perform(self, call: Call) -> str | None:
         shown = [str(call.arguments[key]) for key in ("text", "path") if key in call.arguments]
         self._console.note(" ".join([call.name, *shown]))
-        if (
-            self._written and self._written[1:] == call[1:]
-        ):  # an edit that keeps its old text would apply again
+        # An edit that keeps its old text would apply again.
+        if self._written and self._written[1:] == call[1:]:
+            self._console.note("  just done, and not repeated")
             return "That was just done, so it was not repeated."
         self._written = None
         try:
@@ -199,4 +199,6 @@ class Agent:
         elif action.question:
             self._written = call
             result += " If the task is now done, say so without a call."
+        elif call.name not in LOOKING:
+            self._console.note("  no change")
         return result
