@@ -14,7 +14,7 @@ from itertools import accumulate, chain
 from operator import neg
 from typing import NamedTuple, TypeAlias
 
-from forerun.core.drafter import Decoding, Draft, Drafter, Proposal, Room, Verdict
+from forerun.core.drafter import MAX_DRAFT, Decoding, Draft, Drafter, Proposal, Room, Verdict
 from forerun.speculation.blend import blend
 from forerun.speculation.calibration import Calibrations
 from forerun.speculation.curve import CostCurve
@@ -39,6 +39,9 @@ REST = 12
 CROWD = 8
 PLAIN_FIRST = 2
 """Cycles without drafts when a new size of batch above CROWD first comes: they show what there is to beat."""
+
+VENTURE = 3
+"""A step is at most this many times as wide as any before it, though one whole draft always fits."""
 
 HORIZON = 256
 """The most tokens that count as coming."""
@@ -127,6 +130,7 @@ class CostScheduler:
         if room.rows == room.anchors > CROWD and ledger.plain_cycles < PLAIN_FIRST:
             ledger.plain_cycles += 1
             return [nothing] * len(sequences)
+        room = room._replace(spare=min(room.spare, max(MAX_DRAFT, VENTURE * self._curve.widest - room.rows)))
         plain = self._curve.steps(room.anchors)
         self._price = ledger.tokens.value * room.anchors / (ledger.steps.value * plain)
 

@@ -50,6 +50,8 @@ class CostCurve:
         self._relative: list[float] = np.exp(_FEATURES[:, 1:] @ self._mean[1:]).tolist()
         self._waiting: list[tuple[int, float]] = []
         self._seen, self._step_seconds = 0, 1.0
+        self.widest = 0
+        """The most rows that a recorded step has had."""
 
     @property
     def measured(self) -> bool:
@@ -78,6 +80,7 @@ class CostCurve:
     def record(self, rows: int, seconds: float) -> None:
         self._waiting.append((rows, seconds))
         self._seen += 1
+        self.widest = max(self.widest, rows)
         if len(self._waiting) >= min(self._seen // 6, MAX_BATCH):
             self._learn()
 

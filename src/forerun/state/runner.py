@@ -141,9 +141,8 @@ class Runner:
             np.array(wanted, np.int32),
             plan_draws([span.path for span in spans if span.path]),
         )
-        results: tuple[Drawn[NDArray[Any]], Sequence[Any]]
         try:
-            results = run_beside(self._step, inputs, meanwhile)
+            results: tuple[Drawn[NDArray[Any]], Sequence[Any]] = run_beside(self._step, inputs, meanwhile)
         except BaseException:
             if isinstance(self.pool, RecurrentPool):
                 for span in spans:
