@@ -21,7 +21,7 @@ from forerun.core.policy import DEFAULT_ROLLBACK, Rollback
 from forerun.core.settings import Settings
 from forerun.core.stored import StoredTensor
 from forerun.engine import Engine
-from forerun.engine.engine import DRAFT_ROWS, PREFILL_CHUNK
+from forerun.engine.engine import PREFILL_CHUNK, draft_rows
 from forerun.models.deepseek4 import DeepSeek4Config
 from forerun.models.dspark_files import DSparkFile
 from forerun.models.llama import LlamaConfig
@@ -133,7 +133,7 @@ class Footprint(NamedTuple):
     @classmethod
     def measure(cls, source: Source, new_backend: Callable[[], Backend], sequences: int) -> "Footprint":
         """Declares the model on a backend of its own, with no context to speak of, and loads nothing."""
-        architecture, draws = source.architecture, sequences + DRAFT_ROWS
+        architecture, draws = source.architecture, sequences + draft_rows(sequences)
         logits = 4 * architecture.vocab_size * LOGIT_ROWS
         with closing(new_backend()) as backend:
             architecture.build(backend, 2)

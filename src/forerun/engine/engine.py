@@ -38,7 +38,7 @@ DEFAULT_POLICY = Policy()
 
 def draft_rows(sequences: int) -> int:
     """The most in a step: enough for a block of 7 for each sequence, up to 32 of them."""
-    return min(max(DRAFT_ROWS, 7 * sequences), 4 * DRAFT_ROWS)
+    return min(max(DRAFT_ROWS, 7 * sequences), 4 * DRAFT_ROWS, MAX_DRAFT * sequences)
 
 
 class Engine:
