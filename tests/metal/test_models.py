@@ -1,5 +1,6 @@
 """Every architecture and drafter on MLX, against the reference backend, which transformers vouches for."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import forerun
 from forerun.backends.reference import ReferenceBackend
+from forerun.core import memory
 from forerun.core.sampling import Sampling
 from forerun.engine import Engine
 from forerun.formats import open_checkpoint
@@ -19,6 +21,7 @@ from tests.support.drafters import random_drafter, target_architecture
 from tests.support.engines import EVERYTHING, Oracle, answer, drain, random_tokens
 from tests.support.logits import file_logits, mean_kl, model_logits
 from tests.support.tiny import FAMILIES, tiny_folder, tiny_model
+from tools import synthetic_gguf
 
 pytestmark = pytest.mark.metal
 everyday = pytest.mark.everyday
@@ -148,3 +151,15 @@ def test_the_default_model_answers_with_its_drafter():
         reply = llm.generate(question, temperature=0, max_tokens=8, tail_min_tokens=0)
     print(reply.text, reply.stats.as_dict())
     assert "Paris" in reply.text and reply.stats.accepted_by["dspark"] > 0
+
+
+def test_the_memory_plan_refuses_v4_flash_in_256_gib(tmp_path, monkeypatch):
+    """docs/apple.md's figures, from a file with a real header and a hole for its weights."""
+    path = tmp_path / "v4.gguf"
+    _, size = synthetic_gguf.write_header(synthetic_gguf.contents_of(synthetic_gguf.SHAPES["v4-flash"]), path)
+    os.truncate(path, size)
+    monkeypatch.setattr(memory, "available_memory", lambda: 256 << 30)
+    assert round(size / 2**30, 1) == 80.8
+    with pytest.raises(forerun.CapacityError, match=r"weights 312\.\d+ GiB"):
+        forerun.load(path, backend="metal")
+    path.unlink()

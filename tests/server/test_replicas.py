@@ -3,13 +3,14 @@
 import json
 import sys
 from contextlib import aclosing
+from unittest.mock import Mock
 
 import pytest
 
 from forerun.core.errors import SettingsError
 from forerun.core.settings import Settings
 from forerun.server.cluster import require_ray
-from forerun.server.cluster.deployment import share
+from forerun.server.cluster.deployment import cluster, share
 from forerun.server.cluster.front import conversation, create_front
 from forerun.server.cluster.replica import Replica
 from tests.support.command import refusal
@@ -26,6 +27,16 @@ def test_without_the_extra_the_flag_says_what_to_install(monkeypatch):
 
 def test_an_address_needs_replicas():
     assert "--ray-address needs --replicas" in refusal("serve", "--ray-address", "auto")
+
+
+def test_without_a_cluster_to_join_the_advice_is_in_our_flags(monkeypatch):
+    ray = Mock()
+    ray.init.side_effect = ConnectionError(
+        "Could not find any running Ray instance. Please specify `--address`"
+    )
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    with pytest.raises(SettingsError, match="leave out --ray-address"), cluster(Settings(ray_address="auto")):
+        pass
 
 
 def test_a_conversation_keeps_its_name_in_every_turn_and_api():

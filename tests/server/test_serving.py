@@ -209,3 +209,9 @@ def test_listening_beyond_loopback_without_a_key_warns(monkeypatch, capsys):
     for key in ([], ["--api-key", "k"]):
         assert _execute(["serve", "--host", "0.0.0.0", "-m", "./missing.gguf", *key]) == 1
         assert ("anyone who can reach" in capsys.readouterr().err) == (not key)
+
+
+@pytest.mark.parametrize("host", ["localhost:8080", "http://localhost:8080"])
+def test_a_host_with_a_port_is_told_where_the_port_goes(host, capsys):
+    assert _execute(["serve", "--host", host]) == 1
+    assert "--port the port" in capsys.readouterr().err

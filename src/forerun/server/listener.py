@@ -22,6 +22,8 @@ SWITCH_SECONDS = 0.001
 
 def listen(settings: Settings) -> socket.socket:
     """Before the model is loaded, so that a taken port is found at once and early clients wait."""
+    if settings.host.count(":") == 1 or "/" in settings.host:
+        raise SettingsError(f"--host takes a bare address, and --port the port; not {settings.host!r:.100}")
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=1024)

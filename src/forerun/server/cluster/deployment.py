@@ -78,7 +78,9 @@ def cluster(settings: Settings) -> Iterator[None]:
             try:
                 ray.init(settings.ray_address, logging_level=logging.ERROR)
             except (ConnectionError, ValueError) as problem:
-                raise SettingsError(f"cannot join Ray at {settings.ray_address}: {problem}") from None
+                none = settings.ray_address == "auto" and "Could not find" in str(problem)
+                cause = "none runs on this machine; leave out --ray-address to start one" if none else problem
+                raise SettingsError(f"cannot join Ray at {settings.ray_address}: {cause}") from None
         yield
     finally:
         ray.shutdown()
