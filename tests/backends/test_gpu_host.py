@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -21,8 +22,10 @@ from forerun.api import plan
 from forerun.backends import gpu
 from forerun.backends.gpu.backend import GpuBackend
 from forerun.backends.gpu.memory import Buffer, overlay
+from forerun.core.ops import Pooled
 from forerun.core.quant import EXTRA_TYPES
 from forerun.core.settings import Settings
+from forerun.state.runner import largest_rows
 from tests.support.compile_kernels import recorded_step
 from tests.support.gpu import CARDS, OfflineDevice
 from tests.support.sparse import sparse_folder
@@ -120,6 +123,21 @@ def test_a_layer_takes_eleven_launches():
     first, second, head = products[::4]
     once_a_step = 0, 2  # attention's tiles, and taking the rows that are drawn from
     assert (second - first, head - second) == (11 + once_a_step[0], 11 + once_a_step[1])
+
+
+def test_a_second_store_to_a_cache_does_not_race_with_the_first():
+    backend = GpuBackend(OfflineDevice("sm_90"))
+    cache, other = backend.state((Pooled(16, 1),) * 2, 1).caches
+
+    def step(ops, inputs):
+        x, rows = inputs
+        for each in cache, other, cache:
+            ops.store_pooled(each, x, rows)
+        return [x]
+
+    program = backend.compile(step, (np.zeros((1, 16), np.float32), largest_rows(1, 1, 64)))
+    launched = [[job.out.kind.value for job in launch.arguments[0]] for launch in program.launches[1]]
+    assert [kinds.count("scatter") for kinds in launched] == [0, 2, 1]
 
 
 @pytest.mark.parametrize(("kind", "vocabulary", "queries"), [("Q4_K", 248320, 24 * 256), ("V4", 129280, 0)])

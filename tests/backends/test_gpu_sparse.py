@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from forerun.backends.reference import ReferenceBackend
-from forerun.core.batch import PAGE, Rows
+from forerun.core.batch import PAGE, Rows, Run
 from forerun.core.extras import Choice, Sight
-from forerun.core.ops import Pooled
+from forerun.core.ops import Pooled, Recurrence, Ring
 from forerun.core.sampling import Sampling
 from forerun.engine import Engine
 from forerun.formats import open_checkpoint
@@ -155,3 +155,37 @@ def test_choosing_512_of_9000_groups_and_attending_to_them_at_v4_flashs_sizes(ba
     (chosen, attended), expected = (run(each, declare, *inputs) for each in (backend, REFERENCE))
     np.testing.assert_array_equal(chosen, expected[0])
     np.testing.assert_allclose(attended, expected[1], 0, tolerance(backend) * np.abs(expected[1]).max())
+
+
+@pytest.mark.interpreted
+def test_sequences_that_share_a_step_and_a_snapshot_keep_their_own_rings(backend):
+    """Each turn lists `(slot, first cell, rows, sure rows, source)`. A slot's target is its own number."""
+    turns = [
+        [(3, 0, 5, 5, -1)],
+        [(1, 5, 3, 1, 3), (0, 0, 2, 2, -1), (2, 5, 41, 39, 3)],
+        [],
+        [(2, 44, 2, 2, 2), (1, 6, 2, 2, 1), (0, 5, 1, 1, 3)],
+    ]
+    spec, table = (Ring(16, 4), Ring(32, 4, exact=True)), ints([[0]] * 4)
+
+    def inputs(turn):
+        slots, cells, runs = [], [], []
+        for slot, start, count, sure, source in turn:
+            runs.append(Run(len(cells), count, sure, source, slot, 0, 0))
+            slots, cells = slots + [slot] * count, [*cells, *range(start, start + count)]
+        cells, runs = ints(cells), ints(runs).reshape(-1, len(Run._fields))
+        values = (np.float32(np.float16(normal(len(cells), width))) for width in (48, 16, 32))
+        return Rows(cells, cells, ints(slots), cells, cells + 1, table, runs), *values
+
+    def declare(backend):
+        window, groups = backend.state(spec, 1, Recurrence(states=4)).caches
+        sinks = backend.constant(normal(3))
+        return lambda ops, rows, queries, latest, x: (
+            ops.latent_attention(queries, sinks, Sight(latest, window), rows, 0.3),
+            ops.pool(x, groups, rows, 2),
+        )
+
+    ours, theirs = (compiled(each, declare, *inputs(turns[1])) for each in (backend, REFERENCE))
+    for given in map(inputs, turns):
+        for actual, expected in zip(ours(*given), theirs(*given), strict=True):
+            np.testing.assert_allclose(actual, expected, 0, 4 * tolerance(backend), strict=True)

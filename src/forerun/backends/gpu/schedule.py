@@ -108,6 +108,7 @@ class Schedule:
         self._named: dict[Buffer, int] = {}
         """The last kernel that takes it as an argument."""
         self._kept: set[Buffer] = set()
+        self._scattered: set[Place] = set()
         self._staged: dict[Tensor, Staged] = {}
         """Whole rows with one power of two, which suit segments of any size."""
 
@@ -198,6 +199,10 @@ class Schedule:
         self._kept.update(keeping)
         # A target's first two fields hold all that is written to.
         reads, writes = buffers_of([value, out[2:]]), keeping + buffers_of(out[:2])
+        if isinstance(out, Scatter):
+            if out.at in self._scattered:  # the later rows must win
+                reads.append(out.at.buffer)
+            self._scattered.add(out.at)
         self._place(job, x.length, _warps(job) if x.group else 0, reads, writes)
 
     def _place(self, job: Job, length: Length, warps: int, reads: list[Buffer], writes: list[Buffer]) -> None:
