@@ -21,10 +21,12 @@ import forerun
 from forerun.api import plan
 from forerun.backends import gpu
 from forerun.backends.gpu.backend import GpuBackend
-from forerun.backends.gpu.memory import Buffer, overlay
+from forerun.backends.gpu.memory import Buffer, overlay, share_out, total_bytes
+from forerun.core.extras import Routing
 from forerun.core.ops import Pooled
 from forerun.core.quant import EXTRA_TYPES
 from forerun.core.settings import Settings
+from forerun.core.stored import StoredTensor
 from forerun.state.runner import largest_rows
 from tests.support.compile_kernels import recorded_step
 from tests.support.gpu import CARDS, OfflineDevice
@@ -138,6 +140,20 @@ def test_a_second_store_to_a_cache_does_not_race_with_the_first():
     program = backend.compile(step, (np.zeros((1, 16), np.float32), largest_rows(1, 1, 64)))
     launched = [[job.out.kind.value for job in launch.arguments[0]] for launch in program.launches[1]]
     assert [kinds.count("scatter") for kinds in launched] == [0, 2, 1]
+
+
+@pytest.mark.parametrize(("count", "used", "warps"), [(512, 10, [1, 4]), (4096, 64, [16, 16])])
+def test_routing_gets_more_warps_only_where_it_would_take_minutes_to_compile(count, used, warps):
+    backend = GpuBackend(OfflineDevice("sm_90"))
+    bank = backend.bank(*[StoredTensor("experts", "Q4_0", (count, 32, 32), "", None)] * 3)
+    buffers = [*bank.inputs.buffers, *bank.down.buffers]
+    share_out(backend.device.zeros(total_bytes(buffers)), buffers)
+    program = backend.compile(
+        lambda ops, inputs: [ops.experts(inputs[0], bank, ops.route(inputs[1], Routing(used)))],
+        (np.zeros((192, 32), np.float32), np.zeros((192, count), np.float32)),
+    )
+    options = {launch.kernel.__name__: launch.options for launch in program.launches[192]}
+    assert [options[name]["num_warps"] for name in ("route", "make_bands")] == warps
 
 
 @pytest.mark.parametrize(("kind", "vocabulary", "queries"), [("Q4_K", 248320, 24 * 256), ("V4", 129280, 0)])

@@ -8,7 +8,7 @@ import pytest
 
 from forerun.backends.reference import ReferenceBackend
 from forerun.core.batch import PAGE, Rows, Run
-from forerun.core.extras import Choice, Sight
+from forerun.core.extras import Choice, Routing, Sight
 from forerun.core.ops import Pooled, Recurrence, Ring
 from forerun.core.sampling import Sampling
 from forerun.engine import Engine
@@ -127,6 +127,19 @@ def test_many_wide_experts_have_the_same_bits_in_every_bucket(backend, kinds):
     [whole] = apply(*inputs)
     for count in 1, 8, 9, 33, 129:
         assert_same_bits(apply(*(part[5 : 5 + count] for part in inputs))[0], whole[5 : 5 + count])
+
+
+@pytest.mark.parametrize(("count", "used", "rows"), [(512, 10, 420), (4096, 64, 3)])
+def test_routing_and_bands_at_their_largest(backend, count, used, rows):
+    stacks = [
+        replace(random_weights("F16", count * 16, 16, seed), shape=(count, 16, 16)) for seed in range(3)
+    ]
+
+    def declare(backend):
+        bank = backend.bank(*stacks)
+        return lambda ops, x, logits: [ops.experts(x, bank, ops.route(logits, Routing(used)))]
+
+    assert_conforms(backend, declare, normal(rows, 16), normal(rows, count), tolerance=4 * tolerance(backend))
 
 
 def test_choosing_512_of_9000_groups_and_attending_to_them_at_v4_flashs_sizes(backend):

@@ -18,6 +18,10 @@ from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.backends.gpu.weights import PackedBank, PackedMatrix
 from forerun.core.extras import Choice, Routing
 
+ROUTED_A_WARP, COUNTED_A_WARP = 1 << 13, 1 << 18
+"""Pairs of an expert and a choice. A thread's share of them is unrolled, so this bounds compile time."""
+MOST_WARPS = 16
+
 
 def _most_bands(members: int, copies: int) -> int:
     return min(members, copies + members // int(kernels.BAND.value))
@@ -47,7 +51,8 @@ class ExpertRecorder(Recorder):
         choice = Choice(Tensor.new(length, used, torch.int32), Tensor.new(length, used))
         inputs = self._inlined(logits), bias and bias.node.at, fixed and self._read(fixed)
         arguments = router, *inputs, choice.experts.node, choice.shares.node, length.place
-        self.schedule.launch(kernels.route, arguments, length, lambda rows: ((rows,), {"num_warps": 1}))
+        warps = min(max(power_of_two(logits.width) * power_of_two(used) // ROUTED_A_WARP, 1), MOST_WARPS)
+        self.schedule.launch(kernels.route, arguments, length, lambda rows: ((rows,), {"num_warps": warps}))
         return choice
 
     def experts(self, x: Tensor, bank: PackedBank, choice: Choice[Tensor], limit: float = 0) -> Tensor:
@@ -72,11 +77,13 @@ class ExpertRecorder(Recorder):
         )
 
         def shape(rows: int) -> Shape:
-            members = power_of_two(max(rows * chosen.width, 128))
+            members, experts = power_of_two(max(rows * chosen.width, 128)), power_of_two(max(copies, 64))
+            warps = min(max(members * experts // COUNTED_A_WARP, 4), MOST_WARPS)
             return (copies,), {
                 "USED": chosen.width,
-                "EXPERTS": power_of_two(max(copies, 64)),
+                "EXPERTS": experts,
                 "MEMBERS": members,
+                "num_warps": warps,
             }
 
         self.schedule.launch(kernels.make_bands, (self._read(chosen), bands, length.place), length, shape)
