@@ -108,6 +108,9 @@ def test_deepseek_v4s_drafts_are_the_references_and_change_no_bit(backend, tmp_p
     assert drafted.logprobs == plain.logprobs and ours.tokens == theirs.tokens and len(ours.tokens) > 1
     np.testing.assert_allclose(ours.chances, theirs.chances, atol=0.01)
 
+    alone = Engine(backend, built(backend, architecture), context=128)  # without taps, jobs fuse otherwise
+    assert answer(alone, random_tokens(20), sampling, 30, policy=PLAIN).logprobs == plain.logprobs
+
 
 @pytest.mark.parametrize("kinds", [("IQ2_XXS", "IQ2_XXS", "Q2_K"), ("MXFP4",) * 3, ("Q4_K", "Q4_K", "Q6_K")])
 def test_many_wide_experts_have_the_same_bits_in_every_bucket(backend, kinds):
