@@ -49,6 +49,8 @@ def main():
 
     families = defaultdict(list)
     for entry in read_prompts(given.prompts)[:: given.every]:
+        if not isinstance(entry.prompt, str):
+            parser.error(f"{entry.place}: the prompt must be text")
         families[entry.family].append(entry.prompt)
     alone = {"draft": "dspark", "dspark_confidence": 0, "pauses": False, "verbose": True}
     with forerun.load(

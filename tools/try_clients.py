@@ -30,6 +30,7 @@ def claude(url, home, question):
         "ANTHROPIC_AUTH_TOKEN": "any",
         "ANTHROPIC_MODEL": "forerun",
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(CONTEXT),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": "4096",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "DISABLE_TELEMETRY": "1",
         "DISABLE_AUTOUPDATER": "1",

@@ -8,7 +8,6 @@ import pytest
 import forerun
 from forerun.api.plan import Plan
 from forerun.core import memory
-from forerun.core.policy import Rules
 from forerun.core.settings import ROWS, Settings
 from tests.support.converted import converted_path
 from tests.support.tiny import tiny_folder
@@ -123,9 +122,8 @@ def test_the_manuals_python_examples_run(folder, monkeypatch, capsys):
 
 
 def test_the_manual_lists_every_setting():
-    """Each in a table's row of its own, with all its flags. The usage page leaves two sets to others."""
+    """Each in a table's row of its own, with all its flags."""
+    lines = (DOCS / "settings.md").read_text(encoding="utf-8").splitlines()
     for name, row in ROWS.items():
-        elsewhere = "server" if row.group == "Server" else name in Rules._fields[2:] and "speculation"
-        lines = (DOCS / f"{elsewhere or 'usage'}.md").read_text(encoding="utf-8").splitlines()
         line = "".join(line for line in lines if line.startswith(f"| `{name}`"))
         assert set(row.flags) <= set(re.findall(r"`(-[^` ]+)", line)), name

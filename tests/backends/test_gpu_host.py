@@ -159,7 +159,7 @@ def test_routing_gets_more_warps_only_where_it_would_take_minutes_to_compile(cou
 @pytest.mark.parametrize(("kind", "vocabulary", "queries"), [("Q4_K", 248320, 24 * 256), ("V4", 129280, 0)])
 def test_the_plans_scratch_covers_a_real_step_without_doubling_it(kind, vocabulary, queries):
     backend, program = recorded_step(OfflineDevice("sm_90"), kind)
-    planned = backend.scratch_bytes(192, 64, vocabulary, queries)
+    planned = backend.scratch_bytes(192, 64, vocabulary, queries, 6)
     assert program.scratch_bytes <= planned < 2 * program.scratch_bytes
 
 
@@ -206,7 +206,7 @@ def test_every_kernel_compiles(arch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("arch", CARDS)
 def test_every_kernel_of_deepseek_v4_compiles(arch):
-    assert len(compile_elsewhere([arch], "--rows", EVERY_TILING, "--kinds", "V4")[arch]) == 16
+    assert len(compile_elsewhere([arch], "--rows", EVERY_TILING, "--kinds", "V4")[arch]) == 15
 
 
 def test_the_kernels_for_experts_and_latents_compile_for_a_small_card_and_for_amd():

@@ -45,6 +45,9 @@ class HostDevice(Device):
     def capture(self, starts):
         return lambda: [start() for start in starts]
 
+    def warm(self, graphs):
+        pass
+
     def capture_timed(self, starts):
         return lambda: [timeit(start, number=1) for start in starts]
 

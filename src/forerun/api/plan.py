@@ -51,8 +51,11 @@ class OnCard(Protocol):
 
     def available_bytes(self) -> int: ...
 
-    def scratch_bytes(self, rows: int, draws: int, vocabulary: int, queries: int) -> int:
-        """A bound for one step over the matrices declared so far. `queries` is paged attention's width."""
+    def scratch_bytes(self, rows: int, draws: int, vocabulary: int, queries: int, experts: int = 1) -> int:
+        """A bound for one step over the matrices declared so far.
+
+        `queries` is paged attention's width, and `experts` the number that a row uses.
+        """
 
 
 def _wants_gpu(name: str) -> bool:
@@ -110,7 +113,11 @@ def _note_rollback(settings: Settings, rollback: Rollback | None) -> None:
 def _step_bytes(backend: Backend, config: LlamaConfig, rows: int, draws: int, on_host: int) -> int:
     if isinstance(backend, OnCard):
         paged = any(isinstance(layer, KeyValues) for layer in config.state)
-        return backend.scratch_bytes(rows, draws, config.vocab_size, paged * config.heads * config.head_dim)
+        queries, used = (
+            paged * config.heads * config.head_dim,
+            config.mixture.routing.used if config.mixture else 1,
+        )
+        return backend.scratch_bytes(rows, draws, config.vocab_size, queries, used)
     return on_host
 
 
@@ -127,7 +134,7 @@ class Footprint(NamedTuple):
     weights: int
     page: int
     position: int
-    """A row of the RoPE table."""
+    """A row of the RoPE table. DeepSeek-V4 turns few columns, and spends the rest on scores of its past."""
     logits: int
 
     @classmethod
@@ -164,12 +171,17 @@ class Footprint(NamedTuple):
 
     @classmethod
     def measure_mtp(
-        cls, weights: Mapping[str, StoredTensor], source: Source, new_backend: Callable[[], Backend]
+        cls,
+        weights: Mapping[str, StoredTensor],
+        source: Source,
+        new_backend: Callable[[], Backend],
+        sequences: int,
     ) -> "Footprint":
         with closing(new_backend()) as backend:
             target = source.architecture.build(backend, 2)
             before, head = backend.weight_bytes(), Mtp(backend, weights, target)
-            return cls(backend.weight_bytes() - before, backend.page_bytes(head.state), 0, 0)
+            scratch = _step_bytes(backend, source.architecture.config, sequences, sequences, 0)
+            return cls(backend.weight_bytes() - before, backend.page_bytes(head.state), 0, scratch)
 
     def key_values(self, context: int) -> int:
         return self.page * pool_pages(context)
@@ -205,7 +217,9 @@ class Plan:
             block, self.source, self._new_backend, settings.sequences
         )
         mtp = self.drafting.mtp
-        self._mtp_footprint = Footprint.measure_mtp(mtp, self.source, self._new_backend) if mtp else None
+        self._mtp_footprint = (
+            Footprint.measure_mtp(mtp, self.source, self._new_backend, settings.sequences) if mtp else None
+        )
         state = self.recurrent_bytes(Recurrence(states=1))
         usual = SNAPSHOT_MB * min(settings.sequences, 2)
         self.snapshot_mb = usual if settings.snapshot_mb is None else settings.snapshot_mb

@@ -21,8 +21,6 @@ from forerun.core.profile import Watch
 from forerun.core.stored import StoredTensor
 
 LEAST_ON_HOST = 1 << 28
-MOST_USED = 10
-"""The experts a row that scratch is planned for: the most that a known model has."""
 
 
 class GpuBackend:
@@ -77,11 +75,11 @@ class GpuBackend:
     def available_bytes(self) -> int:
         return self.device.available()
 
-    def scratch_bytes(self, rows: int, draws: int, vocabulary: int, queries: int) -> int:
+    def scratch_bytes(self, rows: int, draws: int, vocabulary: int, queries: int, experts: int = 1) -> int:
         card, tuning = self.device.card, self.device.tuning
 
         def product(matrix: weights.PackedMatrix) -> int:
-            used = min(matrix.copies, MOST_USED)
+            used = min(matrix.copies, experts)
             segments = -(-matrix.blocks // tuning.segment(card, used * matrix.outputs, matrix.blocks))
             count = draws if vocabulary in (part.rows for part in matrix.parts) else rows * used
             return 4 * count * (segments * matrix.outputs + matrix.columns)

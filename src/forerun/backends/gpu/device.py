@@ -1,7 +1,7 @@
 """The card: its memory, and compiling, capturing and replaying launches."""
 
 import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -118,6 +118,11 @@ class Device:
 
     def pinned(self, nbytes: int) -> torch.Tensor:
         """Host memory that the card copies from and to on its own."""
+        if nbytes > (free := available_memory()):
+            raise CapacityError(
+                f"the host has {format_bytes(free)} of memory free, but {self.card.name} needs "
+                f"{format_bytes(nbytes)} of it; close other programs"
+            )
         return torch.zeros(nbytes, dtype=torch.uint8, pin_memory=True)
 
     def prepare(self, launches: Sequence[Launch], progress: Progress | None = None) -> list[Start]:
@@ -150,6 +155,13 @@ class Device:
             finally:
                 graph.capture_end()
         return graph.replay
+
+    def warm(self, graphs: Iterable[Start]) -> None:
+        """A graph's first replay uploads it, which would pass for the cost of its rows."""
+        with self.running():
+            for graph in graphs:
+                graph()
+            self.wait()
 
     def capture_timed(self, starts: Sequence[Start]) -> Callable[[], list[float]]:
         """A graph that tells each one's seconds. The clocks between them keep them from overlapping."""

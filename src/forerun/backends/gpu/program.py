@@ -106,6 +106,7 @@ class RecordedProgram:
         starts = iter(device.prepare([*chain.from_iterable(self.launches.values())], progress))
         self._starts = {bucket: [next(starts) for _ in schedule.calls] for bucket in self._buckets}
         self._graphs = {bucket: device.capture(starts) for bucket, starts in self._starts.items()}
+        device.warm(self._graphs.values())  # every count is still zero
         self._timed_graphs: dict[int, Callable[[], list[float]]] = {}
 
     def _place_temporaries(self, calls: Sequence[Call]) -> int:
