@@ -1,5 +1,6 @@
 """Decides all that can be decided before loading (backend, drafters, context), and then loads."""
 
+import gc
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -331,6 +332,8 @@ class Plan:
         except BaseException:
             backend.close()
             raise
+        if isinstance(backend, OnCard):
+            gc.collect()  # recording makes a full collection due, which would stall a reply for 100 steps
         return Loaded(backend, engine)
 
     def _small_context(self, context: int) -> int:
