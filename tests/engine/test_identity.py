@@ -73,9 +73,10 @@ def test_each_drafter_over_512_tokens(backend, new_engine, plain, name, kind):
         "model": lambda: small_model(backend),
         "oracle": lambda: Oracle(expected.tokens, lambda position, k: position % 37 == 0, length=31),
     }[kind]()
-    policy = Policy() if kind == "lookup" else EVERYTHING
-    request = answer(new_engine(drafters=[drafter]), PROMPT, SAMPLINGS[name], 520, policy=policy)
-    assert outcome(request) == outcome(expected)
+    # The cost scheduler reads the clock, so only the last policy is sure to verify any draft.
+    for policy in [Policy(), EVERYTHING] if kind == "lookup" else [EVERYTHING]:
+        request = answer(new_engine(drafters=[drafter]), PROMPT, SAMPLINGS[name], 520, policy=policy)
+        assert outcome(request) == outcome(expected)
     assert (0 if kind == "lookup" else 200) < request.stats.accepted_draft < request.stats.proposed
 
 
