@@ -41,7 +41,7 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 PATHS = (
     Isa("avx512-vnni", _AVX512, 16, (8, 2), 6, 4),
-    Isa("avx2", _AVX2, 8, (4, 1), 6, 1),
+    Isa("avx2", _AVX2, 16, (4, 1), 6, 1),
     Isa("arm-dot", ("neon", "dotprod"), 8, (4, 1), 3, 2),
     Isa("portable", (), 4, (2, 1), 2, 1),
 )

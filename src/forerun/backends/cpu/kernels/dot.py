@@ -23,6 +23,9 @@ Quads = Iterable[Sequence[Value]]  # by column, then half
 class Dot:
     """The portable path. Codes have `bits` bits and stand for `code - zero`; `zero` is 0 or mid-range."""
 
+    few_rows = 8
+    """Up to this many rows get unrolled code. With more, unpacking a step once for a loop is faster."""
+
     def __init__(self, bits: int, zero: int) -> None:
         self.bits, self.zero = bits, zero
 
@@ -40,12 +43,16 @@ class Dot:
         pairs = (evens + w.shift_signed(8) * x.shift_signed(8)).bits_as(INTS)
         return sums + (pairs << 16).shift_signed(16) + pairs.shift_signed(16)
 
+    def in_order(self, sums: Value, rows: int) -> Value:
+        """Left alone, LLVM finishes one sum before it starts the next. On x86 that stalls or spills."""
+        return sums
+
     def add_all(self, sums: Sums, weights: Quads, rows: Sequence[Value], offset: int) -> Sums:
         """Multiply every half's quads by every row's activations, from `offset` bytes past its pointer."""
         for index, quads in enumerate(weights):
             prepared = [self.prepare(quad) for quad in quads]
             sums = [
-                [self.add(total, quad, x) for total, quad in zip(totals, prepared, strict=True)]
+                [self.in_order(self.add(*pair, x), len(rows)) for pair in zip(totals, prepared, strict=True)]
                 for totals, x in zip(sums, _shared(rows, offset + 4 * index), strict=True)
             ]
         return sums
@@ -95,8 +102,10 @@ class Vnni(_UnsignedDot):
     def add(self, sums: Value, weights: Value, activations: Value) -> Value:
         operand = BYTES if llvm.llvm_version_info[0] >= 22 else INTS
         operands = weights.bits_as(operand), activations.bits_as(operand)
-        # Left alone, LLVM finishes one sum before it starts the next, so each instruction has to wait.
-        return ir.pinned(ir.call("llvm.x86.avx512.vpdpbusd.512", INTS, sums, *operands))
+        return ir.call("llvm.x86.avx512.vpdpbusd.512", INTS, sums, *operands)
+
+    def in_order(self, sums: Value, rows: int) -> Value:
+        return ir.pinned(sums)
 
     def look_up(self, table: Sequence[int], quad: Value) -> Value:
         return self._shuffle_bytes("llvm.x86.avx512.pshuf.b.512", 512, table, quad)
@@ -138,8 +147,13 @@ class _Avx2(Dot):
 class Avx2Narrow(_Avx2, _UnsignedDot):
     """Codes of up to 7 bits: one or more quads' products fit in 16 bits before they must be widened."""
 
+    few_rows = 4
+
     def add(self, sums: Value, weights: Value, activations: Value) -> Value:
         return sums + _avx2("pmadd.ub.sw", I16, weights, activations)
+
+    def in_order(self, sums: Value, rows: int) -> Value:
+        return ir.pinned(sums) if rows > 1 else sums
 
     def add_all(self, sums: Sums, weights: Quads, rows: Sequence[Value], offset: int) -> Sums:
         run = 2 ** (7 - self.bits)
@@ -162,6 +176,9 @@ class Avx2Wide(_Avx2):
         return sums + _widen_pairs(
             _avx2("pmadd.ub.sw", I16, sizes, _avx2("psign.b", I8, activations, weights))
         )
+
+    def in_order(self, sums: Value, rows: int) -> Value:
+        return ir.pinned(sums)
 
 
 class ArmDot(Dot):

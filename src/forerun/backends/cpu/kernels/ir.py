@@ -207,9 +207,14 @@ def narrow_to_halves(x: Value) -> Value:
 
 
 def pinned(vector: Value) -> Value:
-    """An AVX-512 register whose value is computed here, in program order with the other pinned ones."""
-    signature = ir.FunctionType(vector.type, [vector.type])
-    return Value(builder().asm(signature, "", "=v,0", [vector.llvm], True))
+    """On x86: a vector that is computed here, in program order with the other pinned ones."""
+    bits, constraint = (512, "=v,0") if "avx512f" in ISA.needs else (256, "=x,0")
+
+    def pin(register: Value) -> Value:
+        signature = ir.FunctionType(register.type, [register.type])
+        return Value(builder().asm(signature, "", constraint, [register.llvm], True))
+
+    return pin(vector) if bits == 32 * LANES else piecewise(bits, pin, vector)
 
 
 def forget_memory() -> None:

@@ -23,13 +23,12 @@ from forerun.backends.cpu.kernels.dot import Dot
 from forerun.backends.cpu.kernels.ir import F32, FLOATS, I8, I32, INTS, Value
 from forerun.backends.cpu.kernels.language import Pointer, floats, generated, helper, kernel
 from forerun.backends.cpu.kernels.target import ISA
-from forerun.backends.cpu.kernels.tiles import Group, Tile
+from forerun.backends.cpu.kernels.tiles import Group, Tile, dot_of
 from forerun.backends.cpu.kernels.vectors import ROUNDER, advance, index, larger, load_up_to, row, smaller
 from forerun.backends.cpu.layout import HALVES, LANES, STEP, TILE, WOVEN, Layout
 from forerun.backends.cpu.memory import LINE
 
 BAND = ISA.rows
-FEW_ROWS = 8
 SCALE, BIASES, SUMS = 32, 36, 48  # byte offsets in an int8 step
 
 # Weights in one task. With one band, small tasks let the threads finish together. With more, a task's
@@ -177,7 +176,7 @@ def _many_rows(tile: Tile, band: Value, count: Value, out: Value, stride: Value)
 
 
 def multiplier(layout: Layout) -> Any:
-    few = FEW_ROWS if layout.quantized else BAND
+    few = dot_of(layout).few_rows if layout.quantized else BAND
 
     @generated(types.void, None, index, None, index, None, index)
     def multiply(
