@@ -21,6 +21,8 @@ PLAIN = "#777777"
 POSITIONS = 16
 """Of a draft. Later ones are too rarely verified to show."""
 
+LEGEND_CHARACTERS = 110
+
 _STYLE = {
     "axes.spines.right": False,
     "axes.spines.top": False,
@@ -48,6 +50,14 @@ def _panels(path: Path, caption: Sequence[str], widths: tuple[int, int] = (1, 1)
         with replacing(path) as temporary, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph")  # the font draws a box for a character that it lacks
             figure.savefig(temporary, format="png", metadata={"Description": text})
+
+
+def _legend_above(panel: Axes) -> None:
+    """Across the whole figure, in as many columns as the longest name leaves room for."""
+    handles, names = panel.get_legend_handles_labels()
+    columns = max(1, LEGEND_CHARACTERS // (max(map(len, names)) + 8))
+    labels = [textwrap.fill(name, LEGEND_CHARACTERS - 8) for name in names]
+    panel.figure.legend(handles, labels, loc="outside upper center", ncols=columns)
 
 
 def plot_rows(path: Path, timings: Sequence[RowTiming], caption: Sequence[str]) -> None:
@@ -92,13 +102,14 @@ def plot_spec(
             places = [place + number * width for place in range(len(own))]
             bars = speed.bar(places, [result.gen_tps for result in own], width, color=colour, label=name)
             marks = [f"{'' if result.significant else '~'}{result.speed_up:.1f}x" for result in own]
-            speed.bar_label(bars, marks, fontsize=7)
+            speed.bar_label(bars, marks, fontsize=7, padding=1, rotation=90 if len(results) > 1 else 0)
             shares = own[-1].acceptance[:POSITIONS]
             accepted.plot(range(1, len(shares) + 1), shares, "o-", color=colour, markersize=4)
         ticks = [place + len(results) * width / 2 for place in range(len(first))]
         speed.set_xticks(ticks, [textwrap.shorten(family, 16, placeholder="...") for family in first])
         speed.set(title="Speed", ylabel="tokens a second")
-        speed.legend(loc="upper center", bbox_to_anchor=(0.5, -0.08), ncols=3)
+        speed.margins(y=0.1)
+        _legend_above(speed)
         accepted.set(title="Verified guesses that were accepted", xlabel="position in the draft", ylim=(0, 1))
         accepted.xaxis.set_major_locator(MaxNLocator(integer=True))
         accepted.yaxis.set_major_formatter(PercentFormatter(1))

@@ -101,9 +101,8 @@ class BlockDrafter(Drafter):
         anchors, starts = [], []
         for number, sequence in enumerate(sequences):
             anchor = sequence.tokens[-1]
-            anchors.append(
-                anchor if anchor < config.trunk.vocab_size else mask
-            )  # the target may have more ids
+            known = anchor < config.trunk.vocab_size  # the target's vocabulary may be padded further
+            anchors.append(anchor if known else mask)
             starts.append(len(sequence.tokens) - 1)
             table[number, : len(sequence.pages)] = sequence.pages
         ids, firsts = np.full(count * block, mask, np.int32), np.array(starts, np.int32).repeat(block)
