@@ -25,5 +25,5 @@ EOF
   chmod +x "$folder/python"
 fi
 
-[ $# -gt 0 ] || set -- tests/backends -k "not portable"
+[ $# -gt 0 ] || set -- tests/backends -k "not portable and not gpu"
 PYTHONPATH="$PWD/src:$folder/site" exec "$folder/python" -m pytest -o cache_dir="$folder/cache" "$@"
