@@ -15,6 +15,7 @@ from forerun.backends.cpu.kernels import ir
 from forerun.backends.cpu.kernels.ir import BYTES, I8, I16, I32, I64, INTS, SHORTS, Value
 from forerun.backends.cpu.kernels.target import ISA
 from forerun.backends.cpu.layout import LANES
+from forerun.core.quant import WeightType
 
 Sums = list[list[Value]]  # by row, then half
 Quads = Iterable[Sequence[Value]]  # by column, then half
@@ -192,6 +193,10 @@ class ArmDot(Dot):
         return self._shuffle_bytes("llvm.aarch64.neon.tbl1.v16i8", 128, table, quad)
 
 
-def dot_for(bits: int, zero: int) -> Dot:
+def dot_for(kind: WeightType) -> Dot:
+    bits, zero = kind.bits, kind.zero
+    if kind.codebook:  # its entries are what is multiplied
+        size_bits = max(map(abs, kind.codebook)).bit_length()
+        bits, zero = size_bits + 1, 1 << size_bits
     paths = {"avx512-vnni": Vnni, "avx2": Avx2Wide if bits == 8 else Avx2Narrow, "arm-dot": ArmDot}
     return paths.get(ISA.name, Dot)(bits, zero)

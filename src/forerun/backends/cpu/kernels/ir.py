@@ -214,7 +214,7 @@ def pinned(vector: Value) -> Value:
         signature = ir.FunctionType(register.type, [register.type])
         return Value(builder().asm(signature, "", constraint, [register.llvm], True))
 
-    return pin(vector) if bits == 32 * LANES else piecewise(bits, pin, vector)
+    return piecewise(bits, pin, vector)
 
 
 def forget_memory() -> None:

@@ -19,11 +19,11 @@ from numba import types
 
 from forerun.backends.cpu.calls import FLOAT_STEP_BYTES, INT8_STEP_BYTES, STEP_BYTES, Embed, Product, Stage
 from forerun.backends.cpu.kernels import ir
-from forerun.backends.cpu.kernels.dot import Dot
+from forerun.backends.cpu.kernels.dot import Dot, dot_for
 from forerun.backends.cpu.kernels.ir import F32, FLOATS, I8, I32, INTS, Value
 from forerun.backends.cpu.kernels.language import Pointer, floats, generated, helper, kernel
 from forerun.backends.cpu.kernels.target import ISA
-from forerun.backends.cpu.kernels.tiles import Group, Tile, dot_of
+from forerun.backends.cpu.kernels.tiles import Group, Tile
 from forerun.backends.cpu.kernels.vectors import ROUNDER, advance, index, larger, load_up_to, row, smaller
 from forerun.backends.cpu.layout import HALVES, LANES, STEP, TILE, WOVEN, Layout
 from forerun.backends.cpu.memory import LINE
@@ -176,7 +176,7 @@ def _many_rows(tile: Tile, band: Value, count: Value, out: Value, stride: Value)
 
 
 def multiplier(layout: Layout) -> Any:
-    few = dot_of(layout).few_rows if layout.quantized else BAND
+    few = dot_for(layout.type).few_rows if layout.quantized else BAND
 
     @generated(types.void, None, index, None, index, None, index)
     def multiply(

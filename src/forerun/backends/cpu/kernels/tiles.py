@@ -147,18 +147,10 @@ def _prefetch(start: Value, size: int) -> None:
         ir.prefetch(start, PREFETCH_BYTES + line)
 
 
-def dot_of(layout: Layout) -> Dot:
-    kind = layout.type
-    if not kind.codebook:
-        return dot_for(kind.bits, kind.zero)
-    size_bits = max(map(abs, kind.codebook)).bit_length()
-    return dot_for(size_bits + 1, 1 << size_bits)
-
-
 class Tile:
     def __init__(self, layout: Layout, weights: Value, number: Value) -> None:
         """`weights` is a `calls.Weights`."""
-        self.dot = dot_of(layout)
+        self.dot = dot_for(layout.type)
         self.halves = [Half(layout, self.dot) for _ in range(HALVES)]
         self.layout, self._weights, self._number = layout, weights, number
 
