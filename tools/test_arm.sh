@@ -25,5 +25,6 @@ EOF
   chmod +x "$folder/python"
 fi
 
-[ $# -gt 0 ] || set -- tests/backends -k "not portable and not gpu"
+# Left out: the tests that need torch, which this Python lacks.
+[ $# -gt 0 ] || set -- tests/backends -k "not portable and not gpu and not fp8_and_fp4"
 PYTHONPATH="$PWD/src:$folder/site" exec "$folder/python" -m pytest -o cache_dir="$folder/cache" "$@"

@@ -131,9 +131,9 @@ def test_pairs_turn_and_turn_back_and_blocks_multiply(backend):
 
 
 def test_roundings_are_fp8_and_fp4(backend):
+    import torch
     from scipy.linalg import hadamard
 
-    torch = pytest.importorskip("torch")  # the emulated Arm Python has none
     need(backend, LATENT)
     x = normal(6, 256) * np.float32([[1], [1e-7], [300], [1], [0], [1]])
     x[3] = np.round(x[3] * 16) * 2.0 ** np.random.default_rng(0).integers(-16, 0, 256)  # ties, and subnormals
