@@ -15,7 +15,7 @@ from pathlib import Path
 
 from forerun.agent.history import Conversation
 from forerun.agent.loop import Agent
-from forerun.core.errors import ForerunError
+from forerun.contracts.errors import ForerunError
 from tests.support.chats import chat_model
 
 # The files, the task, and Python that passes only if it was done.

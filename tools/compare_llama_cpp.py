@@ -27,9 +27,9 @@ import numpy as np
 import forerun
 from forerun.backends.cpu import CpuBackend
 from forerun.bench.gguf_shape import shape_of_gguf
-from forerun.formats import open_checkpoint
+from forerun.engine.statistics import Stats
 from forerun.models import read_architecture
-from forerun.speculation.stats import Stats
+from forerun.weights.source import open_checkpoint
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 

@@ -17,11 +17,11 @@ from timeit import repeat
 from forerun.backends.gpu.backend import GpuBackend
 from forerun.backends.gpu.device import Device
 from forerun.backends.gpu.tuning import Tiling
-from forerun.core.errors import BackendError
-from forerun.core.sampling import Path, Sampling
-from forerun.formats import open_checkpoint
+from forerun.contracts.errors import BackendError
+from forerun.contracts.sampling import Path, Sampling
+from forerun.engine.runner import Runner, Span
 from forerun.models import read_architecture
-from forerun.state.runner import Runner, Span
+from forerun.weights.source import open_checkpoint
 
 DEEP = 32768
 SHAPES = (

@@ -13,16 +13,16 @@ from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 
-from forerun.api.plan import choose_backend
-from forerun.core.drafter import Decoding, Draft, Drafter
-from forerun.core.model import Model
-from forerun.core.ops import Backend
-from forerun.core.policy import Policy, Rollback, Rules
-from forerun.core.sampling import Sampling
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.drafter import Decoding, Draft, Drafter
+from forerun.contracts.model import Model
+from forerun.contracts.ops import Backend
+from forerun.contracts.policy import Policy, Rollback, Rules
+from forerun.contracts.sampling import Sampling
 from forerun.engine import Engine, Request
-from forerun.formats import open_checkpoint
+from forerun.loading.plan import choose_backend
 from forerun.models import read_architecture
+from forerun.weights.source import open_checkpoint
 
 MODES = {
     "journal": Rollback(),

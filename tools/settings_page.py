@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from forerun.core.files import replacing
-from forerun.core.policy import DEFAULT_RULES, Rules
-from forerun.core.settings import ROWS, Settings, is_fixed_at_load
+from forerun.config.settings import ROWS, Settings, is_fixed_at_load
+from forerun.contracts.policy import DEFAULT_RULES, Rules
+from forerun.util.files import replacing
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "settings.md"
-MARK = "<!-- tools/settings_page.py writes the rest of this page from src/forerun/core/settings.py. -->\n"
+MARK = "<!-- tools/settings_page.py writes the rest of this page from src/forerun/config/. -->\n"
 
 SECTIONS = {
     "Model": (
@@ -81,7 +81,7 @@ def page() -> str:
     for name, row in ROWS.items():
         grouped.setdefault("Rules" if name in Rules._fields else row.group, []).append(name)
     head, _ = PAGE.read_text("utf-8").split(MARK)
-    return head + MARK + "".join(f"{line}\n" for each in grouped.items() for line in section(*each))
+    return head + MARK + "".join(f"{line}\n" for key in SECTIONS for line in section(key, grouped[key]))
 
 
 if __name__ == "__main__":

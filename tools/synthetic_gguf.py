@@ -26,13 +26,13 @@ import gguf
 import numpy as np
 
 from forerun.backends.cpu import cores
-from forerun.core import quant
-from forerun.core.files import replacing
-from forerun.core.memory import format_bytes
 from forerun.models import deepseek4_weights
 from forerun.models.deepseek4 import DeepSeek4Config
 from forerun.models.deepseek4_config import config_from_gguf
 from forerun.models.fields import Fields
+from forerun.util.files import replacing
+from forerun.util.memory import format_bytes
+from forerun.weights import quant
 
 VOCABULARY, HEAD_DIM, KEY_HEADS, STATE, TAPS = 248320, 256, 16, 128, 4
 MARKOV_RANK = 256

@@ -5,7 +5,7 @@
     python -m tools.tune_speculation replay RUN.json --ms 1:8.0,4:9.1,8:11.6,16:20,32:39 --draft-ms 1.2
 
 `record` keeps the replies to tools/tuning_prompts.jsonl, greedy and sampled, with the drafter's block at
-every token. `fit` prints the weights for speculation/block.py and blend.py. `replay` runs the real loop on
+every token. `fit` prints the weights for the block drafter and blend.py. `replay` runs the real loop on
 the recording, with a clock that goes by the step times of `forerun bench rows`. It needs the `test` extra.
 """
 
@@ -21,11 +21,11 @@ from scipy.optimize import minimize
 
 import forerun
 from forerun.cli.prompts import read_prompts
-from forerun.core.drafter import Decoding, Draft, Drafter
-from forerun.core.policy import DEFAULT_RULES, Policy
-from forerun.speculation import block
-from forerun.speculation.lookup import LookupDrafter
-from forerun.speculation.odds import log_odds
+from forerun.contracts.drafter import Decoding, Draft, Drafter
+from forerun.contracts.policy import DEFAULT_RULES, Policy
+from forerun.drafters.dspark import drafter
+from forerun.drafters.lookup import LookupDrafter
+from forerun.scheduling.odds import log_odds
 from tests.support.engines import GREEDY, Clock, ScriptedEngine, answer
 
 PROMPTS = Path(__file__).with_name("tuning_prompts.jsonl")
@@ -33,7 +33,7 @@ PROMPTS = Path(__file__).with_name("tuning_prompts.jsonl")
 
 def record(given):
     entries, replies = read_prompts(PROMPTS), []
-    block.CHANCE = 0, 0, 1  # a chance is then the drawn token's own probability
+    drafter.CHANCE = 0, 0, 1  # a chance is then the drawn token's own probability
     never = {"draft": "dspark", "dspark_confidence": 1, "pauses": False, "verbose": True}
     with forerun.load(given.model, mtp=given.mtp, tokens=256, seed=1, **never) as llm:
         prompts = [llm.tokenizer.encode_chat([{"role": "user", "content": each.prompt}]) for each in entries]
@@ -50,7 +50,7 @@ def record(given):
 
 def recorded_draft(reply, length):
     tokens, confidences, own = reply["blocks"][length - reply["prompt"] - 1]
-    chances = block.chances([*map(log_odds, confidences)], own)
+    chances = drafter.chances([*map(log_odds, confidences)], own)
     return Draft(tokens, chances, ["dspark"] * len(tokens), confidences)
 
 

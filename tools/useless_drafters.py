@@ -14,15 +14,15 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import geometric_mean
 
-from forerun.api.plan import Plan, choose_backend
 from forerun.cli.prompts import read_prompts
-from forerun.core.drafter import Decoding, Draft, Drafter
-from forerun.core.sampling import Sampling
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.drafter import Decoding, Draft, Drafter
+from forerun.contracts.sampling import Sampling
+from forerun.drafters.dspark.drafter import BlockDrafter
+from forerun.drafters.lookup import LookupDrafter
+from forerun.drafters.model import ModelDrafter
 from forerun.engine import Engine
-from forerun.speculation.block import BlockDrafter
-from forerun.speculation.draft_model import ModelDrafter
-from forerun.speculation.lookup import LookupDrafter
+from forerun.loading.plan import LoadPlan, choose_backend
 
 NEVER_DRAWN = 5
 
@@ -45,7 +45,7 @@ def main() -> None:
     ratios = defaultdict(list)
     with ExitStack() as stack:
         given = {"model": options.model, "draft_model": options.small, "context": 2048}
-        plan = Plan(Settings.resolve(given))
+        plan = LoadPlan(Settings.resolve(given))
         backend = stack.enter_context(closing(choose_backend(plan.settings)()))
         model = plan.source.architecture.build(backend, 2048)
         network = plan.drafting.block.build(backend, model, 2048)

@@ -6,7 +6,7 @@ with forerun.load() as llm:
 
 from typing import TYPE_CHECKING, Any
 
-from forerun.core.errors import (
+from forerun.contracts.errors import (
     BackendError,
     CapacityError,
     ContextError,
@@ -17,7 +17,8 @@ from forerun.core.errors import (
 )
 
 if TYPE_CHECKING:
-    from forerun.api import LLM, Completion, Stream, load
+    from forerun.generation.reply import Completion
+    from forerun.llm import LLM, Stream, load
 
 __all__ = [
     "LLM",
@@ -41,9 +42,9 @@ def __getattr__(name: str) -> Any:
 
         return version("forerun")
     if name in __all__:
-        from forerun import api
+        from forerun import llm
 
-        return getattr(api, name)
+        return getattr(llm, name)
     raise AttributeError(f"module 'forerun' has no attribute {name!r}")
 
 

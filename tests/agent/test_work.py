@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from forerun.agent.history import Conversation
 from forerun.agent.window import shrink
-from forerun.api import chat
 from forerun.cli import _execute
+from forerun.generation import chat
 from forerun.text.conversation import Call, Turn
 from tests.support.chats import TEMPLATES, chat_folder, spelled
 from tests.support.command import Terminal

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import forerun
-from forerun.api.reply import Reply
-from forerun.api.worker import Worker
 from forerun.engine import Engine
+from forerun.generation.reply import Reply
+from forerun.generation.worker import Worker
 
 PROMPTS = ["one", "two two two two two", [{"role": "user", "content": "three"}], [5, 6, 7]]
 

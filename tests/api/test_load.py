@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import forerun
-from forerun.api.plan import Plan
-from forerun.core import memory
-from forerun.core.settings import ROWS, Settings
+from forerun.config.settings import ROWS, Settings
+from forerun.loading.plan import LoadPlan
+from forerun.util import memory
 from tests.support.converted import converted_path
 from tests.support.tiny import tiny_folder
 
@@ -17,7 +17,7 @@ GREEDY = {"temperature": 0, "max_tokens": 60, "ignore_eos": True}
 
 
 def plan(folder, **settings):
-    return Plan(Settings.resolve({"model": folder, **settings}))
+    return LoadPlan(Settings.resolve({"model": folder, **settings}))
 
 
 @pytest.mark.parametrize(

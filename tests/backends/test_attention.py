@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forerun.core.batch import PAGE, Rows
-from forerun.core.ops import KeyValues
+from forerun.contracts.batch import PAGE, Rows
+from forerun.contracts.ops import KeyValues
 from tests.support.ops import assert_conforms, assert_same_bits, compiled, examples, ints, normal, tolerance
 
 LENGTHS = (600, 70, 1)
@@ -16,8 +16,8 @@ SLOTS = ints(np.repeat(range(len(LENGTHS)), LENGTHS))
 CELLS = ints(np.concatenate([np.arange(length) for length in LENGTHS]))
 
 
-def rows_of(chosen, horizons=CELLS + 1):
-    return Rows(CELLS[chosen], CELLS[chosen], SLOTS[chosen], CELLS[chosen], horizons[chosen], TABLE)
+def rows_of(chosen, kv_lens=CELLS + 1):
+    return Rows(CELLS[chosen], CELLS[chosen], SLOTS[chosen], CELLS[chosen], kv_lens[chosen], TABLE)
 
 
 def halves(*shape, seed=0):
@@ -58,12 +58,12 @@ def test_causal_rows(backend, heads, group, head_dim, window):
 
 @pytest.mark.parametrize("window", [0, 20])
 def test_rows_that_see_their_whole_block(backend, window):
-    horizons = np.minimum(CELLS // 7 * 7 + 7, ints(LENGTHS)[SLOTS])
+    kv_lens = np.minimum(CELLS // 7 * 7 + 7, ints(LENGTHS)[SLOTS])
     assert_conforms(
         backend,
         attention(2, 32, window),
         *inputs(2, 2, 32),
-        rows_of(slice(None), horizons),
+        rows_of(slice(None), kv_lens),
         tolerance=tolerance(backend),
     )
 

@@ -9,8 +9,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from forerun.backends.cpu import CpuBackend, cores, isa, library, sealed, weights
-from forerun.core.errors import BackendError
+from forerun.backends.cpu import CpuBackend, cores, isa, library, weights
+from forerun.contracts.errors import BackendError
+from forerun.util import checksummed
 from tests.support.logits import model_logits
 from tests.support.ops import assert_same_bits
 from tests.support.tiny import tiny_model
@@ -129,10 +130,10 @@ def test_an_unwritable_cache_costs_only_time(tmp_path, monkeypatch):
 
 
 def test_a_file_under_anothers_name_is_not_believed(tmp_path):
-    sealed.write(tmp_path / "a", b"data")
-    assert sealed.read(tmp_path / "a", 4) == b"data"
-    assert sealed.read(tmp_path / "a", 3) is None
-    assert sealed.read((tmp_path / "a").rename(tmp_path / "b"), 4) is None
+    checksummed.write(tmp_path / "a", b"data")
+    assert checksummed.read(tmp_path / "a", 4) == b"data"
+    assert checksummed.read(tmp_path / "a", 3) is None
+    assert checksummed.read((tmp_path / "a").rename(tmp_path / "b"), 4) is None
 
 
 def test_damaged_and_stale_kernels_are_compiled_again(tmp_path, monkeypatch):

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from forerun.core.extras import EXPERTS, Choice, Routing
-from forerun.core.quant import EXTRA_TYPES
+from forerun.contracts.extras import EXPERTS, Choice, Routing
+from forerun.weights.quant import EXTRA_TYPES
 from tests.support.extras import need
 from tests.support.ops import (
     REFERENCE,

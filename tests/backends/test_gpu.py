@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 from forerun.backends.reference import ReferenceBackend
-from forerun.core.batch import PAGE, Rows
-from forerun.core.errors import CapacityError
-from forerun.core.ops import KeyValues
-from forerun.core.sampling import Path, Sampling, largest_draws, plan_draws
+from forerun.contracts.batch import PAGE, Rows
+from forerun.contracts.errors import CapacityError
+from forerun.contracts.ops import KeyValues
+from forerun.contracts.sampling import Path, Sampling, largest_draws, plan_draws
+from forerun.drafters.dspark.drafter import BlockDrafter
+from forerun.drafters.dspark.files import read_dspark
+from forerun.drafters.mtp import MtpDrafter
 from forerun.engine import Engine
-from forerun.models.dspark_files import read_dspark
 from forerun.models.qwen35 import Mtp
-from forerun.speculation.block import BlockDrafter
-from forerun.speculation.mtp import MtpDrafter
 from tests.support.drafters import random_drafter, target_architecture
 from tests.support.engines import EVERYTHING, PLAIN, Oracle, answer, new_backend, random_tokens
 from tests.support.hybrid import hybrid_architecture

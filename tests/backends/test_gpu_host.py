@@ -18,16 +18,16 @@ pytest.importorskip("triton")
 import torch
 
 import forerun
-from forerun.api import plan
 from forerun.backends import gpu
 from forerun.backends.gpu.backend import GpuBackend
 from forerun.backends.gpu.memory import Buffer, overlay, share_out, total_bytes
-from forerun.core.extras import Routing
-from forerun.core.ops import Pooled
-from forerun.core.quant import EXTRA_TYPES
-from forerun.core.settings import Settings
-from forerun.core.stored import StoredTensor
-from forerun.state.runner import largest_rows
+from forerun.config.settings import Settings
+from forerun.contracts.extras import Routing
+from forerun.contracts.ops import Pooled
+from forerun.engine.runner import largest_rows
+from forerun.loading import plan
+from forerun.weights.quant import EXTRA_TYPES
+from forerun.weights.stored import StoredTensor
 from tests.support.compile_kernels import recorded_step
 from tests.support.gpu import CARDS, OfflineDevice
 from tests.support.sparse import sparse_folder
@@ -98,18 +98,18 @@ def test_a_model_goes_to_the_cpu_if_the_card_lacks_its_ops_and_is_not_asked_for(
     monkeypatch.setattr("forerun.backends.gpu.backend.current_card", lambda: CARDS["sm_89"])
     folder = sparse_folder("qwen3moe", tmp_path)
     monkeypatch.setattr("forerun.backends.gpu.backend.Device", lambda card: OfflineDevice(card.arch))
-    assert plan.Plan(Settings.resolve({"model": folder})).available()[1] == "cuda (RTX 4090)"
+    assert plan.LoadPlan(Settings.resolve({"model": folder})).available()[1] == "cuda (RTX 4090)"
     monkeypatch.setattr(GpuBackend, "extras", ())
-    assert plan.Plan(Settings.resolve({"model": folder})).available()[1] is None
+    assert plan.LoadPlan(Settings.resolve({"model": folder})).available()[1] is None
     with pytest.raises(forerun.BackendError, match=r"cuda backend does not support .*; use --backend cpu"):
-        plan.Plan(Settings.resolve({"model": folder, "backend": "cuda"}))
+        plan.LoadPlan(Settings.resolve({"model": folder, "backend": "cuda"}))
 
 
 def test_the_cards_memory_decides_the_context(monkeypatch, tmp_path):
     device, folder = OfflineDevice("sm_89"), tiny_folder("llama", tmp_path)
     monkeypatch.setattr(plan, "choose_backend", lambda settings: lambda: GpuBackend(device))
     default, asked = (
-        plan.Plan(Settings.resolve({"model": folder} | more)) for more in ({}, {"context": 4096})
+        plan.LoadPlan(Settings.resolve({"model": folder} | more)) for more in ({}, {"context": 4096})
     )
     device.free = default.needs(1024).total
     assert default.context == 1024

@@ -5,8 +5,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from forerun.core.errors import CapacityError
-from forerun.state.overlap import run_beside
+from forerun.contracts.errors import CapacityError
+from forerun.engine.overlap import run_beside
 from tests.support.engines import new_backend
 from tests.support.ops import normal
 

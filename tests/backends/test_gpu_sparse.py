@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 from forerun.backends.reference import ReferenceBackend
-from forerun.core.batch import PAGE, Rows, Run
-from forerun.core.extras import Choice, Routing, Sight
-from forerun.core.ops import Pooled, Recurrence, Ring
-from forerun.core.sampling import Sampling
+from forerun.contracts.batch import PAGE, Rows, Run
+from forerun.contracts.extras import Choice, LatentKV, Routing
+from forerun.contracts.ops import Pooled, Recurrence, Ring
+from forerun.contracts.sampling import Sampling
+from forerun.drafters.dspark.drafter import BlockDrafter
+from forerun.drafters.dspark.files import read_dspark
 from forerun.engine import Engine
-from forerun.formats import open_checkpoint
 from forerun.models import read_architecture
-from forerun.models.dspark_files import read_dspark
-from forerun.speculation.block import BlockDrafter
+from forerun.weights.source import open_checkpoint
 from tests.support.converted import SPARSE
 from tests.support.deepseek import deepseek_folder, support_file
 from tests.support.engines import EVERYTHING, PLAIN, answer, new_backend, random_tokens
@@ -163,7 +163,9 @@ def test_choosing_512_of_9000_groups_and_attending_to_them_at_v4_flashs_sizes(ba
             ops.store_pooled(index, keys, stored)
             ops.store_pooled(far, latents, stored)
             chosen = ops.select(index_queries, weights, index, asking, 512)
-            return chosen, ops.latent_attention(queries, sinks, Sight(pooled=far, chosen=chosen), asking, 0.1)
+            return chosen, ops.latent_attention(
+                queries, sinks, LatentKV(pooled=far, chosen=chosen), asking, 0.1
+            )
 
         return step
 
@@ -176,7 +178,7 @@ def test_choosing_512_of_9000_groups_and_attending_to_them_at_v4_flashs_sizes(ba
 @pytest.mark.interpreted
 def test_sequences_that_share_a_step_and_a_snapshot_keep_their_own_rings(backend):
     """Each turn lists `(slot, first cell, rows, sure rows, source)`. A slot's target is its own number."""
-    turns = [
+    cos_sin = [
         [(3, 0, 5, 5, -1)],
         [(1, 5, 3, 1, 3), (0, 0, 2, 2, -1), (2, 5, 41, 39, 3)],
         [],
@@ -197,11 +199,11 @@ def test_sequences_that_share_a_step_and_a_snapshot_keep_their_own_rings(backend
         window, groups = backend.state(spec, 1, Recurrence(states=4)).caches
         sinks = backend.constant(normal(3))
         return lambda ops, rows, queries, latest, x: (
-            ops.latent_attention(queries, sinks, Sight(latest, window), rows, 0.3),
+            ops.latent_attention(queries, sinks, LatentKV(latest, window), rows, 0.3),
             ops.pool(x, groups, rows, 2),
         )
 
-    ours, theirs = (compiled(each, declare, *inputs(turns[1])) for each in (backend, REFERENCE))
-    for given in map(inputs, turns):
+    ours, theirs = (compiled(each, declare, *inputs(cos_sin[1])) for each in (backend, REFERENCE))
+    for given in map(inputs, cos_sin):
         for actual, expected in zip(ours(*given), theirs(*given), strict=True):
             np.testing.assert_allclose(actual, expected, 0, 4 * tolerance(backend), strict=True)

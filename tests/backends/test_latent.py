@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from forerun.core.batch import Rows, Run
-from forerun.core.extras import LATENT, Sight
-from forerun.core.ops import Pooled, Recurrence, Ring
+from forerun.contracts.batch import Rows, Run
+from forerun.contracts.extras import LATENT, LatentKV
+from forerun.contracts.ops import Pooled, Recurrence, Ring
 from tests.support.extras import need
 from tests.support.ops import (
     REFERENCE,
@@ -77,8 +77,8 @@ def test_attention(backend, heads, width, ratio, reach):
 
         def attend(ops, rows, queries, latest, far):
             ops.store_pooled(caches[1], far, rows)
-            sight = Sight(pooled=caches[1]) if reach else Sight(latest, caches[0], caches[1])
-            return [ops.latent_attention(queries, sinks, sight, rows, 0.3)]
+            latent_kv = LatentKV(pooled=caches[1]) if reach else LatentKV(latest, caches[0], caches[1])
+            return [ops.latent_attention(queries, sinks, latent_kv, rows, 0.3)]
 
         return attend
 
@@ -100,7 +100,7 @@ def test_selection_with_ties(backend):
             chosen = ops.select(queries, weights, caches[0], rows, 21)
             return [
                 chosen,
-                ops.latent_attention(queries, sinks, Sight(pooled=caches[0], chosen=chosen), rows, 0.2),
+                ops.latent_attention(queries, sinks, LatentKV(pooled=caches[0], chosen=chosen), rows, 0.2),
             ]
 
         return attend
@@ -122,8 +122,8 @@ def test_pairs_turn_and_turn_back_and_blocks_multiply(backend):
 
     def declare(backend):
         matrices = [backend.matrix(random_weights("F32", 11, 21, seed)) for seed in range(2)]
-        return lambda ops, x, turns: [
-            *(ops.rope_pairs(x, turns, 14, backwards) for backwards in (False, True)),
+        return lambda ops, x, cos_sin: [
+            *(ops.rope_pairs(x, cos_sin, 14, backwards) for backwards in (False, True)),
             ops.block_linear(x, matrices),
         ]
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from forerun.core.quant import BASIC_TYPES
-from forerun.core.stored import StoredTensor
+from forerun.weights.quant import BASIC_TYPES
+from forerun.weights.stored import StoredTensor
 from tests.support.ops import (
     assert_conforms,
     assert_same_bits,

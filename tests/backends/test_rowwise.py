@@ -45,7 +45,7 @@ def test_rms_norm(backend, width, heads):
 @pytest.mark.parametrize(("head_dim", "turned"), [(2, 2), (24, 24), (64, 64), (80, 20), (256, 64)])
 def test_rope(backend, head_dim, turned):
     def declare(_):
-        return lambda ops, x, turns: [ops.rope(x, turns, head_dim)]
+        return lambda ops, x, cos_sin: [ops.rope(x, cos_sin, head_dim)]
 
     assert_conforms(backend, declare, normal(3, 3 * head_dim), normal(3, turned))
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from forerun.core.sampling import Path, Sampling, largest_draws, plan_draws
+from forerun.contracts.sampling import Path, Sampling, largest_draws, plan_draws
 from tests.support.ops import REFERENCE, compiled, examples, ints, normal
 
 WIDTH = 150

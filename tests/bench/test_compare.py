@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from forerun.api import LLM
 from forerun.backends.cpu import cores
 from forerun.bench.compare import Trial, acceptance_by_position, summarise
 from forerun.bench.saving import save_settings
 from forerun.bench.tune import SCHEDULING
-from forerun.core.settings import Settings, user_file
-from forerun.speculation.stats import Stats
+from forerun.config.settings import Settings, user_file
+from forerun.engine.statistics import Stats
+from forerun.llm import LLM
 
 CYCLE = Stats(cycles=1, cycle_tokens=1, gen_seconds=1.0)
 

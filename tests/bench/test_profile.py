@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import forerun
-from forerun.core.profile import cells_read
+from forerun.contracts.profile import cells_read
 from tests.support import command
 from tests.support.engines import random_tokens
 

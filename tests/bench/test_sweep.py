@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import forerun
-from forerun.api.source import Source
 from forerun.bench import sweep
 from forerun.engine import Engine
+from forerun.loading.source import Source
 
 DS4_COLUMNS = (
     "ctx_tokens,prefill_tokens,prefill_tps,gen_tokens,gen_tps,gen_first_ms,gen_steady_tokens,gen_steady_tps,"

@@ -6,11 +6,11 @@ import sys
 import numpy as np
 import pytest
 
-from forerun.api.source import Source
 from forerun.bench.shapes import loaded_shape
-from forerun.core import quant
-from forerun.formats import open_checkpoint
-from forerun.models.dspark_files import read_dspark
+from forerun.drafters.dspark.files import read_dspark
+from forerun.loading.source import Source
+from forerun.weights import quant
+from forerun.weights.source import open_checkpoint
 from tools import synthetic_gguf
 from tools.gpu_figures import __main__ as gpu_figures
 from tools.gpu_figures.profile import Kernel, added_micros

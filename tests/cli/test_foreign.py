@@ -7,9 +7,9 @@ import pytest
 import typer
 
 import forerun
-from forerun.api.chat import Query
 from forerun.cli import _execute, app
 from forerun.cli.foreign import ADVICE
+from forerun.generation.chat import Query
 from forerun.text.conversation import Turn
 from tests.support.chats import chat_model
 from tests.support.tiny import tiny_folder

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import forerun as package
-from forerun.api.plan import Plan
 from forerun.cli import run
-from forerun.core import memory
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.loading.plan import LoadPlan
+from forerun.util import memory
 from tests.support.command import forerun, records
 from tests.support.converted import converted_path
 from tests.support.hybrid import hybrid_folder
@@ -48,7 +48,7 @@ def test_inspect_shows_each_rollback_modes_memory(hybrid):
 
 def test_run_needs_room_for_one_sequence_only(hybrid, monkeypatch, capsys):
     given = {"model": hybrid, "backend": "reference", "context": 64, "checkpoint_f32": True}
-    room = Plan(Settings.resolve(given | {"sequences": 1})).needs(64).total
+    room = LoadPlan(Settings.resolve(given | {"sequences": 1})).needs(64).total
     monkeypatch.setattr(memory, "available_memory", lambda: room)
     with pytest.raises(package.CapacityError, match="--snapshot-mb or --sequences"):
         package.load(**given)

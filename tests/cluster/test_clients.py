@@ -8,8 +8,8 @@ import anthropic
 import openai
 import pytest
 
-from forerun.core.errors import BackendError
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.errors import BackendError
 from forerun.server.cluster.deployment import cluster, deployed
 from forerun.server.cluster.front import create_front
 from tests.server.test_apis import *  # noqa: F403

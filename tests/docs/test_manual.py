@@ -11,8 +11,8 @@ from markdown_it import MarkdownIt
 import forerun
 from forerun.cli import app
 from forerun.cli.foreign import ADVICE
-from forerun.core.sampling import Sampling
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.sampling import Sampling
 from forerun.engine import Engine
 from tests.support.engines import EVERYTHING, answer, new_backend, random_tokens
 from tests.support.tiny import tiny_folder, tiny_model

@@ -2,8 +2,8 @@
 
 import pytest
 
-from forerun.core.errors import ContextError, PromptError, SettingsError
-from forerun.core.policy import Policy
+from forerun.contracts.errors import ContextError, PromptError, SettingsError
+from forerun.contracts.policy import Policy
 from tests.support.engines import EVERYTHING, GREEDY, Clock, Oracle, ScriptedEngine, answer, drain
 
 TEXT = list(range(0, 4000, 2))  # a spoilt guess is odd

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from forerun.core.errors import CapacityError
-from forerun.core.policy import Rollback
-from forerun.core.sampling import Sampling
+from forerun.contracts.errors import CapacityError
+from forerun.contracts.policy import Rollback
+from forerun.contracts.sampling import Sampling
 from forerun.engine import Engine
 from tests.support.engines import EVERYTHING, GPU, PLAIN, Oracle, answer, drain, new_backend, random_tokens
 from tests.support.hybrid import hybrid_architecture

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import pytest
 
-from forerun.core.policy import Policy, Rollback, Rules
-from forerun.core.sampling import Sampling
+from forerun.contracts.policy import Policy, Rollback, Rules
+from forerun.contracts.sampling import Sampling
+from forerun.drafters.dspark.drafter import BlockDrafter
+from forerun.drafters.dspark.files import read_dspark
+from forerun.drafters.lookup import LookupDrafter
+from forerun.drafters.model import ModelDrafter
+from forerun.drafters.mtp import MtpDrafter
 from forerun.engine import Engine
-from forerun.models.dspark_files import read_dspark
 from forerun.models.qwen35 import Mtp
-from forerun.speculation.block import BlockDrafter
-from forerun.speculation.draft_model import ModelDrafter
-from forerun.speculation.lookup import LookupDrafter
-from forerun.speculation.mtp import MtpDrafter
 from tests.support.drafters import random_drafter
 from tests.support.engines import EVERYTHING, answer, drain, new_backend, random_tokens
 from tests.support.hybrid import hybrid_architecture

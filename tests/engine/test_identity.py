@@ -5,13 +5,13 @@ from functools import cache
 
 import pytest
 
-from forerun.core.policy import Policy, Rules
-from forerun.core.sampling import Sampling
+from forerun.contracts.policy import Policy, Rules
+from forerun.contracts.sampling import Sampling
+from forerun.drafters.dspark.drafter import BlockDrafter
+from forerun.drafters.dspark.files import read_dspark
+from forerun.drafters.lookup import LookupDrafter
+from forerun.drafters.model import ModelDrafter
 from forerun.engine import Engine
-from forerun.models.dspark_files import read_dspark
-from forerun.speculation.block import BlockDrafter
-from forerun.speculation.draft_model import ModelDrafter
-from forerun.speculation.lookup import LookupDrafter
 from tests.support.drafters import random_drafter, target_architecture
 from tests.support.engines import EVERYTHING, PLAIN, Oracle, answer, drain, random_tokens
 from tests.support.tiny import tiny_model

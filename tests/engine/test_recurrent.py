@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import forerun
-from forerun.core.errors import SettingsError
-from forerun.core.policy import Rollback
-from forerun.core.sampling import Sampling
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.errors import SettingsError
+from forerun.contracts.policy import Rollback
+from forerun.contracts.sampling import Sampling
+from forerun.drafters.model import ModelDrafter
 from forerun.engine import Engine
-from forerun.speculation.draft_model import ModelDrafter
 from tests.support.engines import EVERYTHING, GPU, PLAIN, Oracle, answer, drain, new_backend, random_tokens
 from tests.support.hybrid import hybrid_architecture, hybrid_folder
 

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 import forerun
-from forerun.api.plan import choose_backend
 from forerun.backends import metal
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.loading.plan import choose_backend
 
 
 @pytest.fixture

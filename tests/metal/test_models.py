@@ -8,13 +8,13 @@ import pytest
 
 import forerun
 from forerun.backends.reference import ReferenceBackend
-from forerun.core import memory
-from forerun.core.sampling import Sampling
+from forerun.contracts.sampling import Sampling
+from forerun.drafters.dspark.drafter import BlockDrafter
+from forerun.drafters.dspark.files import read_dspark
 from forerun.engine import Engine
-from forerun.formats import open_checkpoint
 from forerun.models import read_architecture
-from forerun.models.dspark_files import read_dspark
-from forerun.speculation.block import BlockDrafter
+from forerun.util import memory
+from forerun.weights.source import open_checkpoint
 from tests.support import command
 from tests.support.converted import CONVERTED, DEEPSEEK, HYBRIDS, SPARSE, converted_path
 from tests.support.drafters import random_drafter, target_architecture

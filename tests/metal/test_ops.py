@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from forerun.core.batch import Run
-from forerun.core.extras import Sight
-from forerun.core.ops import KeyValues, Pooled, Recurrence, Ring
-from forerun.core.quant import TYPES
+from forerun.contracts.batch import Run
+from forerun.contracts.extras import LatentKV
+from forerun.contracts.ops import KeyValues, Pooled, Recurrence, Ring
+from forerun.weights.quant import TYPES
 from tests.backends.test_attention import TABLE, attention, inputs, rows_of
 from tests.backends.test_latent import feed, halves
 from tests.backends.test_products import product
@@ -101,10 +101,10 @@ def test_latent_ops_in_short_steps_with_rejected_drafts(backend):
         def attend(ops, rows, queries, weights, latest, wide):
             ops.store_pooled(caches[1], latest, rows)
             chosen = ops.select(queries, weights, caches[1], rows, 5)
-            sight = Sight(latest, caches[0], caches[1], chosen)
+            latent_kv = LatentKV(latest, caches[0], caches[1], chosen)
             return (
                 chosen,
-                ops.latent_attention(queries, sinks, sight, rows, 0.3),
+                ops.latent_attention(queries, sinks, latent_kv, rows, 0.3),
                 ops.pool(wide, caches[2], rows, 4),
             )
 

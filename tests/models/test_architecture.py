@@ -3,12 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from forerun.backends.reference import ReferenceBackend, ReferenceOps
-from forerun.core.batch import Rows
-from forerun.core.ops import KeyValues
-from forerun.core.stored import StoredTensor
-from forerun.formats import open_checkpoint
+from forerun.backends.reference.backend import ReferenceBackend, ReferenceOps
+from forerun.contracts.batch import Rows
+from forerun.contracts.ops import KeyValues
 from forerun.models import read_architecture
+from forerun.weights.source import open_checkpoint
+from forerun.weights.stored import StoredTensor
 from tests.support.converted import CONVERTED, converted_path
 from tests.support.files import refused
 from tests.support.tiny import tiny_checkpoint, tiny_folder, tiny_model

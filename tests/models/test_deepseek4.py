@@ -10,13 +10,14 @@ import pytest
 import forerun
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.reference import ReferenceBackend
-from forerun.core.policy import Rollback
-from forerun.core.sampling import Sampling
-from forerun.core.stored import StoredTensor
+from forerun.contracts.policy import Rollback
+from forerun.contracts.sampling import Sampling
+from forerun.drafters.dspark.files import read_dspark
 from forerun.engine import Engine
-from forerun.formats import Checkpoint, open_checkpoint
 from forerun.models import read_architecture
-from forerun.models.dspark_files import read_dspark
+from forerun.weights.checkpoint import Checkpoint
+from forerun.weights.source import open_checkpoint
+from forerun.weights.stored import StoredTensor
 from tests.support import deepseek
 from tests.support.converted import converted_path
 from tests.support.deepseek import (
@@ -230,11 +231,11 @@ def reference_block(target, stages, tokens):
     x, positions = x[:, :, None].repeat(1, 1, 4, 1), torch.arange(count + BLOCK)[None]
     mask = torch.zeros(1, 1, count + BLOCK, count + BLOCK)
     mask[..., : max(0, count - CONFIG["sliding_window"])] = -torch.inf
-    turns = {"main": stages.rotary_emb(context, positions, "main")}
+    cos_sin = {"main": stages.rotary_emb(context, positions, "main")}
     for layer in stages.layers:
         post, carry, h = layer.attn_hc(x)
         y, _ = layer.self_attn(
-            torch.cat([context, layer.input_layernorm(h)], 1), turns, positions, {"sliding_attention": mask}
+            torch.cat([context, layer.input_layernorm(h)], 1), cos_sin, positions, {"sliding_attention": mask}
         )
         x = post[..., None] * y[:, count:, None] + carry.mT @ x
         post, carry, h = layer.ffn_hc(x)

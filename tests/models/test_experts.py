@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 import forerun
-from forerun.api.source import Source
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.reference import ReferenceBackend
-from forerun.core.errors import BackendError
-from forerun.core.sampling import Sampling
+from forerun.contracts.errors import BackendError
+from forerun.contracts.sampling import Sampling
 from forerun.engine import Engine
-from forerun.formats import open_checkpoint
+from forerun.loading.source import Source
 from forerun.models import read_architecture
-from forerun.speculation.curve import CostCurve
+from forerun.scheduling.curve import CostCurve
+from forerun.weights.source import open_checkpoint
 from tests.support.command import forerun as command
 from tests.support.converted import SPARSE, converted_path
 from tests.support.engines import EVERYTHING, GPU, PLAIN, Oracle, answer, drain, new_backend, random_tokens

@@ -9,8 +9,8 @@ import pytest
 
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.reference import ReferenceBackend
-from forerun.core.errors import ModelError
-from forerun.formats import open_checkpoint
+from forerun.contracts.errors import ModelError
+from forerun.weights.source import open_checkpoint
 from tests.support.converted import CONVERTED, converted_path
 from tests.support.logits import file_logits, mean_kl, relative_error, transformers_logits
 from tests.support.tiny import FAMILIES, tiny_folder

@@ -10,11 +10,11 @@ import pytest
 import forerun
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.reference import ReferenceBackend
-from forerun.core.errors import ModelError
-from forerun.core.ops import Recurrent
-from forerun.core.policy import Rollback
-from forerun.formats import open_checkpoint
+from forerun.contracts.errors import ModelError
+from forerun.contracts.ops import Recurrent
+from forerun.contracts.policy import Rollback
 from forerun.models import read_architecture
+from forerun.weights.source import open_checkpoint
 from tests.support.converted import HYBRIDS, converted_path
 from tests.support.engines import random_tokens
 from tests.support.hybrid import hybrid_config, hybrid_folder, hybrid_weights
@@ -80,9 +80,9 @@ def reference_drafts(name, tokens, count):
         embedded, n = model.model.embed_tokens(torch.tensor([following])), len(following)
         x = torch.cat([norm("pre_fc_norm_embedding", embedded), norm("pre_fc_norm_hidden", states)], -1)
         x = x @ weights["fc.weight"].T
-        turns = model.model.rotary_emb(x, torch.arange(n).expand(3, 1, n))
+        cos_sin = model.model.rotary_emb(x, torch.arange(n).expand(3, 1, n))
         mask = torch.full((1, 1, n, n), -torch.inf).triu(1)
-        state = norm("norm", layer(x, position_embeddings=turns, attention_mask=mask).detach()[:, -1:])
+        state = norm("norm", layer(x, position_embeddings=cos_sin, attention_mask=mask).detach()[:, -1:])
         logprob, token = model.lm_head(state)[0, 0].log_softmax(-1).max(-1)
         drafts.append((int(token), float(logprob)))
         states, following = torch.cat([states, state], 1), [*following, int(token)]

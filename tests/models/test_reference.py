@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from forerun.backends.reference import ReferenceBackend, ReferenceOps
-from forerun.core.batch import PAGE, Rows
-from forerun.core.ops import KeyValues
-from forerun.core.sampling import Path, Sampling, largest_draws, plan_draws
+from forerun.backends.reference.backend import ReferenceBackend, ReferenceOps
+from forerun.contracts.batch import PAGE, Rows
+from forerun.contracts.ops import KeyValues
+from forerun.contracts.sampling import Path, Sampling, largest_draws, plan_draws
 from tests.support.logits import model_logits
 from tests.support.tiny import FAMILIES, tiny_model
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from starlette.testclient import TestClient
 
-from forerun.core.errors import SettingsError
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.errors import SettingsError
 from forerun.server.app import create_app
 from tests.support.chats import WEATHER, chat_model
 

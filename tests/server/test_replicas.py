@@ -7,8 +7,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from forerun.core.errors import SettingsError
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.errors import SettingsError
 from forerun.server.cluster import require_ray
 from forerun.server.cluster.deployment import cluster, share
 from forerun.server.cluster.front import conversation, create_front

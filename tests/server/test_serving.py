@@ -10,8 +10,8 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from forerun.api.chat import Answer
 from forerun.cli import _execute
+from forerun.generation.chat import Answer
 from forerun.server import exchange, listener
 from tests.support.chats import WEATHER, chat_model
 from tests.support.command import refusal

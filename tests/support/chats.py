@@ -2,9 +2,9 @@
 
 import json
 
-from forerun.api.chat import ChatModel
-from forerun.api.plan import Plan
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.generation.chat import ChatModel
+from forerun.loading.plan import LoadPlan
 from forerun.text.tools import Tool
 from tests.support.tiny import TEMPLATE, tiny_folder
 
@@ -102,4 +102,4 @@ def spelled(dialect, *calls):
 
 
 def chat_model(folder, **settings):
-    return ChatModel(Plan(Settings.resolve({"model": folder, "threads": 1, "port": 0, **settings})))
+    return ChatModel(LoadPlan(Settings.resolve({"model": folder, "threads": 1, "port": 0, **settings})))

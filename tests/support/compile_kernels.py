@@ -14,12 +14,12 @@ import numpy as np
 
 from forerun.backends.gpu.backend import GpuBackend
 from forerun.backends.gpu.memory import share_out, total_bytes
-from forerun.core.ops import Recurrent
-from forerun.core.stored import StoredTensor
+from forerun.contracts.ops import Recurrent
 from forerun.engine import Engine
 from forerun.models.deepseek4 import DeepSeek4
 from forerun.models.qwen35 import Qwen35, Qwen35Config
 from forerun.models.rope import Rope
+from forerun.weights.stored import StoredTensor
 from tests.support.deepseek import hollow_flash
 from tests.support.gpu import OfflineDevice
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from forerun.core import quant
-from forerun.core.stored import StoredTensor
 from forerun.models import vet_config
 from forerun.models.deepseek4_weights import layer_tensors, model_tensors
+from forerun.weights import quant
+from forerun.weights.stored import StoredTensor
 from tests.support.files import write_gguf
 from tests.support.tiny import write_folder
 

@@ -8,9 +8,9 @@ import numpy as np
 from gguf import MODEL_ARCH, get_tensor_name_map
 from safetensors.numpy import save_file
 
-from forerun.core.stored import StoredTensor
-from forerun.formats import Checkpoint
 from forerun.models import read_architecture
+from forerun.weights.checkpoint import Checkpoint
+from forerun.weights.stored import StoredTensor
 from tests.support.files import write_gguf
 from tests.support.tiny import tiny_checkpoint, tiny_config, tiny_weights
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from forerun.backends.reference import ReferenceBackend
-from forerun.core.batch import Drawn
-from forerun.core.drafter import Draft, Drafter
-from forerun.core.policy import Policy, Rules
-from forerun.core.sampling import Sampling
+from forerun.contracts.batch import Drawn
+from forerun.contracts.drafter import Draft, Drafter
+from forerun.contracts.policy import Policy, Rules
+from forerun.contracts.sampling import Sampling
 from forerun.engine import Engine
 
 GREEDY = Sampling()

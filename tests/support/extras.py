@@ -1,9 +1,9 @@
-"""For tests of what a backend may lack (`core.extras`)."""
+"""For tests of what a backend may lack (`contracts.extras`)."""
 
 import numpy as np
 import pytest
 
-from forerun.core.extras import lacking
+from forerun.contracts.extras import lacking
 
 
 def need(backend, *extras, every_path=False):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import gguf
 import pytest
 
-from forerun.core.errors import ModelError
+from forerun.contracts.errors import ModelError
 
 
 @contextmanager

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from forerun.core.stored import StoredTensor
-from forerun.formats import Checkpoint
 from forerun.models import read_architecture
+from forerun.weights.checkpoint import Checkpoint
+from forerun.weights.stored import StoredTensor
 from tests.support.tiny import tiny_config, tiny_weights, write_folder
 
 KINDS = ["linear_attention", "linear_attention", "full_attention", "linear_attention"]

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from forerun.core.batch import PAGE, Rows, Run
-from forerun.core.ops import Recurrence
-from forerun.formats import open_checkpoint
+from forerun.contracts.batch import PAGE, Rows, Run
+from forerun.contracts.ops import Recurrence
 from forerun.models import read_architecture
+from forerun.weights.source import open_checkpoint
 
 
 def model_logits(backend, model, tokens, chunk=32):

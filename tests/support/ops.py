@@ -3,8 +3,8 @@
 import numpy as np
 
 from forerun.backends.reference import ReferenceBackend
-from forerun.core import quant
-from forerun.core.stored import StoredTensor
+from forerun.weights import quant
+from forerun.weights.stored import StoredTensor
 from tests.support.extras import factors_of
 
 REFERENCE = ReferenceBackend()

@@ -7,9 +7,9 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from forerun.core.stored import StoredTensor
-from forerun.formats import Checkpoint
 from forerun.models import read_architecture
+from forerun.weights.checkpoint import Checkpoint
+from forerun.weights.stored import StoredTensor
 
 SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 """Ids 0 to 2. The 256 bytes and a few merges follow; the rest of the embedding table has no token."""

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from tokenizers import processors
 
 from forerun import ModelError, PromptError
-from forerun.formats import open_checkpoint
 from forerun.text import Tokenizer
 from forerun.text.gguf_vocabulary import FAMILIES
+from forerun.weights.source import open_checkpoint
 from tests.support.tiny import tiny_tokenizer
 from tests.support.vocabularies import (
     SAMPLES,

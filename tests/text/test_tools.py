@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forerun.core.errors import PromptError
+from forerun.contracts.errors import PromptError
 from forerun.text import Tokenizer
 from forerun.text.constraint import Grammars
 from forerun.text.conversation import Call, Turn, encode_turns
 from forerun.text.dialects import DEEPSEEK4, LLAMA3, MARKUP, QWEN3, QWEN35, SMOLLM2, detect_dialect
-from forerun.text.reader import ReplyReader, Shape
+from forerun.text.reader import ReplyFormat, ReplyReader
 from forerun.text.tools import Tool
 from tests.support.chats import CLOCK, DSML, TEMPLATES, WEATHER, WEATHER_SCHEMA, chat_folder, spelled
 from tests.support.vocabularies import gguf_keys, sentencepiece_keys, smollm_folder
@@ -67,7 +67,7 @@ def test_calls_are_read_back_however_the_text_is_cut(dialect, text, size):
     calls = [("weather", ARGUMENTS | {"zip": text}), ("clock", {})][: 1 if dialect is LLAMA3 else 2]
     said = "" if dialect is LLAMA3 else "Let me <b>look</b>."
     reply = f"<think>\nHm <tool_call>.\n</think>\n\n{said}\n\n{spelled(dialect.name, *calls)}"
-    shape = Shape(dialect=dialect, thinking="maybe", tools=[WEATHER, CLOCK])
+    shape = ReplyFormat(dialect=dialect, thinking="maybe", tools=[WEATHER, CLOCK])
     parts = read(shape, *(reply[at : at + size] for at in range(0, len(reply), size)))
     assert summary(parts) == [("reasoning", "Hm <tool_call>."), *[("text", said)] * bool(said), *calls]
 
@@ -75,7 +75,7 @@ def test_calls_are_read_back_however_the_text_is_cut(dialect, text, size):
 @each_dialect
 def test_a_call_that_is_cut_off_is_never_whole(dialect):
     reply = spelled(dialect.name, ("weather", ARGUMENTS))
-    shape = Shape(dialect=dialect, tools=[WEATHER])
+    shape = ReplyFormat(dialect=dialect, tools=[WEATHER])
     for cut in range(len(reply)):
         for part in read(shape, reply[:cut]):
             assert not part.whole or part.arguments == ARGUMENTS
@@ -87,16 +87,20 @@ def test_a_call_that_is_cut_off_is_never_whole(dialect):
     "text", [" a <tool \n", '{"name": "Ada"}', "<tool_call> is a tag", "<thin", "x <think>y"]
 )
 def test_other_text_is_left_as_it_is(dialect, text):
-    assert summary(read(Shape(dialect=dialect, thinking="maybe", tools=[WEATHER]), *text)) == [("text", text)]
+    assert summary(read(ReplyFormat(dialect=dialect, thinking="maybe", tools=[WEATHER]), *text)) == [
+        ("text", text)
+    ]
 
 
 def test_thoughts():
-    assert summary(read(Shape(dialect=QWEN35, thinking="open"), "a\n</think>\n\nb")) == [
+    assert summary(read(ReplyFormat(dialect=QWEN35, thinking="open"), "a\n</think>\n\nb")) == [
         ("reasoning", "a"),
         ("text", "b"),
     ]
-    assert summary(read(Shape(dialect=QWEN35, thinking="open"), "a </thi")) == [("reasoning", "a </thi")]
-    assert summary(read(Shape(dialect=SMOLLM2), "<think>a</think>")) == [("text", "<think>a</think>")]
+    assert summary(read(ReplyFormat(dialect=QWEN35, thinking="open"), "a </thi")) == [
+        ("reasoning", "a </thi")
+    ]
+    assert summary(read(ReplyFormat(dialect=SMOLLM2), "<think>a</think>")) == [("text", "<think>a</think>")]
 
 
 @pytest.mark.parametrize(
@@ -116,14 +120,14 @@ def test_thoughts():
 )
 def test_bare_arguments_take_their_type_from_the_schema(schema, text, value):
     tool = Tool("f", parameters={"properties": {"x": schema}})
-    [call] = read(Shape(dialect=QWEN35, tools=[tool]), spelled("qwen3.5", ("f", {"x": text})))
+    [call] = read(ReplyFormat(dialect=QWEN35, tools=[tool]), spelled("qwen3.5", ("f", {"x": text})))
     assert json.dumps(call.arguments) == json.dumps({"x": value})
 
 
 @each_dialect
 @pytest.mark.parametrize("thought", ["", "<think>\nA <tool_call> maybe.\n</think>\n\n"])
 def test_the_grammar_has_good_calls_and_no_bad_ones(grammars, tiny, dialect, thought):
-    free = Shape(dialect=dialect, thinking="maybe", tools=[WEATHER, CLOCK])
+    free = ReplyFormat(dialect=dialect, thinking="maybe", tools=[WEATHER, CLOCK])
     forced, strict = replace(free, must_call=True), replace(free, tools=[replace(WEATHER, strict=True)])
 
     def verdicts(text):
@@ -157,7 +161,7 @@ def walk(constraint, tokenizer, chooser, favoured=""):
 
 @pytest.mark.parametrize("dialect", [QWEN3, LLAMA3, SMOLLM2], ids=lambda dialect: dialect.name)
 def test_whatever_the_grammar_allows_is_a_valid_call(grammars, tiny, dialect):
-    shape = Shape(dialect=dialect, tools=[WEATHER, CLOCK], must_call=True)
+    shape = ReplyFormat(dialect=dialect, tools=[WEATHER, CLOCK], must_call=True)
     for seed in range(15):
         parts = read(shape, tiny.decode(walk(grammars.constrain(shape), tiny, random.Random(seed))))
         assert parts
@@ -167,7 +171,7 @@ def test_whatever_the_grammar_allows_is_a_valid_call(grammars, tiny, dialect):
 
 def test_masks_do_not_depend_on_the_drafts_that_came_before(grammars, tiny):
     """Drafts here run through the end of the thought and the closing brace, and go wrong anywhere."""
-    shape = Shape(dialect=QWEN3, thinking="open", schema=WEATHER_SCHEMA)
+    shape = ReplyFormat(dialect=QWEN3, thinking="open", schema=WEATHER_SCHEMA)
     plain, chooser = grammars.constrain(shape), random.Random(0)
     ids = tiny.encode("Hm.\n</think>", bos=False)
     assert all(map(plain.advance, ids))
@@ -190,7 +194,7 @@ def test_masks_do_not_depend_on_the_drafts_that_came_before(grammars, tiny):
 
 def test_forced_text_is_spelled_in_a_sentencepiece_vocabulary():
     tokenizer = Tokenizer.from_gguf(sentencepiece_keys(), "spm")
-    shape = Shape(dialect=SMOLLM2, schema={"const": {"the dog": "</s> é"}})
+    shape = ReplyFormat(dialect=SMOLLM2, schema={"const": {"the dog": "</s> é"}})
     ids = walk(Grammars(tokenizer, tokenizer.size).constrain(shape), tokenizer, random.Random(0))
     assert b"".join(map(tokenizer.piece, ids)).decode() == '{"the dog": "</s> é"}'
     assert not set(ids) & tokenizer.control_ids
@@ -202,7 +206,7 @@ def test_forced_text_is_spelled_in_a_sentencepiece_vocabulary():
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(grammars, schema):
     with pytest.raises(PromptError, match="the schema cannot be enforced: "):
-        grammars.constrain(Shape(dialect=QWEN3, schema=schema))
+        grammars.constrain(ReplyFormat(dialect=QWEN3, schema=schema))
 
 
 HISTORY = [
@@ -270,7 +274,7 @@ def test_what_a_real_template_writes_is_allowed_and_read_back(peer_models, file,
         tokenizer.decode(prompt.ids, controls=True)
     )
     reply = re.split(r"<\|eot_id\|>|<\|im_end\|>|<.end.of.sentence.>", reply)[0]
-    shape = Shape(dialect=dialect, thinking=prompt.thinking, tools=[WEATHER, CLOCK])
+    shape = ReplyFormat(dialect=dialect, thinking=prompt.thinking, tools=[WEATHER, CLOCK])
     assert summary(read(shape, reply)) == [("reasoning", "Hm.")] * (prompt.thinking != "no") + calls
     grammars = Grammars(tokenizer, tokenizer.size)
     assert accepts(grammars, tokenizer, shape, reply)
@@ -282,7 +286,7 @@ def test_markup_that_a_vocabulary_makes_control_tokens_is_still_drawn_and_read()
     keys["tokenizer.ggml.tokens"][3:5] = [DSML, "</think>"]
     tokenizer = Tokenizer.from_gguf(keys, "marked")
     assert {3, 4} <= tokenizer.control_ids
-    shape = Shape(dialect=DEEPSEEK4, thinking="open", tools=[CLOCK], must_call=True, parallel=False)
+    shape = ReplyFormat(dialect=DEEPSEEK4, thinking="open", tools=[CLOCK], must_call=True, parallel=False)
     constraint = Grammars(tokenizer, tokenizer.size).constrain(shape)
     thought = tokenizer.encode("Hm.</think>")
     assert all(map(constraint.advance, thought))

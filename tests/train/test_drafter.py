@@ -5,15 +5,17 @@ import torch
 from scipy.special import expit
 from transformers import Qwen3Config, Qwen3Model
 
-from forerun.api.source import Source
-from forerun.models import dspark_files
+from forerun.drafters.dspark import files
+from forerun.loading.source import Source
 from forerun.train import export
 from forerun.train.acceptance import Cycles, calibrate, calibration_error
 from forerun.train.loss import SURVIVAL_FLOOR, row_weights, sample_columns
-from forerun.train.network import Network, Shape
+from forerun.train.network import Network, NetworkConfig
 from tests.support.converted import CONVERTED, converted_path
 
-SHAPE = Shape(288, 64, layers=2, ffn=96, heads=4, kv_heads=2, head_dim=32, taps=(0,), mask_token=1, rank=32)
+SHAPE = NetworkConfig(
+    288, 64, layers=2, ffn=96, heads=4, kv_heads=2, head_dim=32, taps=(0,), mask_token=1, rank=32
+)
 
 QWEN3_NAMES = {
     "attn_norm": "input_layernorm",
@@ -105,7 +107,7 @@ def test_the_export_has_llama_cpps_layout_and_reads_back(network, tmp_path, from
         key = f"tokenizer.ggml.{key}"
         assert reader.fields[key].contents() == target.fields[key].contents()
     signature = reader.fields["forerun.drafter.target_signature"].contents()
-    assert signature == dspark_files.signature(Source(str(folder), "q4_0").architecture)
+    assert signature == files.signature(Source(str(folder), "q4_0").architecture)
 
     back = export.read_export(path)
     assert back.vocabulary.tolist() == [3, 5, 200]

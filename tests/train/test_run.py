@@ -7,21 +7,21 @@ import pytest
 import torch
 
 import forerun
-from forerun.api.source import Source
-from forerun.core.errors import ModelError, SettingsError
+from forerun.contracts.errors import ModelError, SettingsError
+from forerun.loading.source import Source
 from forerun.train import corpus
 from forerun.train.acceptance import replay
 from forerun.train.export import read_export
 from forerun.train.learner import Learner
+from forerun.train.process_group import ProcessGroup
 from forerun.train.run import Job, Run
 from forerun.train.saved import WEIGHTS
 from forerun.train.scripts import Material
 from forerun.train.teacher import Teacher
-from forerun.train.team import Team
 from tests.support.converted import converted_path
 from tests.support.tiny import tiny_folder
 
-TEAM = Team(torch.device("cpu"))
+TEAM = ProcessGroup(torch.device("cpu"))
 
 
 @pytest.fixture(scope="module")

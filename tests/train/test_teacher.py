@@ -4,10 +4,10 @@ import transformers
 from torch.nn.attention.flex_attention import create_block_mask
 
 from forerun.backends.reference import ReferenceBackend
-from forerun.formats import open_checkpoint
 from forerun.models import read_architecture
 from forerun.train.layers import span_mask, tiled_mask
 from forerun.train.teacher import Teacher
+from forerun.weights.source import open_checkpoint
 from tests.support.converted import CONVERTED, HYBRIDS, converted_path
 from tests.support.hybrid import hybrid_folder
 from tests.support.logits import file_logits

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from forerun.core.drafter import Draft, Drafter
-from forerun.core.model import Forward, Model
+from forerun.contracts.drafter import Draft, Drafter
+from forerun.contracts.model import Forward, Model
 
 
 class _Noting:
@@ -25,19 +25,19 @@ class _Noting:
 
 
 class Watched(Drafter):
-    """Give an engine its `model`, and itself as a drafter: as a passenger, it brings the choices back."""
+    """Give an engine its `model`, and itself as a drafter: as a consumer, it brings the choices back."""
 
     name, pace, taps = "watched", "free", ()
 
     def __init__(self, model: Model) -> None:
         self.distinct: list[int] = []
         """For each layer, in the last step."""
-        self.model, self.passenger, self.state = _Routed(model), self, ()
+        self.model, self.consumer, self.state = _Routed(model), self, ()
 
-    def board(self, caches: Sequence[Any]) -> None:
+    def bind(self, caches: Sequence[Any]) -> None:
         """It keeps no state."""
 
-    def absorb(self, *_: Any) -> tuple[Any, ...]:
+    def consume(self, *_: Any) -> tuple[Any, ...]:
         return tuple(self.model.choices)
 
     def alight(self, luggage: Sequence[np.ndarray]) -> None:

@@ -9,23 +9,23 @@ from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean, median
 
-from forerun.api.plan import OnCard, Plan, choose_backend
 from forerun.bench import roofline
 from forerun.bench.driving import PLAIN, prefill, random_tokens, without_drafters
 from forerun.bench.rows import measure_rows, row_steps
 from forerun.bench.shapes import loaded_shape
-from forerun.core.drafter import Drafter
-from forerun.core.files import replacing
-from forerun.core.model import Model
-from forerun.core.policy import Policy
-from forerun.core.sampling import Sampling
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.drafter import Drafter
+from forerun.contracts.model import Model
+from forerun.contracts.policy import Policy
+from forerun.contracts.sampling import Sampling
+from forerun.drafters.dspark.drafter import BlockDrafter
+from forerun.drafters.dspark.files import read_dspark
+from forerun.drafters.dspark.network import DSpark
 from forerun.engine import Engine, Request
 from forerun.engine.engine import PREFILL_CHUNK
-from forerun.formats import open_checkpoint
-from forerun.models.dspark import DSpark
-from forerun.models.dspark_files import read_dspark
-from forerun.speculation.block import BlockDrafter
+from forerun.loading.plan import LoadPlan, OnCard, choose_backend
+from forerun.util.files import replacing
+from forerun.weights.source import open_checkpoint
 from tools import rollback_speed, synthetic_gguf
 from tools.gpu_figures.experts import Watched
 from tools.gpu_figures.profile import by_op
@@ -55,7 +55,7 @@ class Parts:
     def __init__(self, path: str, options: Namespace) -> None:
         self.options, self.rounds = options, range(options.rounds)
         settings = without_drafters(Settings.resolve({"model": path, "sequences": options.sequences}))
-        self.plan, self.backend = Plan(settings), choose_backend(settings)()
+        self.plan, self.backend = LoadPlan(settings), choose_backend(settings)()
         self.architecture = self.plan.source.architecture
         self.v4 = self.architecture.name == "deepseek4"
         self.deep_length = options.longest // (16 if self.v4 else 2)

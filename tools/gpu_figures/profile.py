@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from forerun.core.ops import Backend
-from forerun.core.profile import OpCost, Timing
+from forerun.contracts.ops import Backend
+from forerun.contracts.profile import OpCost, Timing
 from tools.gpu_figures.record import Figure
 
 REPLAYS = 5

@@ -13,11 +13,11 @@ from statistics import geometric_mean, median
 import numpy as np
 
 import forerun
-from forerun.api.plan import Plan, choose_backend
 from forerun.bench.compare import WORKLOADS
 from forerun.cli.prompts import read_prompts
-from forerun.core.files import replacing
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.loading.plan import LoadPlan, choose_backend
+from forerun.util.files import replacing
 from tests.support.logits import file_logits, mean_kl
 from tools.gpu_figures.programs import STEPS, decode_name, prefill_name
 from tools.gpu_figures.record import Figure
@@ -31,7 +31,7 @@ CONTEXT = 32768
 def make_baseline(options: Namespace) -> None:
     """The unquantized model's logits, for the second half of the text's first 512 tokens."""
     settings = replace(Settings.resolve({"model": options.unquantized}), backend="cpu")
-    tokens = Plan(settings).source.tokenizer.encode(Path(options.text).read_text("utf-8")[:20000])[:512]
+    tokens = LoadPlan(settings).source.tokenizer.encode(Path(options.text).read_text("utf-8")[:20000])[:512]
     with closing(choose_backend(settings)()) as backend:
         logits = file_logits(backend, options.unquantized, tokens)[len(tokens) // 2 :]
     with replacing(Path(options.baseline)) as temporary, temporary.open("wb") as file:

@@ -13,11 +13,11 @@ from typing import Any
 import platformdirs
 from pydantic import TypeAdapter
 
-from forerun.core.errors import PromptError
-from forerun.core.files import owner_only, replacing
-from forerun.core.reading import read_text
+from forerun.contracts.errors import PromptError
 from forerun.text.conversation import Turn
 from forerun.text.tools import parse_json
+from forerun.util.files import owner_only, replacing
+from forerun.util.reading import read_text
 
 VERSION = 1
 MAX_BYTES = 64 << 20

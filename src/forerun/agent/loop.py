@@ -10,10 +10,9 @@ from forerun.agent.history import Conversation
 from forerun.agent.tools import LOOKING, TOOLS, Toolbox
 from forerun.agent.window import shrink
 from forerun.agent.workspace import ToolError, Workspace
-from forerun.api import Completion
-from forerun.api.chat import Answer, ChatModel, Query
-from forerun.api.reply import WAKE_SECONDS
-from forerun.core.errors import ContextError, ForerunError
+from forerun.contracts.errors import ContextError, ForerunError
+from forerun.generation.chat import Answer, ChatModel, Query
+from forerun.generation.reply import WAKE_SECONDS, Completion
 from forerun.text.conversation import Call, Turn
 
 INSTRUCTIONS = """\

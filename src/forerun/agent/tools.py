@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from forerun.agent.commands import run_command
 from forerun.agent.workspace import MAX_FILE_BYTES, ToolError, Workspace
-from forerun.core.reading import read_stream
 from forerun.text.tools import Tool
+from forerun.util.reading import read_stream
 
 MAX_MATCH_CHARACTERS = 200
 

@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from forerun.core.errors import ForerunError
-from forerun.core.files import replacing
+from forerun.contracts.errors import ForerunError
+from forerun.util.files import replacing
 
 MAX_FILE_BYTES = 4 << 20
 

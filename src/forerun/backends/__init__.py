@@ -1,1 +1,1 @@
-"""Implementations of the ops in `forerun.core.ops`."""
+"""Implementations of the ops in `forerun.contracts.ops`."""

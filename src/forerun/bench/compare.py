@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import fmean, geometric_mean, median
 from typing import NamedTuple
 
-from forerun.api import Completion
-from forerun.speculation.stats import Stats
+from forerun.engine.statistics import Stats
+from forerun.generation.reply import Completion
 
 WORKLOADS = Path(__file__).with_name("workloads.jsonl")
 """Twelve model-written prompts in six families."""

@@ -1,4 +1,4 @@
-"""A model's `Shape` from its `config.json` alone. It may be one that Forerun cannot run."""
+"""A model's `ModelSize` from its `config.json` alone. It may be one that Forerun cannot run."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from forerun.bench.gguf_shape import LARGEST, ratios_of
-from forerun.bench.traffic import CacheRows, Shape, Weight, compressed_caches
-from forerun.formats.disk import quoted
+from forerun.bench.traffic import CacheRows, ModelSize, Weight, compressed_caches
 from forerun.models import vet_config
 from forerun.models.fields import Fields
 from forerun.models.llama_config import MAX_LAYERS
 from forerun.models.llama_weights import layer_tensors
 from forerun.models.qwen35 import Qwen35Config
+from forerun.weights.disk import quoted
 
 DENSE = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text")
 DENSE_TWINS = {
@@ -44,7 +44,7 @@ class Bits(NamedTuple):
         return cls(bits, bits, max(bits, 8.5))
 
 
-def shape_of_config(values: Mapping[str, Any], source: str, name: str, bits: Bits) -> Shape:
+def shape_of_config(values: Mapping[str, Any], source: str, name: str, bits: Bits) -> ModelSize:
     config = Fields(values, source)
     family = config.get("model_type")
     if family not in _FAMILIES:
@@ -73,7 +73,7 @@ def _experts(width: int, count: int, inner: int, shared: int) -> Sizes:
     return {"router": (count, width), "ffn_exps": (count, 3 * inner, width), "ffn_shexp": (3 * shared, width)}
 
 
-def _transformer(outer: Fields, family: str) -> tuple[Sizes, Shape]:
+def _transformer(outer: Fields, family: str) -> tuple[Sizes, ModelSize]:
     """The project's own reader checks the config, once the experts are taken out of it."""
     outer.section("text_config")  # refuses one that is not an object
     text = replace(outer, values=outer.get("text_config") or outer.values)
@@ -114,10 +114,10 @@ def _transformer(outer: Fields, family: str) -> tuple[Sizes, Shape]:
         else:
             layers.append(attention | feed_forward)
             caches.append(CacheRows(2 * config.kv_heads * config.head_dim, most=window))
-    return _whole(layers, config.vocab_size, width, config.tied), Shape("", {}, caches, state, routing)
+    return _whole(layers, config.vocab_size, width, config.tied), ModelSize("", {}, caches, state, routing)
 
 
-def _deepseek(config: Fields) -> tuple[Sizes, Shape]:
+def _deepseek(config: Fields) -> tuple[Sizes, ModelSize]:
     def counts(keys: str) -> Iterator[int]:
         return (config.integer(key, 1, LARGEST) for key in keys.split())
 
@@ -155,4 +155,4 @@ def _deepseek(config: Fields) -> tuple[Sizes, Shape]:
     sizes = _whole(layers, vocabulary, width, config.flag("tie_word_embeddings"))
     sizes |= {"output_hc": (streams, streams * width), "output_hc_vectors": (streams + 1,)}
     caches = [c for ratio in ratios for c in compressed_caches(ratio, head_dim, window, index_dim, top_k)]
-    return sizes, Shape("", {}, caches, 0, (config.integer("num_experts_per_tok", 1, count), count))
+    return sizes, ModelSize("", {}, caches, 0, (config.integer("num_experts_per_tok", 1, count), count))

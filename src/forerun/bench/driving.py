@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from forerun.core.ops import Progress
-from forerun.core.policy import Policy
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.policy import Policy
+from forerun.contracts.progress import Progress
 from forerun.engine import Engine, Request
 
 PLAIN = Policy(drafters=())

@@ -1,16 +1,16 @@
-"""A model's `Shape` from its GGUF header alone. It may be one that Forerun cannot run."""
+"""A model's `ModelSize` from its GGUF header alone. It may be one that Forerun cannot run."""
 
 import math
 import re
 from dataclasses import replace
 from pathlib import Path
 
-from forerun.bench.traffic import CacheRows, Shape, Weight, compressed_caches
-from forerun.formats.disk import WeightFile, quoted
-from forerun.formats.gguf_files import model_name, shard_names
-from forerun.formats.gguf_header import read_listing
+from forerun.bench.traffic import CacheRows, ModelSize, Weight, compressed_caches
 from forerun.models.fields import Fields
 from forerun.models.llama_config import MAX_LAYERS
+from forerun.weights.disk import WeightFile, quoted
+from forerun.weights.gguf_files import model_name, shard_names
+from forerun.weights.gguf_header import read_listing
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "deepseek4")
 
@@ -43,7 +43,7 @@ def ratios_of(fields: Fields, key: str, ratios: object, layers: int) -> list[int
     return [*map(int, ratios[:layers])]
 
 
-def shape_of_gguf(path: Path) -> Shape:
+def shape_of_gguf(path: Path) -> ModelSize:
     keys, weights = _weights(path)
     family = keys.get("general.architecture")
     if family not in FAMILIES:
@@ -76,4 +76,4 @@ def shape_of_gguf(path: Path) -> Shape:
         )
     experts = count("expert_count", 0, 0)
     routing = (keys.integer("expert_used_count", 1, experts), experts) if experts else (1, 1)
-    return Shape(model_name(path.name), trunk, caches, recurrent * state, routing)
+    return ModelSize(model_name(path.name), trunk, caches, recurrent * state, routing)

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from forerun.bench.compare import Result
 from forerun.bench.rows import RowTiming
 from forerun.bench.sweep import Frontier
-from forerun.core.files import replacing
+from forerun.util.files import replacing
 
 PLAIN = "#777777"
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import psutil
 
-from forerun.api.plan import Plan, choose_backend
-from forerun.core.ops import Backend
-from forerun.core.settings import ROWS, Settings
+from forerun.config.settings import ROWS, Settings
+from forerun.contracts.ops import Backend
+from forerun.loading.plan import LoadPlan, choose_backend
 
 VERSION = 1
 """Of the benchmarks' JSON."""
@@ -82,7 +82,7 @@ def setup_of(
     }
 
 
-def setup_of_plan(plan: Plan) -> dict[str, Any]:
+def setup_of_plan(plan: LoadPlan) -> dict[str, Any]:
     sizes: dict[str, int] = {}
     for tensor in plan.source.architecture.weights.values():
         sizes[tensor.kind] = sizes.get(tensor.kind, 0) + tensor.nbytes

@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from forerun.api.plan import Loaded, OnCard
 from forerun.bench.driving import PLAIN, prefill, random_tokens
 from forerun.bench.traffic import Traffic
-from forerun.core import memory
-from forerun.core.errors import CapacityError
-from forerun.core.ops import Backend, Progress
-from forerun.core.sampling import Sampling
+from forerun.contracts.errors import CapacityError
+from forerun.contracts.ops import Backend
+from forerun.contracts.progress import Progress
+from forerun.contracts.sampling import Sampling
+from forerun.loading.plan import Loaded, OnCard
+from forerun.util import memory
 
 LEAST_PROBE = 1 << 30
 CACHES_A_PROBE = 16

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from forerun.bench.driving import random_tokens
-from forerun.core.errors import SettingsError
-from forerun.core.ops import Progress
-from forerun.core.sampling import Path, Sampling
+from forerun.contracts.errors import SettingsError
+from forerun.contracts.progress import Progress
+from forerun.contracts.sampling import Path, Sampling
 from forerun.engine import Engine
-from forerun.state.runner import Span
+from forerun.engine.runner import Span
 
 
 class RowTiming(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Any
 
 import tomlkit
 
-from forerun.core.errors import SettingsError
-from forerun.core.files import replacing
-from forerun.core.reading import read_text
-from forerun.core.settings import MAX_FILE_BYTES, setting_named
+from forerun.config.settings import MAX_FILE_BYTES, setting_named
+from forerun.contracts.errors import SettingsError
+from forerun.util.files import replacing
+from forerun.util.reading import read_text
 
 
 def save_settings(path: Path, values: Mapping[str, Any], replaced: Collection[str]) -> None:

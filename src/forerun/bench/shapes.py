@@ -1,4 +1,4 @@
-"""Finds the `Shape` of whatever names a model, reading as little as it can."""
+"""Finds the `ModelSize` of whatever names a model, reading as little as it can."""
 
 import math
 import os
@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from forerun.api.source import Source
 from forerun.bench.config_shape import Bits, shape_of_config
 from forerun.bench.gguf_shape import shape_of_gguf
-from forerun.bench.traffic import Shape, Weight
-from forerun.core.ops import Progress
-from forerun.formats import open_checkpoint
-from forerun.formats.folder import CONFIG, read_json
+from forerun.bench.traffic import ModelSize, Weight
+from forerun.contracts.progress import Progress
+from forerun.loading.source import Source
+from forerun.weights.folder import CONFIG, read_json
+from forerun.weights.source import open_checkpoint
 
 
 class _Found(Exception):
@@ -28,7 +28,7 @@ def is_config(model: str) -> bool:
     return model.lower().endswith(".json")
 
 
-def described_shape(model: str, bits: Bits, progress: Progress | None = None) -> Shape:
+def described_shape(model: str, bits: Bits, progress: Progress | None = None) -> ModelSize:
     """`bits` applies to a config. Only a GGUF on the hub has to be downloaded."""
     path = Path(model)
     config = path if is_config(model) else path / CONFIG
@@ -44,7 +44,7 @@ def described_shape(model: str, bits: Bits, progress: Progress | None = None) ->
         return shape_of_config(values, source, model, bits)
 
 
-def loaded_shape(source: Source) -> Shape:
+def loaded_shape(source: Source) -> ModelSize:
     """With the weights as they will be loaded."""
     checkpoint = source.checkpoint
     if checkpoint.format == "gguf":

@@ -7,13 +7,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
-from forerun.api import LLM, Completion
-from forerun.api.plan import Plan
 from forerun.bench.compare import Trial, run_trials
 from forerun.bench.driving import without_drafters
-from forerun.core.errors import CapacityError, ModelError, PromptError, SettingsError
-from forerun.core.ops import Progress
-from forerun.core.settings import ROWS, Settings, is_fixed_at_load
+from forerun.config.settings import ROWS, Settings, is_fixed_at_load
+from forerun.contracts.errors import CapacityError, ModelError, PromptError, SettingsError
+from forerun.contracts.progress import Progress
+from forerun.generation.reply import Completion
+from forerun.llm import LLM
+from forerun.loading.plan import LoadPlan
 
 WARM_UP = 24
 """Tokens that each side generates before any is timed."""
@@ -52,7 +53,7 @@ def _model_for(settings: Settings, llm: LLM, stack: ExitStack, progress: Progres
     if serves and not (plain and PASSENGERS & {*llm.drafters}):
         return llm
     try:
-        plan = Plan(without_drafters(settings) if plain else settings, progress)
+        plan = LoadPlan(without_drafters(settings) if plain else settings, progress)
         comparable = settings.model != llm.settings.model and llm.has_tokenizer and plan.source.has_tokenizer
         if comparable and (difference := llm.tokenizer.difference(plan.source.tokenizer)):
             raise ModelError(f"{plan.source.name} has another vocabulary than {llm.name}: {difference}")

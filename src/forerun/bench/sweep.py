@@ -5,15 +5,16 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from forerun.api.plan import Loaded
-from forerun.api.source import Source
 from forerun.bench.driving import PLAIN, byte_tokens, prefill
-from forerun.core.errors import ForerunError, SettingsError
-from forerun.core.ops import Progress, Recurrence, StateSpec
-from forerun.core.policy import Policy
-from forerun.core.sampling import Sampling
+from forerun.cache.pages import pool_pages
+from forerun.contracts.errors import ForerunError, SettingsError
+from forerun.contracts.ops import Recurrence, StateSpec
+from forerun.contracts.policy import Policy
+from forerun.contracts.progress import Progress
+from forerun.contracts.sampling import Sampling
 from forerun.engine import Engine, Request
-from forerun.state.pages import pool_pages
+from forerun.loading.plan import Loaded
+from forerun.loading.source import Source
 
 MAX_FRONTIERS = 1 << 14
 

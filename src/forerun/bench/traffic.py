@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from forerun.core.traffic import weights_read
+from forerun.models.traffic import weights_read
 
 KV_BYTES, STATE_BYTES = 2, 4
 """For each value: K/V is F16, and recurrent state F32."""
@@ -48,7 +48,7 @@ class Traffic(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelSize:
     """As much of a model as its traffic depends on."""
 
     name: str

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forerun.api import LLM
-from forerun.api.plan import Plan
 from forerun.bench.compare import Result, summarise
 from forerun.bench.sides import compare_settings
-from forerun.core.errors import CapacityError, ForerunError
-from forerun.core.ops import Progress
-from forerun.core.policy import Rules
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.errors import CapacityError, ForerunError
+from forerun.contracts.policy import Rules
+from forerun.contracts.progress import Progress
+from forerun.llm import LLM
+from forerun.loading.plan import LoadPlan
 
 PROMPTS = Path(__file__).with_name("tuning.jsonl")
 """Six model-written prompts, apart from those of `bench spec`, which can therefore check the result."""
@@ -97,7 +97,7 @@ def tune(
         return
     with ExitStack() as stack:
         if better := winner(found):
-            llm = stack.enter_context(LLM(Plan(llm.settings.changed(better), progress), progress))
+            llm = stack.enter_context(LLM(LoadPlan(llm.settings.changed(better), progress), progress))
         cut = {"scheduler": "threshold", "pauses": False}
         tried = {f"confidence {each:g}": cut | {"dspark_confidence": each} for each in confidences}
         yield from (cuts := stage(llm, "threshold", "Trying thresholds", tried))

@@ -8,7 +8,7 @@ import typer
 
 import forerun
 from forerun.cli import agent, bench, foreign, inspect, run, serve, terminal, train
-from forerun.core.errors import ForerunError
+from forerun.contracts.errors import ForerunError
 
 INTERRUPTED = 130
 BROKEN_PIPE = 141

@@ -13,14 +13,14 @@ import typer
 from forerun.cli import replies, terminal
 from forerun.cli.flags import typed_text, with_settings
 from forerun.cli.prompts import MAX_BYTES
-from forerun.core.errors import PromptError, SettingsError
-from forerun.core.reading import read_stream
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.errors import PromptError, SettingsError
+from forerun.util.reading import read_stream
 
 if TYPE_CHECKING:
     from forerun.agent.history import Conversation
-    from forerun.api import Completion
-    from forerun.api.chat import ChatModel
+    from forerun.generation.chat import ChatModel
+    from forerun.generation.reply import Completion
 
 _DIFF_COLOURS = {"+": "32", "-": "31", "@": "36", "$": "1"}
 _FAINT = "2"
@@ -131,11 +131,11 @@ def agent(
         raise PromptError("the task is empty")
 
     from forerun.agent.loop import Agent
-    from forerun.api.chat import ChatModel
-    from forerun.api.plan import Plan
+    from forerun.generation.chat import ChatModel
+    from forerun.loading.plan import LoadPlan
 
     with terminal.ProgressDisplay() as progress:
-        model = ChatModel(Plan(replace(settings, sequences=1), progress), progress)
+        model = ChatModel(LoadPlan(replace(settings, sequences=1), progress), progress)
     console = TerminalConsole(model, yes)
     with model, _unwinding_on_signals():
         if task is None:

@@ -8,9 +8,9 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
-from forerun.api import LLM
 from forerun.cli import replies, terminal
-from forerun.core.errors import ContextError, PromptError
+from forerun.contracts.errors import ContextError, PromptError
+from forerun.llm import LLM
 
 HELP = (
     "/clear     start a new conversation",

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from forerun.core import values
-from forerun.core.errors import SettingsError
-from forerun.core.settings import BACKENDS, ROWS, Group, Row, Settings
+from forerun.config import parsers
+from forerun.config.rows import Group, Row
+from forerun.config.settings import BACKENDS, ROWS, Settings
+from forerun.contracts.errors import SettingsError
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON lines, and nothing else, on stdout.")]
 
@@ -39,7 +40,7 @@ def _flag(name: str, row: Row) -> inspect.Parameter:
     shown = ",".join(default) if isinstance(default, tuple) else default
     suffix = f" Default: {shown}." if row.metavar and shown not in (None, "") else ""
     option = typer.Option(*row.flags, metavar=row.metavar or None, help=row.help + suffix, show_default=False)
-    kind = list[str] if row.parse in values.REPEATABLE else str if row.metavar else bool
+    kind = list[str] if row.parse in parsers.REPEATABLE else str if row.metavar else bool
     return _parameter(name, kind, option)
 
 
@@ -48,9 +49,9 @@ def _given(arguments: dict[str, Any], rows: dict[str, Row]) -> dict[str, Any]:
     given = {}
     for name, row in rows.items():
         flag, value = next(flag for flag in row.flags if flag.startswith("--")), arguments.pop(name)
-        if row.parse in values.REPEATABLE:
+        if row.parse in parsers.REPEATABLE:
             value = [typed_text(each, flag) for each in value or ()] or None
-        elif row.parse is values.text and value:
+        elif row.parse is parsers.text and value:
             value = typed_text(value, flag)
         given[flag] = value
     switched = [backend for switch, backend in _BACKEND_SWITCHES.items() if arguments.pop(switch, None)]

@@ -10,13 +10,13 @@ import typer
 
 from forerun.cli import terminal
 from forerun.cli.flags import Json, with_settings
-from forerun.core import values
-from forerun.core.errors import ModelError, SettingsError
-from forerun.core.settings import Settings
+from forerun.config import parsers
+from forerun.config.settings import Settings
+from forerun.contracts.errors import ModelError, SettingsError
 
 if TYPE_CHECKING:
-    from forerun.api.plan import Plan
-    from forerun.api.source import Source
+    from forerun.loading.plan import LoadPlan
+    from forerun.loading.source import Source
 
 MAX_DISTINCT = 7
 PADDING = 1.02
@@ -30,15 +30,15 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Describe a model and its memory needs, without loading it."""
-    from forerun.api.plan import Plan
+    from forerun.loading.plan import LoadPlan
 
     if named is not None:
         try:
-            settings = replace(settings, model=values.source(named))
+            settings = replace(settings, model=parsers.source(named))
         except ValueError as problem:
             raise SettingsError(f"the model {problem}, not {named!r}") from None
     with terminal.ProgressDisplay() as progress:
-        report = _report(Plan(settings, progress))
+        report = _report(LoadPlan(settings, progress))
     if as_json:
         terminal.write_json(report)
     else:
@@ -73,9 +73,9 @@ def _tokenizer(source: "Source") -> dict[str, Any]:
     }
 
 
-def _memory(plan: "Plan") -> dict[str, Any]:
+def _memory(plan: "LoadPlan") -> dict[str, Any]:
     """For the context that loading would choose. What it would refuse is still described."""
-    from forerun.core import memory
+    from forerun.loading import memory
 
     trained, available = plan.source.architecture.max_context, plan.available()[0]
     default = memory.default_context(trained)
@@ -91,10 +91,10 @@ def _memory(plan: "Plan") -> dict[str, Any]:
     }
 
 
-def _rollback(plan: "Plan") -> dict[str, Any] | None:
+def _rollback(plan: "LoadPlan") -> dict[str, Any] | None:
     """Bytes for one sequence."""
-    from forerun.core.ops import Recurrence
-    from forerun.core.policy import Rollback
+    from forerun.contracts.ops import Recurrence
+    from forerun.contracts.policy import Rollback
 
     if not plan.rollback:
         return None
@@ -113,7 +113,7 @@ def _rollback(plan: "Plan") -> dict[str, Any] | None:
     }
 
 
-def _report(plan: "Plan") -> dict[str, Any]:
+def _report(plan: "LoadPlan") -> dict[str, Any]:
     source = plan.source
     architecture, checkpoint = source.architecture, source.checkpoint
     tensors: Counter[str] = Counter()
@@ -143,14 +143,14 @@ def _report(plan: "Plan") -> dict[str, Any]:
 
 
 def _widened(sizes: dict[str, Any]) -> str:
-    from forerun.core.memory import format_bytes
+    from forerun.util.memory import format_bytes
 
     factor: float = sizes["widening"]
     return f"; widened {factor:.2f}x, to {format_bytes(round(factor * sizes['bytes']))}" * (factor > PADDING)
 
 
 def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
-    from forerun.core.memory import format_bytes
+    from forerun.util.memory import format_bytes
 
     tokenizer, memory = report["tokenizer"], report["memory"]
     lines = [

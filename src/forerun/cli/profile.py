@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from forerun.cli import terminal
 
 if TYPE_CHECKING:
-    from forerun.api import Completion
+    from forerun.generation.reply import Completion
 
 TIMES = ("encode", "draft", "execute", "read", "total")
 

@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from forerun.core.errors import PromptError
-from forerun.core.reading import read_stream, read_text
+from forerun.contracts.errors import PromptError
+from forerun.util.reading import read_stream, read_text
 
 if TYPE_CHECKING:
-    from forerun.api.plan import Plan
+    from forerun.loading.plan import LoadPlan
 
 MAX_BYTES = 64 << 20
 STDIN = Path("-")
@@ -77,8 +77,8 @@ def read_prompts(path: Path) -> list[Entry]:
     return entries
 
 
-def encode_entry(plan: "Plan", entry: Entry) -> list[int]:
-    from forerun.api.prompts import encode_prompt
+def encode_entry(plan: "LoadPlan", entry: Entry) -> list[int]:
+    from forerun.generation.prompts import encode_prompt
 
     try:
         return encode_prompt(plan.source, entry.prompt, plan.settings, plan.context)

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 from forerun.cli import profile, terminal
 
 if TYPE_CHECKING:
-    from forerun.api import LLM, Completion, Stream
-    from forerun.core.settings import Settings
+    from forerun.config.settings import Settings
     from forerun.engine import Cycle
+    from forerun.generation.reply import Completion
+    from forerun.llm import LLM, Stream
 
 COLOURS = {"dspark": "32", "mtp": "35", "lookup": "36", "model": "33"}
 """Green, magenta, cyan and yellow."""

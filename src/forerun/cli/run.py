@@ -11,11 +11,11 @@ import typer
 from forerun.cli import replies, terminal
 from forerun.cli.flags import Json, typed_text, with_settings
 from forerun.cli.prompts import STDIN, Entry, encode_entry, read_prompt, read_prompts
-from forerun.core.errors import PromptError, SettingsError
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.errors import PromptError, SettingsError
 
 if TYPE_CHECKING:
-    from forerun.api import LLM
+    from forerun.llm import LLM
 
 
 @with_settings("Model", "Text", "Speculation", "Cache", "Report")
@@ -48,11 +48,11 @@ def run(
     if drawn:  # one for the whole run, so that one flag repeats it; JSON records each report their own
         settings = replace(settings, seed=secrets.randbits(32))
 
-    from forerun.api import LLM
-    from forerun.api.plan import Plan
+    from forerun.llm import LLM
+    from forerun.loading.plan import LoadPlan
 
     with terminal.ProgressDisplay() as progress:
-        plan = Plan(settings, progress)
+        plan = LoadPlan(settings, progress)
         # Every prompt is checked before the slow part. A chat is checked on a prompt of its own.
         encoded = [encode_entry(plan, entry) for entry in entries or [Entry("?")]]
         if not as_json:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from forerun.cli import replies, terminal
 from forerun.cli.flags import with_settings
-from forerun.core.errors import SettingsError
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.errors import SettingsError
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -16,20 +16,20 @@ if TYPE_CHECKING:
 
 @contextmanager
 def _one_engine(settings: Settings) -> Iterator["ASGIApp"]:
-    from forerun.api.chat import ChatModel
-    from forerun.api.plan import Plan
+    from forerun.generation.chat import ChatModel
+    from forerun.loading.plan import LoadPlan
     from forerun.server.app import create_app
 
     with terminal.ProgressDisplay() as progress:
-        model = ChatModel(Plan(settings, progress), progress)
+        model = ChatModel(LoadPlan(settings, progress), progress)
     with model:
         yield create_app(model, partial(replies.note_reports, model))
 
 
 @contextmanager
 def _replicas(settings: Settings) -> Iterator["ASGIApp"]:
-    from forerun.api.drafting import Drafting
-    from forerun.api.source import Source
+    from forerun.loading.drafting import Drafting
+    from forerun.loading.source import Source
     from forerun.server.cluster import deployment, require_ray
     from forerun.server.cluster.front import create_front
 

@@ -78,7 +78,7 @@ def note(message: str) -> None:
 
 
 class ProgressDisplay:
-    """A `core.ops.Progress` on stderr: a bar on a terminal, and otherwise a line as each stage starts."""
+    """A `Progress` on stderr: a bar on a terminal, and otherwise a line as each stage starts."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -9,9 +9,9 @@ import typer
 
 from forerun.cli import terminal
 from forerun.cli.prompts import MAX_BYTES, read_prompts
-from forerun.core.errors import BackendError, PromptError, SettingsError
-from forerun.core.reading import read_text
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.errors import BackendError, PromptError, SettingsError
+from forerun.util.reading import read_text
 
 DEVICES = ("auto", "cpu", "cuda")
 MAX_MINUTES = 1_000_000
@@ -56,31 +56,31 @@ def train(
     own_prompts = tuple(prompt for path in prompts or () for prompt in _read_prompts(path))
     texts = tuple(map(_read_text, text or ()))
 
-    from forerun.api.source import Source
+    from forerun.loading.source import Source
 
     with terminal.ProgressDisplay() as progress:
         source = Source(settings.model, "none", progress)
 
+    from forerun.train.process_group import join_team
     from forerun.train.run import Job, Run
     from forerun.train.scripts import Material
-    from forerun.train.team import join_team
 
     job = Job(
         output, minutes, layers, Material(own_prompts, texts), seed, checkpoint_seconds, keep_checkpoint
     )
-    with join_team(device) as team:
-        run = Run(job, source.checkpoint, source.tokenizer, team, terminal.note)
+    with join_team(device) as processes:
+        run = Run(job, source.checkpoint, source.tokenizer, processes, terminal.note)
         try:
             run.train()
         except KeyboardInterrupt:
-            if team.leads and run.saved.folder.exists():
+            if processes.leads and run.saved.folder.exists():
                 terminal.note(f"Interrupted. The same command resumes from {run.saved.folder}.")
             raise
 
 
 def _check_output(path: Path) -> None:
     """Before the time is spent. A drafter may replace a drafter, but nothing else, such as its target."""
-    from forerun.formats import open_checkpoint
+    from forerun.weights.source import open_checkpoint
 
     if path.suffix.lower() != ".gguf" or path.is_dir():
         raise SettingsError(f"-o must name a .gguf file, not {path}")

@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Callable
 
+from forerun.cache.archive import Archive
+from forerun.cache.pages import PagePool, Slot
 from forerun.engine.request import Request
-from forerun.state.archive import Archive
-from forerun.state.pages import PagePool, Slot
 
 
 class Admission:

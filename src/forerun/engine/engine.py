@@ -8,22 +8,23 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from forerun.core.batch import PAGE, Drawn
-from forerun.core.drafter import MAX_DRAFT, Draft, Drafter, Proposal, Room, Scheduler, Verdict
-from forerun.core.errors import CapacityError, ContextError, PromptError, SettingsError
-from forerun.core.model import Model
-from forerun.core.ops import Backend
-from forerun.core.policy import DEFAULT_ROLLBACK, Policy, Rollback
-from forerun.core.sampling import Sampling
+from forerun.cache.archive import open_archive
+from forerun.cache.recurrent import snapshot_points
+from forerun.contracts.batch import PAGE, Drawn
+from forerun.contracts.drafter import MAX_DRAFT, Draft, Drafter
+from forerun.contracts.errors import CapacityError, ContextError, PromptError, SettingsError
+from forerun.contracts.model import Model
+from forerun.contracts.ops import Backend
+from forerun.contracts.policy import DEFAULT_ROLLBACK, Policy, Rollback
+from forerun.contracts.sampling import Sampling
+from forerun.contracts.scheduler import Proposal, Room, Scheduler, Verdict
 from forerun.engine.admission import Admission
 from forerun.engine.request import Cycle, Grammar, Request
-from forerun.speculation.cost import CostScheduler
-from forerun.speculation.curve import CostCurve
-from forerun.speculation.stats import Stats
-from forerun.speculation.threshold import ThresholdScheduler
-from forerun.state.archive import open_archive
-from forerun.state.recurrent import snapshot_points
-from forerun.state.runner import Runner, Span
+from forerun.engine.runner import Runner, Span
+from forerun.engine.statistics import Stats
+from forerun.scheduling.cost import CostScheduler
+from forerun.scheduling.curve import CostCurve
+from forerun.scheduling.threshold import ThresholdScheduler
 
 PREFILL_CHUNK = 128
 """Prompt tokens in one step: enough to hide the weights' read, few enough to keep other replies flowing."""
@@ -56,7 +57,9 @@ class Engine:
         clock: Callable[[], float] = time.perf_counter,
         rollback: Rollback = DEFAULT_ROLLBACK,
         traffic: Callable[[int], float] | None = None,
+        pool_tokens: int | None = None,
     ) -> None:
+        """`context` limits one request. All of them share `pool_tokens` of K/V: by default, one context."""
         self._draft_rows = draft_rows(sequences)
         self.max_draws = sequences + self._draft_rows
         self.runner = Runner(
@@ -66,8 +69,9 @@ class Engine:
             sequences=sequences,
             rows=chunk + self.max_draws,
             draws=self.max_draws,
-            passengers=[drafter.passenger for drafter in drafters if drafter.passenger],
+            consumers=[drafter.consumer for drafter in drafters if drafter.consumer],
             rollback=rollback,
+            pool_tokens=pool_tokens,
         )
         self.stats = Stats()
         """The sum over finished requests."""
@@ -173,7 +177,7 @@ class Engine:
             rows += len(path.draft)
 
         drafted = self._clock()
-        drawn = self.runner.run(list(spans.values()), self._tidy)
+        drawn = self.runner.run(list(spans.values()), self._run_deferred)
         verified = self._clock()
 
         verifying = verified - drafted
@@ -202,20 +206,20 @@ class Engine:
             # Taking a token costs the same however it came, so only the anchors' share is the step's.
             self._curve.record(rows, verified - planned + (self._clock() - verified) * len(spans) / tokens)
         if not self.runner.overlaps:
-            self._tidy()
+            self._run_deferred()
         for request, span in spans.items():
             if self._queue.archive:
                 self._queue.archive.save(span.slot, request.tokens)
             if request.finish_reason:
                 self._retire(request)
 
-    def _tidy(self) -> None:
+    def _run_deferred(self) -> None:
         """What can wait: until the device runs the next step, if the host is free then."""
-        self._curve.tidy()
+        self._curve.run_deferred()
         for scheduler in self._schedulers.values():
-            scheduler.tidy()
+            scheduler.run_deferred()
         for drafter in self._drafters.values():
-            drafter.tidy()
+            drafter.run_deferred()
 
     def _shed(self, error: Exception) -> None:
         running = list(self._queue.running)

@@ -7,10 +7,11 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.core.batch import Drawn
-from forerun.core.drafter import Decoding, Proposal
-from forerun.core.sampling import Path
-from forerun.speculation.stats import Stats
+from forerun.contracts.batch import Drawn
+from forerun.contracts.drafter import Decoding
+from forerun.contracts.sampling import Path
+from forerun.contracts.scheduler import Proposal
+from forerun.engine.statistics import Stats
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 

@@ -1,4 +1,4 @@
-"""The architectures, each written once against `core.ops.Ops`."""
+"""The architectures, each written once against `contracts.ops.Ops`."""
 
 from forerun.models.registry import Architecture, read_architecture, vet_config
 

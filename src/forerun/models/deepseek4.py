@@ -11,14 +11,14 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from forerun.core.batch import Rows
-from forerun.core.extras import EXPERTS, LATENT, LatentOps, Sight
-from forerun.core.model import Forward
-from forerun.core.ops import Backend, Cache, Ops, Pooled, Ring, StateSpec, Tensor
-from forerun.core.stored import StoredTensor
+from forerun.contracts.batch import Rows
+from forerun.contracts.extras import EXPERTS, LATENT, LatentKV, LatentOps
+from forerun.contracts.model import Forward
+from forerun.contracts.ops import Backend, Cache, Ops, Pooled, Ring, StateSpec, Tensor
 from forerun.models.experts import Experts
 from forerun.models.llama import Block, Llama, LlamaConfig
 from forerun.models.rope import Rope
+from forerun.weights.stored import StoredTensor
 
 FINE, COARSE = 4, 128
 """Tokens in a group. Fine groups overlap the one before, and an indexer chooses among them."""
@@ -64,11 +64,11 @@ class DeepSeek4Config(LlamaConfig):
         return tuple(part for index in range(self.layers) for part in self.layer_state(index))
 
 
-class Clock(NamedTuple):
+class Positions(NamedTuple):
     """The rows' positions, as the layers of one ratio need them."""
 
-    turns: Tensor
-    group_turns: Tensor = None
+    cos_sin: Tensor
+    group_cos_sin: Tensor = None
     """Those of the first position of the row's group."""
     places: Tensor = None
     """Within that group."""
@@ -129,13 +129,13 @@ class Compressor:
         self.offsets, self.norm = own.constant("ape"), own.constant("norm")
 
     def __call__(
-        self, ops: LatentOps, inputs: Sequence[Tensor], clock: Clock, rows: Rows[Tensor], ring: Cache
+        self, ops: LatentOps, inputs: Sequence[Tensor], positions: Positions, rows: Rows[Tensor], ring: Cache
     ) -> Tensor:
         """For each row that finishes a group, the group's vector."""
         values, scores = inputs
-        scores = ops.add(scores, ops.take(self.offsets, clock.places))
+        scores = ops.add(scores, ops.take(self.offsets, positions.places))
         pooled = ops.pool(ops.concat([values, scores]), ring, rows, self.ratio)
-        return ops.rope_pairs(ops.rms_norm(pooled, self.norm, self.eps), clock.group_turns, self.width)
+        return ops.rope_pairs(ops.rms_norm(pooled, self.norm, self.eps), positions.group_cos_sin, self.width)
 
 
 class Indexer:
@@ -150,13 +150,13 @@ class Indexer:
         ops: LatentOps,
         inputs: Sequence[Tensor],
         queries: Tensor,
-        clock: Clock,
+        positions: Positions,
         rows: Rows[Tensor],
         caches: Sequence[Cache],
     ) -> Tensor:
         (ring, pages), width = caches, self.config.index_dim
-        keys = self.compressor(ops, inputs[:2], clock, rows, ring)
-        queries = ops.rope_pairs(queries, clock.turns, width)
+        keys = self.compressor(ops, inputs[:2], positions, rows, ring)
+        queries = ops.rope_pairs(queries, positions.cos_sin, width)
         if self.config.cache_rounding:
             keys, queries = ops.round_fp4(keys, width), ops.round_fp4(queries, width)
         ops.store_pooled(pages, keys, rows)
@@ -180,40 +180,40 @@ class Attention:
         self.output_b = own.matrix("attn_output_b")
 
     def __call__(
-        self, ops: LatentOps, x: Tensor, clock: Clock, rows: Rows[Tensor], caches: Sequence[Cache]
+        self, ops: LatentOps, x: Tensor, positions: Positions, rows: Rows[Tensor], caches: Sequence[Cache]
     ) -> Tensor:
         eps, width = self.config.eps, self.config.head_dim
         inputs = ops.linears(x, self.inputs)
         queries, *index_queries = ops.linears(ops.rms_norm(inputs[0], self.q_norm, eps), self.queries)
-        queries = ops.rope_pairs(ops.rms_norm(queries, self.ones, eps), clock.turns, width)
-        sight = self.sight(ops, inputs, clock, rows, caches)
+        queries = ops.rope_pairs(ops.rms_norm(queries, self.ones, eps), positions.cos_sin, width)
+        latent_kv = self.latent_kv(ops, inputs, positions, rows, caches)
         if self.indexer:
-            chosen = self.indexer(ops, inputs[4:], index_queries[0], clock, rows, caches[3:])
-            sight = sight._replace(chosen=chosen)
-        attended = ops.latent_attention(queries, self.sinks, sight, rows, width**-0.5)
+            chosen = self.indexer(ops, inputs[4:], index_queries[0], positions, rows, caches[3:])
+            latent_kv = latent_kv._replace(chosen=chosen)
+        attended = ops.latent_attention(queries, self.sinks, latent_kv, rows, width**-0.5)
         # The values were rotated along with the keys; this leaves only their distance from the query.
-        attended = ops.rope_pairs(attended, clock.turns, width, backwards=True)
+        attended = ops.rope_pairs(attended, positions.cos_sin, width, backwards=True)
         return ops.linear(ops.block_linear(attended, self.output_a), self.output_b)
 
-    def sight(
+    def latent_kv(
         self,
         ops: LatentOps,
         inputs: Sequence[Tensor],
-        clock: Clock,
+        positions: Positions,
         rows: Rows[Tensor],
         caches: Sequence[Cache],
-    ) -> Sight:
+    ) -> LatentKV:
         """Add the rows to what there is to attend to."""
-        window = Sight(self.latents(ops, inputs, clock), caches[0])
+        window = LatentKV(self.latents(ops, inputs, positions), caches[0])
         if not self.compressor:
             return window
-        pooled = self.compressor(ops, inputs[2:4], clock, rows, caches[1])
+        pooled = self.compressor(ops, inputs[2:4], positions, rows, caches[1])
         ops.store_pooled(caches[2], self._rounded(ops, pooled), rows)
         return window._replace(pooled=caches[2])
 
-    def latents(self, ops: LatentOps, inputs: Sequence[Tensor], clock: Clock) -> Tensor:
+    def latents(self, ops: LatentOps, inputs: Sequence[Tensor], positions: Positions) -> Tensor:
         normed = ops.rms_norm(inputs[1], self.kv_norm, self.config.eps)
-        return self._rounded(ops, ops.rope_pairs(normed, clock.turns, self.config.head_dim))
+        return self._rounded(ops, ops.rope_pairs(normed, positions.cos_sin, self.config.head_dim))
 
     def _rounded(self, ops: LatentOps, latents: Tensor) -> Tensor:
         unrotated = self.config.head_dim - 2 * len(self.config.rope.frequencies)
@@ -241,12 +241,14 @@ class Layer:
             self.by_token = own.backend.constant(own.stored("ffn_gate_tid2eid").floats().astype(np.int32))
 
     def __call__(
-        self, ops: Ops, x: Tensor, clock: Clock, rows: Rows[Tensor], caches: Sequence[Cache]
+        self, ops: Ops, x: Tensor, positions: Positions, rows: Rows[Tensor], caches: Sequence[Cache]
     ) -> Tensor:
         latent_ops = cast(LatentOps, ops)
 
         def attend(h: Tensor) -> Tensor:
-            return self.attention(latent_ops, ops.rms_norm(h, self.attn_norm, self.eps), clock, rows, caches)
+            return self.attention(
+                latent_ops, ops.rms_norm(h, self.attn_norm, self.eps), positions, rows, caches
+            )
 
         def feed_forward(h: Tensor) -> Tensor:
             fixed = None if self.by_token is None else ops.take(self.by_token, rows.tokens)
@@ -265,7 +267,7 @@ class DeepSeek4(Llama):
     def __init__(self, backend: Backend, config: DeepSeek4Config, weights: Weights, context: int) -> None:
         super().__init__(backend, config, weights, context)
         own, positions = Named(backend, weights, ""), np.arange(context, dtype=np.int32)
-        self.far_turns = backend.constant(config.far_rope.table(context))
+        self.far_cos_sin = backend.constant(config.far_rope.table(context))
         self.groups = {
             ratio: (backend.constant(positions - positions % ratio), backend.constant(positions % ratio))
             for ratio in sorted({*config.ratios} - {0})
@@ -280,13 +282,13 @@ class DeepSeek4(Llama):
         self, ops: Ops, rows: Rows[Tensor], caches: Sequence[Cache], taps: Sequence[int] = ()
     ) -> Forward:
         config, unclaimed = self.config, iter(caches)
-        clocks, far = (
-            {0: Clock(ops.take(self.turns, rows.positions))},
-            ops.take(self.far_turns, rows.positions),
+        by_ratio, far = (
+            {0: Positions(ops.take(self.cos_sin, rows.positions))},
+            ops.take(self.far_cos_sin, rows.positions),
         )
         for ratio, tables in self.groups.items():
             firsts, places = (ops.take(table, rows.positions) for table in tables)
-            clocks[ratio] = Clock(far, ops.take(self.far_turns, firsts), places)
+            by_ratio[ratio] = Positions(far, ops.take(self.far_cos_sin, firsts), places)
 
         tapped = {-1: ops.embed(self.embedding, rows.tokens)}
         x = ops.concat([tapped[-1]] * config.streams)
@@ -294,7 +296,7 @@ class DeepSeek4(Llama):
             x = layer(
                 ops,
                 x,
-                clocks[config.ratios[index]],
+                by_ratio[config.ratios[index]],
                 rows,
                 [*islice(unclaimed, len(config.layer_state(index)))],
             )

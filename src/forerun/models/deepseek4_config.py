@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from forerun.core.extras import MAX_STREAMS
-from forerun.core.stored import StoredTensor
+from forerun.contracts.extras import MAX_STREAMS
 from forerun.models.deepseek4 import COARSE, FINE, DeepSeek4Config
 from forerun.models.experts import Mixture
 from forerun.models.experts_files import read_mixture
 from forerun.models.fields import Fields
 from forerun.models.llama_config import MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH
 from forerun.models.rope import MAX_CONTEXT, Rope, rope_from_gguf, rope_from_json
+from forerun.weights.stored import StoredTensor
 
 MAX_SEEN = 1 << 16
 """Of a window's tokens, and of the groups that an indexer keeps."""

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from forerun.core.errors import ModelError
-from forerun.core.stored import StoredTensor
-from forerun.formats import Checkpoint
+from forerun.contracts.errors import ModelError
 from forerun.models.deepseek4 import FINE, DeepSeek4Config
 from forerun.models.experts_files import expert_shape, regroup
 from forerun.models.llama_weights import round_weights
 from forerun.models.weights import Inventory, Listing
+from forerun.weights.checkpoint import Checkpoint
+from forerun.weights.stored import StoredTensor
 
 _EXPERT_PARTS = {"gate": "w1", "up": "w3", "down": "w2"}
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from math import inf
 from typing import cast
 
-from forerun.core.extras import ExpertBackend, ExpertOps, Routing
-from forerun.core.ops import Backend, Ops, Tensor
-from forerun.core.stored import StoredTensor
+from forerun.contracts.extras import ExpertBackend, ExpertOps, Routing
+from forerun.contracts.ops import Backend, Ops, Tensor
+from forerun.weights.stored import StoredTensor
 
 PARTS = ("gate", "up", "down")
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from forerun.core.extras import Routing
+from forerun.contracts.extras import Routing
 from forerun.models.experts import PARTS, Mixture
 from forerun.models.fields import Fields
 from forerun.models.weights import Inventory, Listing

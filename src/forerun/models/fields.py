@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from forerun.core.errors import ModelError
-from forerun.formats.disk import quoted
+from forerun.contracts.errors import ModelError
+from forerun.weights.disk import quoted
 
 
 @dataclass(frozen=True)

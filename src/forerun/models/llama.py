@@ -4,16 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from forerun.core.batch import Rows
-from forerun.core.extras import EXPERTS, WithTables
-from forerun.core.model import Forward
-from forerun.core.ops import Backend, Cache, KeyValues, Ops, StateSpec, Tensor
-from forerun.core.stored import StoredTensor
+from forerun.contracts.batch import Rows
+from forerun.contracts.extras import EXPERTS, WithTables
+from forerun.contracts.model import Forward
+from forerun.contracts.ops import Backend, Cache, KeyValues, Ops, StateSpec, Tensor
 from forerun.models.experts import Experts, Mixture
 from forerun.models.rope import Rope
+from forerun.weights.stored import StoredTensor
 
 Block: TypeAlias = Callable[[Ops, Tensor, Tensor, Rows[Tensor], Cache], Tensor]
-"""A layer: takes the residual stream, the rows' RoPE turns, the rows and its cache."""
+"""A layer: takes the residual stream, the rows' RoPE cos_sin, the rows and its cache."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,13 +106,13 @@ class Layer:
         self.output = projection("attn_output")
         self.feed_forward = FeedForward(backend, config, weights, index)
 
-    def __call__(self, ops: Ops, x: Tensor, turns: Tensor, rows: Rows[Tensor], cache: Cache) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, cos_sin: Tensor, rows: Rows[Tensor], cache: Cache) -> Tensor:
         eps, head_dim = self.config.eps, self.config.head_dim
 
         *gates, q, k, v = self.qkv.parts(ops, ops.rms_norm(x, self.attn_norm, eps))
         if self.config.qk_norm:
             q, k = ops.rms_norm(q, self.q_norm, eps), ops.rms_norm(k, self.k_norm, eps)
-        q, k = ops.rope(q, turns, head_dim), ops.rope(k, turns, head_dim)
+        q, k = ops.rope(q, cos_sin, head_dim), ops.rope(k, cos_sin, head_dim)
         ops.store(cache, k, v, rows)
         attended = ops.attention(q, cache, rows, head_dim**-0.5, self.window)
         for gate in gates:
@@ -121,7 +121,7 @@ class Layer:
 
 
 class Llama:
-    """A `core.model.Model` for positions below `context`. `weights` go by their GGUF names."""
+    """A `contracts.model.Model` for positions below `context`. `weights` go by their GGUF names."""
 
     def __init__(
         self, backend: Backend, config: LlamaConfig, weights: Mapping[str, StoredTensor], context: int
@@ -129,7 +129,7 @@ class Llama:
         self.config = config
         self.vocab_size = config.vocab_size
         self.state = config.state
-        self.turns = backend.constant(config.rope.table(context))
+        self.cos_sin = backend.constant(config.rope.table(context))
         declare = backend.table if isinstance(backend, WithTables) and not config.tied else backend.matrix
         self.embedding = declare(weights["token_embd.weight"])
         self.layers = [self._layer(backend, weights, index) for index in range(config.layers)]
@@ -143,10 +143,10 @@ class Llama:
         self, ops: Ops, rows: Rows[Tensor], caches: Sequence[Cache], taps: Sequence[int] = ()
     ) -> Forward:
         x = ops.embed(self.embedding, rows.tokens)
-        turns = ops.take(self.turns, rows.positions)
+        cos_sin = ops.take(self.cos_sin, rows.positions)
         tapped = {-1: x}
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            x = layer(ops, x, turns, rows, cache)
+            x = layer(ops, x, cos_sin, rows, cache)
             if index in taps:
                 tapped[index] = x
         return Forward(x, [tapped[index] for index in taps])

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from forerun.core.stored import StoredTensor
 from forerun.models.experts_files import mixture_from_json
 from forerun.models.fields import Fields
 from forerun.models.llama import LlamaConfig
 from forerun.models.rope import MAX_CONTEXT, rope_from_gguf, rope_from_json
+from forerun.weights.stored import StoredTensor
 
 MAX_VOCABULARY = 1 << 22
 MAX_LAYERS = 1 << 10

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from forerun.core.stored import StoredTensor
-from forerun.formats import Checkpoint
 from forerun.models.experts_files import mixture_tensors, regroup
 from forerun.models.llama import LlamaConfig
 from forerun.models.llama_config import QKV
 from forerun.models.weights import Inventory, Listing, rounded, split_pairs
+from forerun.weights.checkpoint import Checkpoint
+from forerun.weights.stored import StoredTensor
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from forerun.core.batch import Delta, Rows
-from forerun.core.extras import require
-from forerun.core.ops import Backend, Cache, KeyValues, Ops, Recurrent, StateSpec, Tensor
-from forerun.core.stored import StoredTensor
+from forerun.contracts.batch import Delta, Rows
+from forerun.contracts.extras import require
+from forerun.contracts.ops import Backend, Cache, KeyValues, Ops, Recurrent, StateSpec, Tensor
 from forerun.models.llama import Block, FeedForward, Layer, Llama, LlamaConfig, Projection
+from forerun.weights.stored import StoredTensor
 
 L2_EPS = 1e-6
 
@@ -48,7 +48,7 @@ class DeltaLayer:
         self.output = projection("ssm_out")
         self.feed_forward = FeedForward(backend, config, weights, index)
 
-    def __call__(self, ops: Ops, x: Tensor, turns: Tensor, rows: Rows[Tensor], cache: Cache) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, cos_sin: Tensor, rows: Rows[Tensor], cache: Cache) -> Tensor:
         mixed, gate, alpha, beta = self.inputs.parts(ops, ops.rms_norm(x, self.attn_norm, self.eps))
         q, k, v = ops.convolve(mixed, self.filters, cache, rows)
         q, k = ops.rms_norm(q, self.q_norm, self.l2_eps), ops.rms_norm(k, self.k_norm, self.l2_eps)
@@ -98,13 +98,13 @@ class Mtp:
         """Only store the rows' K/V."""
         eps, layer = self.config.eps, self.layer
         k, v = self.keys_values.parts(ops, ops.rms_norm(self._fused(ops, rows, states), layer.attn_norm, eps))
-        turns = ops.take(self.target.turns, rows.positions)
-        ops.store(cache, ops.rope(ops.rms_norm(k, layer.k_norm, eps), turns, self.config.head_dim), v, rows)
+        cos_sin = ops.take(self.target.cos_sin, rows.positions)
+        ops.store(cache, ops.rope(ops.rms_norm(k, layer.k_norm, eps), cos_sin, self.config.head_dim), v, rows)
 
     def forward(self, ops: Ops, rows: Rows[Tensor], states: Tensor, cache: Cache) -> tuple[Tensor, Tensor]:
         """The states to go on from, and their logits."""
-        turns = ops.take(self.target.turns, rows.positions)
-        x = self.layer(ops, self._fused(ops, rows, states), turns, rows, cache)
+        cos_sin = ops.take(self.target.cos_sin, rows.positions)
+        x = self.layer(ops, self._fused(ops, rows, states), cos_sin, rows, cache)
         states = ops.rms_norm(x, self.norm, self.config.eps)
         return states, ops.linear(states, self.head)
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from forerun.core.ops import Recurrent
-from forerun.core.stored import StoredTensor
+from forerun.contracts.ops import Recurrent
 from forerun.models import llama_config
 from forerun.models.experts_files import mixture_from_json
 from forerun.models.fields import Fields
@@ -13,6 +12,7 @@ from forerun.models.llama import LlamaConfig
 from forerun.models.llama_config import MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_WIDTH
 from forerun.models.qwen35 import Qwen35Config
 from forerun.models.rope import Rope, rope_from_gguf, rope_from_json
+from forerun.weights.stored import StoredTensor
 
 MAX_TAPS = 64
 

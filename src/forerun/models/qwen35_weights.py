@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from forerun.core.stored import StoredTensor
-from forerun.formats import Checkpoint
 from forerun.models.experts_files import regroup
 from forerun.models.llama_weights import layer_tensors, round_weights
 from forerun.models.qwen35 import Qwen35Config
 from forerun.models.weights import Inventory, Listing
+from forerun.weights.checkpoint import Checkpoint
+from forerun.weights.stored import StoredTensor
 
 Weights = dict[str, StoredTensor]
 

@@ -5,12 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from forerun.core.extras import require
-from forerun.core.ops import Backend, StateSpec
-from forerun.core.stored import StoredTensor
-from forerun.core.traffic import weights_read
-from forerun.formats import Checkpoint
-from forerun.formats.disk import quoted
+from forerun.contracts.extras import require
+from forerun.contracts.ops import Backend, StateSpec
 from forerun.models import deepseek4_config, deepseek4_weights, qwen35_config, qwen35_weights
 from forerun.models.deepseek4 import DeepSeek4, DeepSeek4Config
 from forerun.models.experts_files import mixture_from_gguf
@@ -19,6 +15,10 @@ from forerun.models.llama import Llama, LlamaConfig
 from forerun.models.llama_config import config_from_gguf, config_from_json, sparse_config_from_json
 from forerun.models.llama_weights import gather_weights, really_tied
 from forerun.models.qwen35 import Qwen35, Qwen35Config
+from forerun.models.traffic import weights_read
+from forerun.weights.checkpoint import Checkpoint
+from forerun.weights.disk import quoted
+from forerun.weights.stored import StoredTensor
 
 SUPPORTED = ("llama", "mistral", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "deepseek4")
 """As `model_type` in `config.json`, or `general.architecture` in a GGUF (where Mistral is `llama`)."""

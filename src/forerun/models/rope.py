@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.formats.disk import quoted
 from forerun.models.fields import Fields
+from forerun.weights.disk import quoted
 
 MAX_CONTEXT = 1 << 26
 

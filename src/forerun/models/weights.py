@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.core.errors import ModelError
-from forerun.core.quant import TYPES
-from forerun.core.stored import StoredTensor
-from forerun.formats import Checkpoint
-from forerun.formats.disk import quoted
+from forerun.contracts.errors import ModelError
+from forerun.weights.checkpoint import Checkpoint
+from forerun.weights.disk import quoted
+from forerun.weights.quant import TYPES
+from forerun.weights.stored import StoredTensor
 
 Listing = list[tuple[str, str, tuple[int, ...]]]
 """Each tensor's GGUF name, its transformers name, and its shape."""

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, model_validator
 
-from forerun.api.chat import Answer, Query, Update
-from forerun.core.settings import ROWS, is_fixed_at_load, setting_named
+from forerun.config.settings import ROWS, is_fixed_at_load, setting_named
 from forerun.engine import Logprob
+from forerun.generation.chat import Answer, Query, Update
 from forerun.server.errors import RefusalError, dump
 from forerun.text import Tokenizer
 

@@ -15,10 +15,10 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from forerun.api import Completion
-from forerun.api.chat import ChatModel, check_stops
-from forerun.core.errors import ForerunError
-from forerun.core.settings import ROWS, Settings, setting_named
+from forerun.config.settings import ROWS, Settings, setting_named
+from forerun.contracts.errors import ForerunError
+from forerun.generation.chat import ChatModel, check_stops
+from forerun.generation.reply import Completion
 from forerun.server.adapter import Adapter
 from forerun.server.completions import ChatCompletions, Completions
 from forerun.server.errors import Json, RefusalError

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import StrictInt
 
-from forerun.api.chat import Query, Update
 from forerun.engine import Logprob
+from forerun.generation.chat import Query, Update
 from forerun.server.adapter import (
     Adapter,
     Content,

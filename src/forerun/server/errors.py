@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from starlette.responses import JSONResponse
 
-from forerun.core.errors import ContextError, ModelError, PromptError, SettingsError
+from forerun.contracts.errors import ContextError, ModelError, PromptError, SettingsError
 
 # By status: the error's type for OpenAI's clients and for Anthropic's.
 _TYPES = {

@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
 from forerun.server.errors import RefusalError
 from forerun.text.tools import check_depth, parse_json
 

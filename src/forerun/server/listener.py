@@ -10,8 +10,8 @@ from contextlib import ExitStack
 import uvicorn
 from starlette.types import ASGIApp
 
-from forerun.core.errors import SettingsError
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.errors import SettingsError
 
 DRAIN_SECONDS = 30
 """How long running replies may go on after SIGTERM or Ctrl-C."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from forerun.api.chat import Query, Update
+from forerun.generation.chat import Query, Update
 from forerun.server.adapter import Adapter, Content, Fields, Format, Sampled, Spoken, event, new_id, text_of
 from forerun.server.errors import RefusalError
 from forerun.text.conversation import Call, Turn

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from forerun.api.chat import Query, Update
 from forerun.engine import Logprob
+from forerun.generation.chat import Query, Update
 from forerun.server.adapter import (
     Adapter,
     Content,

@@ -7,10 +7,10 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from forerun.core.errors import ModelError, PromptError
+from forerun.contracts.errors import ModelError, PromptError
 from forerun.text.dialects import MARKUP, PYTHON_TAG
 from forerun.text.grammar import write_grammar
-from forerun.text.reader import Shape
+from forerun.text.reader import ReplyFormat
 from forerun.text.tokenizer import Tokenizer
 
 
@@ -62,7 +62,7 @@ class Grammars:
             self._vocabulary = LLTokenizer(spelling, eos_token=sorted(self._stop_ids))
         self._words = -(-size // 32)
 
-    def constrain(self, shape: Shape) -> "Constraint | None":
+    def constrain(self, shape: ReplyFormat) -> "Constraint | None":
         grammar = write_grammar(shape, self._python_tag)
         if grammar is None:
             return None

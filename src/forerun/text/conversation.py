@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from forerun.core.errors import ContextError, PromptError
+from forerun.contracts.errors import ContextError, PromptError
 from forerun.text.dialects import END_THINK, THINK, Dialect
 from forerun.text.tokenizer import Tokenizer
 from forerun.text.tools import Tool, parse_json

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from forerun.core.errors import PromptError
+from forerun.contracts.errors import PromptError
 
 MAX_DEPTH = 64
 """Levels of lists and objects in messages and tools."""

@@ -8,9 +8,9 @@ from typing import Any
 
 import tokenizers
 
-from forerun.core.errors import ModelError
-from forerun.core.reading import read_text
+from forerun.contracts.errors import ModelError
 from forerun.text.vocabulary import Vocabulary
+from forerun.util.reading import read_text
 
 MAX_TOKENIZER_BYTES = 128 << 20
 MAX_CONFIG_BYTES = 16 << 20

@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 
-from forerun.core.errors import ModelError
+from forerun.contracts.errors import ModelError
 from forerun.text.vocabulary import Vocabulary
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4  # values of `token_type`

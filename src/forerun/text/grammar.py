@@ -5,7 +5,7 @@ from typing import Any
 
 from forerun.text import dialects
 from forerun.text.dialects import END_PARAMETER, END_THINK, PARAMETER, THINK
-from forerun.text.reader import Shape
+from forerun.text.reader import ReplyFormat
 from forerun.text.tools import Tool
 
 MAX_CALLS = 32
@@ -98,7 +98,7 @@ _ELEMENT_RULES = {
 }
 
 
-def _arguments(shape: Shape, tool: Tool) -> str:
+def _arguments(shape: ReplyFormat, tool: Tool) -> str:
     """A schema fixes the order of the keys, which can cost a capable model an argument that it meant to
     give later. So unless asked for more, only the syntax is enforced."""
     exact = tool.strict or shape.must_call
@@ -112,7 +112,7 @@ def _arguments(shape: Shape, tool: Tool) -> str:
     return (" ".join(each) if exact else "parameter*") + ' "\\n"?' * dsml
 
 
-def _call_rules(shape: Shape) -> list[str]:
+def _call_rules(shape: ReplyFormat) -> list[str]:
     dialect = shape.dialect
     heads = [_either([*map(_quoted, dialect.heads_of(tool.name))]) for tool in shape.tools]
     bodies = [_arguments(shape, tool) for tool in shape.tools]
@@ -129,7 +129,7 @@ def _call_rules(shape: Shape) -> list[str]:
     ]
 
 
-def _body_rules(shape: Shape, name: str, barred: str, tag: int | None) -> list[str]:
+def _body_rules(shape: ReplyFormat, name: str, barred: str, tag: int | None) -> list[str]:
     """What follows any thought. Its free text must not start with the terminal `barred`."""
     opener = shape.dialect.opener
     unless = f" & ~({barred} TEXT)" * bool(barred)
@@ -150,7 +150,7 @@ def _body_rules(shape: Shape, name: str, barred: str, tag: int | None) -> list[s
     return [f"{name}: {' | '.join(choices)}", *rules]
 
 
-def write_grammar(shape: Shape, python_tag: int | None = None) -> str | None:
+def write_grammar(shape: ReplyFormat, python_tag: int | None = None) -> str | None:
     """None if any reply will do. `python_tag` is the id of the token that may come before a bare call."""
     if not shape.tools and shape.schema is None:
         return None

@@ -22,7 +22,7 @@ Kind: TypeAlias = Literal["reasoning", "text", "call"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class ReplyFormat:
     """What a reply may hold."""
 
     dialect: Dialect
@@ -74,7 +74,7 @@ def _json_or_text(text: str) -> Any:
 class ReplyReader:
     """It expects the spelling that `grammar.py` enforces. Any other is passed on as text."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: ReplyFormat) -> None:
         self.parts: list[Part] = []
         self._shape = shape
         self._scanner = Scanner()

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from jinja2 import Template, TemplateSyntaxError
 
-from forerun.core.errors import ModelError, PromptError
+from forerun.contracts.errors import ModelError, PromptError
 from forerun.text.sandbox import LimitError, Sandbox
 
 Message: TypeAlias = Mapping[str, Any]

@@ -10,7 +10,7 @@ from typing import Any
 
 import tokenizers
 
-from forerun.core.errors import ContextError, ModelError, PromptError
+from forerun.contracts.errors import ContextError, ModelError, PromptError
 from forerun.text.dialects import DSML
 from forerun.text.disguise import ControlText, Disguise
 from forerun.text.folder_vocabulary import read_folder_vocabulary

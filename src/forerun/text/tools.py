@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from forerun.core.errors import PromptError
+from forerun.contracts.errors import PromptError
 
 Schema: TypeAlias = Mapping[str, Any]
 

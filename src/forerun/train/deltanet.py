@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
-from forerun.core.ops import Recurrent
+from forerun.contracts.ops import Recurrent
 from forerun.models.qwen35 import L2_EPS
 from forerun.train.layers import rms_norm
 

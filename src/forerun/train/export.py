@@ -11,12 +11,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun.core import quant
-from forerun.core.files import replacing
-from forerun.formats import Checkpoint, open_checkpoint
+from forerun.drafters.dspark.files import VERSION, signature
 from forerun.models import Architecture
-from forerun.models.dspark_files import VERSION, signature
-from forerun.train.network import Network, Shape
+from forerun.train.network import Network, NetworkConfig
+from forerun.util.files import replacing
+from forerun.weights import quant
+from forerun.weights.checkpoint import Checkpoint
+from forerun.weights.source import open_checkpoint
 
 _SHAPE_KEYS = {
     "width": "embedding_length",
@@ -134,7 +135,7 @@ def read_export(path: Path) -> Export:
     keys = file.metadata
     vocab_size, rank = file.tensors["markov_w1.weight"].shape
     network = Network(
-        Shape(
+        NetworkConfig(
             vocab_size=vocab_size,
             rank=rank,
             taps=tuple(layer - 1 for layer in keys["dflash.target_layers"]),

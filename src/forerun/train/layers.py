@@ -30,11 +30,11 @@ def turns_at(positions: Tensor, frequencies: Tensor) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], -1)
 
 
-def rope(x: Tensor, turns: Tensor) -> Tensor:
+def rope(x: Tensor, cos_sin: Tensor) -> Tensor:
     """Rotate the first columns of `[rows, heads, head_dim]`, pairing their two halves."""
-    if (turned := turns.shape[-1]) < x.shape[-1]:
-        return torch.cat([rope(x[..., :turned], turns), x[..., turned:]], -1)
-    (low, high), (cos, sin) = x.chunk(2, -1), turns.chunk(2, -1)
+    if (turned := cos_sin.shape[-1]) < x.shape[-1]:
+        return torch.cat([rope(x[..., :turned], cos_sin), x[..., turned:]], -1)
+    (low, high), (cos, sin) = x.chunk(2, -1), cos_sin.chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 

@@ -13,9 +13,9 @@ from forerun.train.corpus import Batch, on_device
 from forerun.train.export import round_q4_0, stored_kind
 from forerun.train.loss import Blocks, Loss
 from forerun.train.network import Network
-from forerun.train.plan import Plan
+from forerun.train.plan import TrainingPlan
+from forerun.train.process_group import ProcessGroup
 from forerun.train.teacher import Teacher
-from forerun.train.team import Team
 
 MUON_RATE, ADAMW_MATRIX_RATE, OTHER_RATE = 2e-3, 1e-3, 5e-3
 WARM_UP_STEPS, WARM_UP_SHARE = 100, 0.05  # whichever ends sooner
@@ -25,18 +25,28 @@ ROUNDED_SHARE = 0.2  # this last part of the run sees the weights as the export 
 
 class Learner:
     def __init__(
-        self, network: Network, teacher: Teacher, plan: Plan, counts: NDArray[np.int64], team: Team
+        self,
+        network: Network,
+        teacher: Teacher,
+        plan: TrainingPlan,
+        counts: NDArray[np.int64],
+        processes: ProcessGroup,
     ) -> None:
         """`counts` ranks the tokens by frequency."""
-        self.network, self.teacher, self.plan, self._team = network.to(team.device), teacher, plan, team
+        self.network, self.teacher, self.plan, self._processes = (
+            network.to(processes.device),
+            teacher,
+            plan,
+            processes,
+        )
         self.steps = 0
-        gpu = team.device.type == "cuda"
+        gpu = processes.device.type == "cuda"
         if gpu:
             for layer in network.blk:
                 layer.compile(dynamic=False)
         frequent = np.zeros(len(counts), np.bool_)
         frequent[np.argsort(-counts)[: plan.columns // 2]] = True
-        self._loss = Loss(network, teacher, on_device(frequent, team.device), plan.columns)
+        self._loss = Loss(network, teacher, on_device(frequent, processes.device), plan.columns)
 
         named = dict(network.named_parameters())
         self._four_bit = [each for name, each in named.items() if stored_kind(name, each) == "Q4_0"]
@@ -62,14 +72,16 @@ class Learner:
         network, (taps, _) = self.network, self.teach(batch)
         # A conversation's first tokens carry huge activations, so only replies count.
         typical = taps[on_device(batch.replies, taps.device)].square().mean(0).sqrt()
-        self._team.average([typical])
+        self._processes.average([typical])
         network.tap_scale.copy_(1 / typical.clamp(min=1e-6))
         with torch.no_grad():
             network.output_norm.weight.fill_(1 / float(self.teacher.head.float().norm(dim=1).mean()))
 
     def teach(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The teacher's taps and final states."""
-        tokens, positions = (on_device(each, self._team.device) for each in (batch.tokens, batch.positions))
+        tokens, positions = (
+            on_device(each, self._processes.device) for each in (batch.tokens, batch.positions)
+        )
         return self.teacher.forward(tokens, positions, self.network.shape.taps)
 
     def states(self, batch: Batch, taps: Tensor, anchors: NDArray[np.int64]) -> Tensor:
@@ -80,12 +92,12 @@ class Learner:
         return states
 
     def autocast(self) -> torch.autocast:
-        kind = self._team.device.type
+        kind = self._processes.device.type
         return torch.autocast(kind, torch.bfloat16, enabled=kind == "cuda")
 
     def step(self, batch: Batch, progress: float, rng: np.random.Generator) -> Tensor:
         """Learn from one batch, and return its loss. `progress` runs from 0 to 1 over the training."""
-        device, parameters = self._team.device, list(self.network.parameters())
+        device, parameters = self._processes.device, list(self.network.parameters())
         anchors = np.sort(np.resize(rng.permutation(batch.anchors()), self.plan.anchors))
         rows, valid = (on_device(each, device) for each in batch.blocks(anchors, self.network.shape.block))
         taps, teacher_states = self.teach(batch)
@@ -97,7 +109,7 @@ class Learner:
                 )
             torch.autograd.backward(loss)
 
-        self._team.average([each.grad for each in parameters if each.grad is not None])
+        self._processes.average([each.grad for each in parameters if each.grad is not None])
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         self.steps += 1
         factor = min(

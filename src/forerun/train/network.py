@@ -11,7 +11,7 @@ from forerun.train.layers import Mask, attend, rms_norm, rope, span_mask, turns_
 
 
 @dataclass(frozen=True)
-class Shape:
+class NetworkConfig:
     vocab_size: int
     width: int
     layers: int
@@ -50,7 +50,7 @@ class Norm(nn.Module):
 class Layer(nn.Module):
     """A Qwen3 layer whose keys and values also cover the fused target states."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: NetworkConfig) -> None:
         super().__init__()
         self.head_dim = shape.head_dim
         self.attn_norm = Norm(shape.width, shape.eps)
@@ -65,13 +65,13 @@ class Layer(nn.Module):
         self.ffn_up = nn.Linear(shape.width, shape.ffn, bias=False)
         self.ffn_down = nn.Linear(shape.ffn, shape.width, bias=False)
 
-    def forward(self, x: Tensor, context: Tensor, turns: Tensor, mask: Mask) -> Tensor:
-        """`turns` and the mask's keys cover the context's rows, then those of `x`."""
+    def forward(self, x: Tensor, context: Tensor, cos_sin: Tensor, mask: Mask) -> Tensor:
+        """`cos_sin` and the mask's keys cover the context's rows, then those of `x`."""
         normed = self.attn_norm(x)
         both = torch.cat([context, normed])
         heads = (-1, self.head_dim)
-        queries = rope(self.attn_q_norm(self.attn_q(normed).unflatten(1, heads)), turns[len(context) :])
-        keys = rope(self.attn_k_norm(self.attn_k(both).unflatten(1, heads)), turns)
+        queries = rope(self.attn_q_norm(self.attn_q(normed).unflatten(1, heads)), cos_sin[len(context) :])
+        keys = rope(self.attn_k_norm(self.attn_k(both).unflatten(1, heads)), cos_sin)
         x = x + self.attn_output(attend(queries, keys, self.attn_v(both).unflatten(1, heads), mask))
         normed = self.ffn_norm(x)
         result: Tensor = x + self.ffn_down(silu(self.ffn_gate(normed)) * self.ffn_up(normed))
@@ -82,7 +82,7 @@ class Network(nn.Module):
     tap_scale: Tensor
     """Brings each tapped channel to unit size. The export folds it into `fc`."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: NetworkConfig) -> None:
         super().__init__()
         self.shape = shape
         self.register_buffer("tap_scale", torch.ones(len(shape.taps) * shape.width))
@@ -120,11 +120,11 @@ class Network(nn.Module):
             anchor - positions[anchor], anchor, len(taps) + rows - offset, shape.block, len(taps) + len(x)
         )
         frequencies = shape.theta ** (torch.arange(0, shape.head_dim, 2, device=device) / -shape.head_dim)
-        turns = turns_at(torch.cat([positions, positions[anchor] + offset]), frequencies)
+        cos_sin = turns_at(torch.cat([positions, positions[anchor] + offset]), frequencies)
 
         context = self.fuse(taps)
         for layer in self.blk:
-            x = layer(x, context, turns, mask)
+            x = layer(x, context, cos_sin, mask)
         states: Tensor = self.output_norm(x)
         return states.view(len(anchors), shape.block, -1)
 

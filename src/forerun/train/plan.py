@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from forerun.core.errors import CapacityError, ModelError
-from forerun.core.memory import available_memory
-from forerun.core.ops import Recurrent
+from forerun.contracts.errors import CapacityError, ModelError
+from forerun.contracts.ops import Recurrent
 from forerun.models import Architecture
 from forerun.text import Tokenizer
 from forerun.train.layers import TILE
-from forerun.train.network import Shape
+from forerun.train.network import NetworkConfig
+from forerun.util.memory import available_memory
 
 WRITING_SHARE = 0.3  # of the time
 TAP_DEPTHS = (0.07, 0.32, 0.58, 0.8, 1.0)
@@ -23,7 +23,7 @@ PROBE_SECONDS = 0.25  # long enough for an idle GPU to raise its clocks
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     rows: int
     """Conversations written at once."""
     length: int
@@ -46,7 +46,7 @@ class Forecast(NamedTuple):
     steps: float
 
 
-def choose_shape(architecture: Architecture, tokenizer: Tokenizer, layers: int) -> Shape:
+def choose_shape(architecture: Architecture, tokenizer: Tokenizer, layers: int) -> NetworkConfig:
     config = architecture.config
     if config.mixture:
         raise ModelError(f"{tokenizer.name} is a mixture of experts, for which training is not supported")
@@ -54,7 +54,7 @@ def choose_shape(architecture: Architecture, tokenizer: Tokenizer, layers: int) 
         raise ModelError(f"{tokenizer.name} has only one layer, and a drafter taps those before the last")
     # The mask only needs an embedding that no anchor is likely to have.
     spare = {token for token in tokenizer.control_ids - tokenizer.stop_ids if token < config.vocab_size}
-    return Shape(
+    return NetworkConfig(
         vocab_size=config.vocab_size,
         width=config.width,
         layers=layers,
@@ -69,7 +69,7 @@ def choose_shape(architecture: Architecture, tokenizer: Tokenizer, layers: int) 
     )
 
 
-def make_plan(architecture: Architecture, shape: Shape, device: torch.device) -> Plan:
+def make_plan(architecture: Architecture, shape: NetworkConfig, device: torch.device) -> TrainingPlan:
     """Call it before the teacher is loaded."""
     config, gpu = architecture.config, device.type == "cuda"
     free, value = (torch.cuda.mem_get_info(device)[0], 2) if gpu else (available_memory(), 4)
@@ -87,7 +87,7 @@ def make_plan(architecture: Architecture, shape: Shape, device: torch.device) ->
             f"{'GPU ' if gpu else ''}memory, but {free / 1e9:.1f} GB is free"
         )
     tokens = min(16384 if gpu else 512, int(room / token) // (4 * TILE) * 4 * TILE)
-    return Plan(
+    return TrainingPlan(
         rows=min(2048 if gpu else 32, int(room / row)),
         length=length,
         scripts=60000 if gpu else 2000,
@@ -99,13 +99,13 @@ def make_plan(architecture: Architecture, shape: Shape, device: torch.device) ->
     )
 
 
-def drafter_weights(shape: Shape) -> int:
+def drafter_weights(shape: NetworkConfig) -> int:
     layer = shape.width * (2 * (shape.heads + shape.kv_heads) * shape.head_dim + 3 * shape.ffn)
     return shape.layers * layer + len(shape.taps) * shape.width**2 + 2 * shape.vocab_size * shape.rank
 
 
 def forecast(
-    architecture: Architecture, shape: Shape, plan: Plan, device: torch.device, seconds: float
+    architecture: Architecture, shape: NetworkConfig, plan: TrainingPlan, device: torch.device, seconds: float
 ) -> Forecast:
     """For one process, from the work to be done and a moment's measurement of the device."""
     gpu = device.type == "cuda"

@@ -11,10 +11,9 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
-from forerun.core.errors import ModelError, PromptError
-from forerun.formats import Checkpoint
+from forerun.contracts.errors import ModelError, PromptError
+from forerun.drafters.dspark.files import signature
 from forerun.models import read_architecture
-from forerun.models.dspark_files import signature
 from forerun.text import Tokenizer
 from forerun.train import corpus, export
 from forerun.train.acceptance import calibrate, calibration_error, replay
@@ -22,11 +21,12 @@ from forerun.train.corpus import Conversation
 from forerun.train.learner import Learner
 from forerun.train.network import Network
 from forerun.train.plan import WRITING_SHARE, choose_shape, drafter_weights, forecast, make_plan
+from forerun.train.process_group import ProcessGroup
 from forerun.train.saved import WEIGHTS, Saved
 from forerun.train.scripts import Material, make_scripts, own_openings, read_turns
 from forerun.train.teacher import Teacher
-from forerun.train.team import Team
 from forerun.train.writer import Writer
+from forerun.weights.checkpoint import Checkpoint
 
 FEWEST_CONVERSATIONS = 16
 USEFUL_STEPS = 1000
@@ -57,23 +57,23 @@ class Outcome(NamedTuple):
 
 
 class Run:
-    """Every member of the team builds one and calls `train`."""
+    """Every process builds one and calls `train`."""
 
     def __init__(
         self,
         job: Job,
         checkpoint: Checkpoint,
         tokenizer: Tokenizer,
-        team: Team,
+        processes: ProcessGroup,
         report: Callable[[str], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.job, self._checkpoint, self._tokenizer, self._team = job, checkpoint, tokenizer, team
-        self._report, self._clock = report if team.leads else lambda _: None, clock
+        self.job, self._checkpoint, self._tokenizer, self._processes = job, checkpoint, tokenizer, processes
+        self._report, self._clock = report if processes.leads else lambda _: None, clock
         self._architecture = architecture = read_architecture(checkpoint)
         self.turns = read_turns(tokenizer)
         self.shape = choose_shape(architecture, tokenizer, job.layers)
-        self.plan = team.pool([make_plan(architecture, self.shape, team.device)])[0]
+        self.plan = processes.pool([make_plan(architecture, self.shape, processes.device)])[0]
         self.saved = Saved(
             job.output,
             {
@@ -91,7 +91,7 @@ class Run:
         spent = resumed["seconds"] if resumed else written_seconds
         own = self._own_openings()
         self._announce(spent)
-        teacher = Teacher(self._architecture, self._team.device)
+        teacher = Teacher(self._architecture, self._processes.device)
         if resumed is None:
             spent = self.write(teacher, own, conversations, spent)
             torch.cuda.empty_cache()
@@ -99,7 +99,7 @@ class Run:
         counts = corpus.token_counts(training, self.shape.vocab_size)
 
         torch.manual_seed(self.job.seed)  # the same first weights in every process
-        learner = Learner(Network(self.shape), teacher, self.plan, counts, self._team)
+        learner = Learner(Network(self.shape), teacher, self.plan, counts, self._processes)
         progress = 0.0
         if resumed:
             learner.restore(resumed["learner"])
@@ -107,7 +107,7 @@ class Run:
             trained, left = spent - written_seconds, max(0, self._seconds - spent)
             progress = min(resumed["progress"], trained / (trained + left))
         before = self._learn(learner, training, held_out, spent, progress)
-        if not self._team.leads:
+        if not self._processes.leads:
             return None
         after = self._finish(learner, held_out, counts)
         if not self.job.keep_checkpoint:
@@ -128,7 +128,7 @@ class Run:
         return own
 
     def _announce(self, spent: float) -> None:
-        device, size = self._team.device, self._team.size
+        device, size = self._processes.device, self._processes.size
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
         written, steps = forecast(self._architecture, self.shape, self.plan, device, self._seconds)
         self._report(
@@ -144,7 +144,7 @@ class Run:
 
     def _stopwatch(self, spent: float) -> Callable[[], float]:
         origin = self._clock() - spent
-        return lambda: self._team.agree(self._clock() - origin)
+        return lambda: self._processes.agree(self._clock() - origin)
 
     def write(
         self, teacher: Teacher, own: list[list[int]], conversations: list[Conversation], spent: float
@@ -160,11 +160,11 @@ class Run:
         stride, steps = 128 if teacher.device.type == "cuda" else 8, 0
         saved_at, done = spent, False
         while not done:
-            conversations += self._team.pool(writer.write(stride))
+            conversations += self._processes.pool(writer.write(stride))
             steps, spent = steps + stride, elapsed()
             if spent < deadline and spent < saved_at + self.job.checkpoint_seconds:
                 continue
-            everything = conversations + self._team.pool(writer.unfinished())
+            everything = conversations + self._processes.pool(writer.unfinished())
             done = spent >= deadline and _enough(everything)
             if done:
                 conversations[:] = everything
@@ -175,7 +175,7 @@ class Run:
                 raise ModelError(f"{self._checkpoint.name} writes too few replies to train on")
             if done or spent >= saved_at + self.job.checkpoint_seconds:
                 saved_at = spent
-                if self._team.leads and everything:
+                if self._processes.leads and everything:
                     self.saved.write_conversations(everything, spent)
                 tokens = sum(len(each.tokens) for each in everything)
                 self._report(f"{_time(spent)} wrote {len(everything):,} conversations, {tokens:,} tokens")
@@ -218,7 +218,7 @@ class Run:
             loss, losses, saved_at = float(torch.stack(losses).mean()), [], spent
             if not np.isfinite(loss):
                 raise ModelError(f"training diverged by step {learner.steps:,}; the last checkpoint is kept")
-            if self._team.leads:
+            if self._processes.leads:
                 self.saved.write(
                     WEIGHTS, {"seconds": spent, "progress": progress, "learner": learner.state()}
                 )
@@ -237,7 +237,10 @@ class Run:
         # Ties go to the lower id, which in most vocabularies is the commoner token.
         ranked = np.argsort(-counts, kind="stable")
         sizes = [size for size in SHORTLISTS if size < self.shape.vocab_size]
-        lists = [*(torch.from_numpy(np.sort(ranked[:size])).to(self._team.device) for size in sizes), None]
+        lists = [
+            *(torch.from_numpy(np.sort(ranked[:size])).to(self._processes.device) for size in sizes),
+            None,
+        ]
         sizes.append(self.shape.vocab_size)
         results = replay(learner, held_out, lists)
         for size, cycles in zip(sizes, results, strict=True):
@@ -267,7 +270,7 @@ class Run:
 
     def _seed(self, done: int) -> int:
         """Differs between processes, and after a resumption."""
-        return int(np.random.SeedSequence([self.job.seed, self._team.rank, done]).generate_state(1)[0])
+        return int(np.random.SeedSequence([self.job.seed, self._processes.rank, done]).generate_state(1)[0])
 
 
 def _enough(conversations: list[Conversation]) -> bool:

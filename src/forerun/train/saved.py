@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from forerun.core.errors import SettingsError
-from forerun.core.files import replacing
+from forerun.contracts.errors import SettingsError
 from forerun.train.corpus import Conversation
+from forerun.util.files import replacing
 
 VERSION = 1
 CONVERSATIONS, WEIGHTS = "conversations.pt", "weights.pt"

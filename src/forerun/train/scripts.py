@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.core.errors import ModelError, PromptError
+from forerun.contracts.errors import ModelError, PromptError
 from forerun.text import Tokenizer
 
 

@@ -106,7 +106,7 @@ class Teacher:
     @torch.no_grad()
     def forward(self, tokens: Tensor, positions: Tensor, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The taps side by side, and the states that the head reads. Position 0 starts a conversation."""
-        rows, turns = torch.arange(len(tokens), device=self.device), self._turns(positions)
+        rows, cos_sin = torch.arange(len(tokens), device=self.device), self._turns(positions)
         masks = {}
         for window in set(self.config.windows):
             earlier = positions.clamp(max=window - 1) if window else positions
@@ -117,7 +117,7 @@ class Teacher:
                 mixed = self._delta.forward(self._inputs(x, weights), weights.delta, positions)
                 x = self._fused_rest(x, mixed, weights)
             else:
-                x = self._fused_layer(x, weights, turns, masks[window])
+                x = self._fused_layer(x, weights, cos_sin, masks[window])
             if index in taps:
                 tapped[index] = x
         return torch.cat([tapped[index] for index in taps], 1), self._final(x)
@@ -134,14 +134,14 @@ class Teacher:
     @torch.no_grad()
     def decode(self, tokens: Tensor, positions: Tensor, cache: Cache) -> Tensor:
         """Logits after one more token a row. Each row has a position of its own."""
-        x, turns = self.embedding[tokens].float(), self._turns(positions)
+        x, cos_sin = self.embedding[tokens].float(), self._turns(positions)
         rows = torch.arange(len(tokens), device=self.device)
         for weights, window, state in zip(self._layers, self.config.windows, cache, strict=True):
             if weights.delta:
                 mixed = self._fused_delta_step(self._inputs(x, weights), weights.delta, positions, *state)
             else:
                 keys, values = state
-                q, keys[rows, :, positions], values[rows, :, positions] = self._fused_qkv(x, weights, turns)
+                q, keys[rows, :, positions], values[rows, :, positions] = self._fused_qkv(x, weights, cos_sin)
                 mixed = _attend_newest(q, keys, values, positions, window or keys.shape[2])
             x = self._fused_rest(x, mixed, weights)
         return linear(self._final(x), self.head)
@@ -155,14 +155,14 @@ class Teacher:
     def _inputs(self, x: Tensor, weights: Weights) -> Tensor:
         return _project(rms_norm(x, weights.attn_norm, self.config.eps), weights.inputs)
 
-    def _qkv(self, x: Tensor, weights: Weights, turns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _qkv(self, x: Tensor, weights: Weights, cos_sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         config, heads = self.config, self._inputs(x, weights)
         q, k, v = heads.unflatten(1, (-1, config.head_dim)).split(
             [config.heads, config.kv_heads, config.kv_heads], 1
         )
         if weights.q_norm is not None and weights.k_norm is not None:
             q, k = rms_norm(q, weights.q_norm, config.eps), rms_norm(k, weights.k_norm, config.eps)
-        return rope(q, turns).to(v.dtype), rope(k, turns).to(v.dtype), v
+        return rope(q, cos_sin).to(v.dtype), rope(k, cos_sin).to(v.dtype), v
 
     def _rest(self, x: Tensor, mixed: Tensor, weights: Weights) -> Tensor:
         """A layer, from its attention's result on."""
@@ -173,8 +173,8 @@ class Teacher:
         gate, up = _project(rms_norm(x, weights.ffn_norm, self.config.eps), weights.gate_up).chunk(2, 1)
         return x + _project(silu(gate) * up, weights.down)
 
-    def _layer(self, x: Tensor, weights: Weights, turns: Tensor, mask: Mask) -> Tensor:
-        return self._rest(x, attend(*self._qkv(x, weights, turns), mask), weights)
+    def _layer(self, x: Tensor, weights: Weights, cos_sin: Tensor, mask: Mask) -> Tensor:
+        return self._rest(x, attend(*self._qkv(x, weights, cos_sin), mask), weights)
 
 
 def _attend_newest(queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, window: int) -> Tensor:

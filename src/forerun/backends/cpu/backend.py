@@ -12,10 +12,11 @@ from forerun.backends.cpu import calls, cores, isa, pool, recorder, storage, ten
 from forerun.backends.cpu.library import library_for
 from forerun.backends.cpu.memory import Buffer, Place
 from forerun.backends.cpu.program import RecordedProgram
-from forerun.core.extras import EVERYTHING
-from forerun.core.ops import NO_RECURRENCE, Ops, Progress, Recurrence, State, StateSpec
-from forerun.core.profile import Watch
-from forerun.core.stored import StoredTensor
+from forerun.contracts.extras import EVERYTHING
+from forerun.contracts.ops import NO_RECURRENCE, Ops, Recurrence, State, StateSpec
+from forerun.contracts.profile import Watch
+from forerun.contracts.progress import Progress
+from forerun.weights.stored import StoredTensor
 
 
 class CpuBackend:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from forerun.core.batch import PAGE
+from forerun.contracts.batch import PAGE
 
 T = TypeVar("T")
 
@@ -107,7 +107,7 @@ class Norm(NamedTuple):
 class Rope(NamedTuple):
     out: Floats
     x: Floats
-    turns: Floats
+    cos_sin: Floats
     head_dim: int
 
 
@@ -206,7 +206,7 @@ class Cells(NamedTuple):
 
     slots: Ints
     cells: Ints
-    horizons: Ints
+    kv_lens: Ints
     table: Ints
 
 
@@ -278,7 +278,7 @@ class HyperGates(NamedTuple):
 class RopePairs(NamedTuple):
     out: Floats
     x: Floats
-    turns: Floats
+    cos_sin: Floats
     head_dim: int
     backwards: int
 
@@ -344,7 +344,7 @@ class Score(NamedTuple):
 class Choose(NamedTuple):
     out: Ints
     scores: Floats
-    horizons: Ints
+    kv_lens: Ints
     ratio: int
 
 
@@ -384,7 +384,7 @@ class Probe(NamedTuple):
     """How many bytes on a line is requested."""
 
 
-class Plan(NamedTuple):
+class Schedule(NamedTuple):
     """A recorded step. All of a phase's tasks end before the next phase starts."""
 
     phases: int

@@ -1,4 +1,4 @@
-"""`core.extras.ExpertOps` for the CPU."""
+"""`contracts.extras.ExpertOps` for the CPU."""
 
 from math import inf
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from forerun.backends.cpu.memory import round_up
 from forerun.backends.cpu.recorder import Recorder, staging_for
 from forerun.backends.cpu.tensor import Length, Tensor
 from forerun.backends.cpu.weights import PackedBank, PackedExperts
-from forerun.core.extras import Choice, Routing
+from forerun.contracts.extras import Choice, Routing
 
 
 class _Sorted(NamedTuple):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
-from forerun.core.errors import BackendError
+from forerun.contracts.errors import BackendError
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`core.extras.LatentOps` for the CPU."""
+"""`contracts.extras.LatentOps` for the CPU."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +12,8 @@ from forerun.backends.cpu.memory import round_up
 from forerun.backends.cpu.recorder import cells_of, runs_of
 from forerun.backends.cpu.tensor import Tensor
 from forerun.backends.cpu.weights import PackedMatrix
-from forerun.core.batch import PAGE, Rows
-from forerun.core.extras import Sight
+from forerun.contracts.batch import PAGE, Rows
+from forerun.contracts.extras import LatentKV
 
 
 def _recent(ring: calls.RingMemory, latest: Tensor, rows: Rows[Any]) -> calls.Recent:
@@ -31,10 +31,10 @@ class LatentRecorder(ExpertRecorder):
         self._rowwise("latent_rows.hyper_gates", logits.length, arguments)
         return gates
 
-    def rope_pairs(self, x: Tensor, turns: Tensor, head_dim: int, backwards: bool = False) -> Tensor:
-        assert x.width % head_dim == 0 and turns.width <= head_dim
+    def rope_pairs(self, x: Tensor, cos_sin: Tensor, head_dim: int, backwards: bool = False) -> Tensor:
+        assert x.width % head_dim == 0 and cos_sin.width <= head_dim
         out = Tensor.new(x.length, x.width)
-        arguments = calls.RopePairs(out.view, x.view, turns.view, head_dim, backwards)
+        arguments = calls.RopePairs(out.view, x.view, cos_sin.view, head_dim, backwards)
         self._rowwise("latent_rows.rope_pairs", x.length, arguments)
         return out
 
@@ -79,27 +79,27 @@ class LatentRecorder(ExpertRecorder):
             "latent.score", calls.Score(scores.view, queries.view, weights.view, keys, cells_of(rows), count)
         )
         self._rowwise(
-            "latent.choose", length, calls.Choose(out.view, scores.view, rows.horizons.view, keys.ratio)
+            "latent.choose", length, calls.Choose(out.view, scores.view, rows.kv_lens.view, keys.ratio)
         )
         return out
 
     def latent_attention(
-        self, queries: Tensor, sinks: Tensor, sight: Sight, rows: Rows[Tensor], scale: float
+        self, queries: Tensor, sinks: Tensor, latent_kv: LatentKV, rows: Rows[Tensor], scale: float
     ) -> Tensor:
         out, unused = Tensor.new(queries.length, queries.width), queries.view
         recent = calls.Recent(unused, unused, unused, unused, calls.RingMemory(queries.place, 0, 0, 1, 0))
-        if sight.ring:
-            halves = Tensor.new(queries.length, sight.ring.row_stride)
-            self._rowwise("latent.narrow", queries.length, calls.Map(halves.view, sight.latest.view))
-            recent = _recent(sight.ring, halves, rows)
-        pages = sight.pooled or calls.PooledPages(queries.place, 0, 0, 1, 0)
+        if latent_kv.ring:
+            halves = Tensor.new(queries.length, latent_kv.ring.row_stride)
+            self._rowwise("latent.narrow", queries.length, calls.Map(halves.view, latent_kv.latest.view))
+            recent = _recent(latent_kv.ring, halves, rows)
+        pages = latent_kv.pooled or calls.PooledPages(queries.place, 0, 0, 1, 0)
         self._need_scratch(
             (calls.CELLS + 1) * LANES + (2 * LANES + calls.CELLS) * (queries.width // sinks.width)
         )
-        sources = recent, pages, optional(sight.chosen, queries), cells_of(rows)
+        sources = recent, pages, optional(latent_kv.chosen, queries), cells_of(rows)
         self._alone(
             "latent.attend", calls.LatentAttend(out.view, queries.view, sinks.view, *sources, float(scale))
         )
-        if sight.ring:
+        if latent_kv.ring:
             self._alone("latent.remember", recent)
         return out

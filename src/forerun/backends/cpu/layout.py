@@ -25,7 +25,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from forerun.backends.cpu.memory import LINE, round_up
-from forerun.core.quant import TYPES, Bytes, WeightType
+from forerun.weights.quant import TYPES, Bytes, WeightType
 
 LANES = 16
 HALVES = 2

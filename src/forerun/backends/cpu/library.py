@@ -21,11 +21,11 @@ import llvmlite
 import llvmlite.binding as llvm
 import xxhash
 
-from forerun.backends.cpu import sealed
 from forerun.backends.cpu.isa import Isa
-from forerun.core.errors import BackendError
-from forerun.core.files import cache_folder
-from forerun.core.ops import Progress
+from forerun.contracts.errors import BackendError
+from forerun.contracts.progress import Progress
+from forerun.util import checksummed
+from forerun.util.files import cache_folder
 
 _PACKAGE = Path(__file__).parents[2]
 _MAX_OBJECT_BYTES = 64 << 20
@@ -47,10 +47,11 @@ def target_machine(isa: Isa) -> Any:
 @functools.cache
 def _source_digest() -> str:
     """Covers every file whose text can reach a kernel."""
-    cpu, core = _PACKAGE / "backends" / "cpu", _PACKAGE / "core"
+    cpu = _PACKAGE / "backends" / "cpu"
     files = sorted((cpu / "kernels").glob("*.py"))
     files += [cpu / f"{name}.py" for name in ("calls", "isa", "layout", "memory", "library")]
-    files += [core / f"{name}.py" for name in ("batch", "extras", "quant", "sampling")]
+    files += [_PACKAGE / "contracts" / f"{name}.py" for name in ("batch", "extras", "sampling")]
+    files += [_PACKAGE / "weights" / "quant.py"]
     return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
 
 
@@ -75,7 +76,7 @@ class Library:
             for name in dict.fromkeys(names):
                 if name in self._addresses:
                     continue
-                code = sealed.read(self._path(name), _MAX_OBJECT_BYTES)
+                code = checksummed.read(self._path(name), _MAX_OBJECT_BYTES)
                 if code is None:
                     missing.append(name)
                 else:
@@ -85,7 +86,7 @@ class Library:
             if progress:
                 progress("Compiling kernels", 0, len(missing))
             for done, (name, code) in enumerate(_compile(self._isa, missing, processes), 1):
-                sealed.write(self._path(name), code)
+                checksummed.write(self._path(name), code)
                 self._link(name, code)
                 if progress:
                     progress("Compiling kernels", done, len(missing))

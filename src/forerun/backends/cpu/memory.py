@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.core.errors import CapacityError
+from forerun.contracts.errors import CapacityError
 
 LINE = 64
 HUGE_PAGE = 2 << 20

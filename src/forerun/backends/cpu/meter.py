@@ -11,7 +11,7 @@ from forerun.backends.cpu import calls
 from forerun.backends.cpu.layout import TILE, Layout
 from forerun.backends.cpu.memory import Place
 from forerun.backends.cpu.recorder import Call, Phase
-from forerun.core.profile import OpCost, cells_read
+from forerun.contracts.profile import OpCost, cells_read
 
 
 class _Units(NamedTuple):
@@ -34,7 +34,7 @@ def _cells(rows: calls.Cells, window: int) -> int:
         values = view.data.buffer.bytes[view.data.offset :].view(np.int32)
         return list(values[:: view.stride][: _rows(view.length)].tolist())
 
-    return cells_read(column(rows.slots), column(rows.cells), column(rows.horizons), window)
+    return cells_read(column(rows.slots), column(rows.cells), column(rows.kv_lens), window)
 
 
 def _reads(call: Call) -> tuple[int, _Units] | None:

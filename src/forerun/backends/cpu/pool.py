@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from forerun.backends.cpu.calls import POOL_CLOCK, POOL_CLOCK_ID, POOL_PLAN, POOL_WORDS, POOL_YIELD
 from forerun.backends.cpu.library import Library
 from forerun.backends.cpu.memory import allocate
-from forerun.core.errors import BackendError
-from forerun.core.profile import Watch
+from forerun.contracts.errors import BackendError
+from forerun.contracts.profile import Watch
 
 KERNELS = ("replay.lead", "replay.follow")
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.cpu.calls import Plan
+from forerun.backends.common import pytree
+from forerun.backends.cpu.calls import Schedule
 from forerun.backends.cpu.latent_recorder import LatentRecorder
 from forerun.backends.cpu.library import Library
 from forerun.backends.cpu.memory import LINE, Buffer, Place, allocate, round_up
@@ -19,9 +20,8 @@ from forerun.backends.cpu.meter import Meter
 from forerun.backends.cpu.pool import ThreadPool
 from forerun.backends.cpu.recorder import Phase
 from forerun.backends.cpu.tensor import Tensor
-from forerun.core import tree
-from forerun.core.ops import Ops
-from forerun.core.profile import Timing
+from forerun.contracts.ops import Ops
+from forerun.contracts.profile import Timing
 
 
 def _place_temporaries(phases: Sequence[Phase], results: Sequence[Tensor]) -> None:
@@ -29,7 +29,7 @@ def _place_temporaries(phases: Sequence[Phase], results: Sequence[Tensor]) -> No
     used = [
         [
             leaf.buffer
-            for leaf in tree.leaves([call.arguments for call in phase.calls])
+            for leaf in pytree.leaves([call.arguments for call in phase.calls])
             if isinstance(leaf, Place)
         ]
         for phase in phases
@@ -66,7 +66,7 @@ def _encode(values: Any) -> Place:
             return leaf.address
         return int(struct.unpack("q", struct.pack("d", leaf))[0] if isinstance(leaf, float) else leaf)
 
-    words = [word(leaf) for leaf in tree.leaves(values)]
+    words = [word(leaf) for leaf in pytree.leaves(values)]
     buffer = Buffer.allocated(8 * len(words))
     buffer.bytes.view(np.int64)[:] = words
     return Place(buffer)
@@ -85,13 +85,13 @@ class RecordedProgram:
     def __init__(
         self, step: Callable[[Ops, Any], Any], largest: Any, library: Library, pool: ThreadPool
     ) -> None:
-        inputs, recorder = tree.apply(Tensor.holding, largest), LatentRecorder()
+        inputs, recorder = pytree.apply(Tensor.holding, largest), LatentRecorder()
         results = step(recorder, inputs)
-        self._inputs = [(tensor.array(), tensor.length.value) for tensor in tree.leaves(inputs)]
+        self._inputs = [(tensor.array(), tensor.length.value) for tensor in pytree.leaves(inputs)]
         self._pool = pool
         self.phases = [phase for phase in recorder.phases if phase.calls]  # they keep every buffer alive
-        _place_temporaries(self.phases, tree.leaves(results))
-        self._results = tree.apply(lambda tensor: _Result(tensor.array(), tensor.length.value), results)
+        _place_temporaries(self.phases, pytree.leaves(results))
+        self._results = pytree.apply(lambda tensor: _Result(tensor.array(), tensor.length.value), results)
 
         calls = [call for phase in self.phases for call in phase.calls]
         library.require((call.kernel for call in calls), pool.threads)
@@ -99,7 +99,7 @@ class RecordedProgram:
         count, scratch_bytes = len(self.phases), round_up(4 * recorder.scratch_floats, LINE)
         self._counters = Buffer.allocated(count * (LINE + 8 * pool.threads))
         self._stamps = Buffer.allocated(16 * (count + 1))
-        self._plan = Plan(
+        self._plan = Schedule(
             phases=count,
             starts=_encode(np.cumsum([0, *(len(phase.calls) for phase in self.phases)]).tolist()),
             calls=_encode(
@@ -127,7 +127,7 @@ class RecordedProgram:
         return Timing(started, finished, self._meter.costs((nanoseconds[1:] - nanoseconds[:-1]) * 1e-9))
 
     def __call__(self, inputs: Any) -> Any:
-        for (array, length), values in zip(self._inputs, tree.leaves(inputs), strict=True):
+        for (array, length), values in zip(self._inputs, pytree.leaves(inputs), strict=True):
             array[: len(values)] = values
             length[0] = len(values)
         self._counters.bytes.fill(0)
@@ -135,4 +135,4 @@ class RecordedProgram:
             watch(self._timed_run())
         else:
             self._pool.run(self._encoded_plan.address)
-        return tree.apply(_Result.rows, self._results)
+        return pytree.apply(_Result.rows, self._results)

@@ -12,7 +12,7 @@ from forerun.backends.cpu.memory import Buffer, Place, round_up
 from forerun.backends.cpu.storage import RecurrentCache
 from forerun.backends.cpu.tensor import Length, Tensor
 from forerun.backends.cpu.weights import PackedMatrix
-from forerun.core.batch import MAX_TOP_LOGPROBS, PAGE, Delta, Drawn, Draws, Rows
+from forerun.contracts.batch import MAX_TOP_LOGPROBS, PAGE, Delta, Drawn, Draws, Rows
 
 COMMON_KERNELS = (
     "attention.attend",
@@ -121,10 +121,10 @@ class Recorder:
         self._rowwise("rowwise.rms_norm", x.length, calls.Norm(out.view, x.view, weight.view, float(eps)))
         return out
 
-    def rope(self, x: Tensor, turns: Tensor, head_dim: int) -> Tensor:
-        assert x.width % head_dim == 0 and turns.width <= head_dim
+    def rope(self, x: Tensor, cos_sin: Tensor, head_dim: int) -> Tensor:
+        assert x.width % head_dim == 0 and cos_sin.width <= head_dim
         out = Tensor.new(x.length, x.width)
-        self._rowwise("rowwise.rope", x.length, calls.Rope(out.view, x.view, turns.view, head_dim))
+        self._rowwise("rowwise.rope", x.length, calls.Rope(out.view, x.view, cos_sin.view, head_dim))
         return out
 
     def linear(self, x: Tensor, matrix: PackedMatrix, residual: Tensor | None = None) -> Tensor:
@@ -222,4 +222,4 @@ def runs_of(rows: Rows[Tensor]) -> calls.Ints:
 
 
 def cells_of(rows: Rows[Tensor]) -> calls.Cells:
-    return calls.Cells(rows.slots.view, rows.cells.view, rows.horizons.view, rows.pages.view)
+    return calls.Cells(rows.slots.view, rows.cells.view, rows.kv_lens.view, rows.pages.view)

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from forerun.backends.cpu.calls import LOG_ENTRIES, STRIP, Memory, Pages, PooledPages, RingMemory
 from forerun.backends.cpu.layout import LANES
 from forerun.backends.cpu.memory import LINE, Buffer, Place, round_up
-from forerun.core.batch import PAGE
-from forerun.core.ops import RING_SLACK, KeyValues, Pooled, Recurrence, Recurrent, Ring, StateSpec
+from forerun.contracts.batch import PAGE
+from forerun.contracts.ops import RING_SLACK, KeyValues, Pooled, Recurrence, Recurrent, Ring, StateSpec
 
 
 class RecurrentCache(NamedTuple):
@@ -82,7 +82,7 @@ class _Shelf:
 
 
 class Storage:
-    """A `core.ops.State`."""
+    """A `contracts.ops.State`."""
 
     def __init__(self, spec: StateSpec, pages: int, recurrence: Recurrence) -> None:
         state, log = _state_and_log_bytes(spec, recurrence)

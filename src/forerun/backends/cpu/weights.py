@@ -9,14 +9,14 @@ from typing import NamedTuple
 import xxhash
 
 from forerun.backends.cpu import layout as layout_module
-from forerun.backends.cpu import sealed
 from forerun.backends.cpu.calls import Weights
 from forerun.backends.cpu.layout import TILE, Layout, repack, tiles_for
 from forerun.backends.cpu.memory import Buffer, Place, allocate
-from forerun.core import quant
-from forerun.core.files import cache_folder
-from forerun.core.ops import Progress
-from forerun.core.stored import StoredTensor
+from forerun.contracts.progress import Progress
+from forerun.util import checksummed
+from forerun.util.files import cache_folder
+from forerun.weights import quant
+from forerun.weights.stored import StoredTensor
 
 
 class Slab:
@@ -64,7 +64,7 @@ def load(slabs: Sequence[Slab], threads: int, progress: Progress | None) -> None
         slab.buffer.memory = memory[offset : offset + slab.buffer.nbytes]
         offset += slab.buffer.nbytes
     path = _cache_path(slabs)
-    if sealed.read_into(path, memory):
+    if checksummed.read_into(path, memory):
         return
     chunks = list(_chunks(slabs))
     pool = ThreadPoolExecutor(threads)
@@ -74,7 +74,7 @@ def load(slabs: Sequence[Slab], threads: int, progress: Progress | None) -> None
                 progress("Repacking weights", done, len(chunks))
     finally:
         pool.shutdown(cancel_futures=True)
-    sealed.write(path, memory.data)
+    checksummed.write(path, memory.data)
 
 
 def _cache_path(slabs: Sequence[Slab]) -> Path:

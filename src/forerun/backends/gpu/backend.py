@@ -15,10 +15,11 @@ from forerun.backends.gpu.kernels.probe import read_through
 from forerun.backends.gpu.memory import total_bytes
 from forerun.backends.gpu.program import RecordedProgram
 from forerun.backends.gpu.tensor import Tensor
-from forerun.core.extras import EVERYTHING
-from forerun.core.ops import NO_RECURRENCE, Ops, Progress, Recurrence, State, StateSpec
-from forerun.core.profile import Watch
-from forerun.core.stored import StoredTensor
+from forerun.contracts.extras import EVERYTHING
+from forerun.contracts.ops import NO_RECURRENCE, Ops, Recurrence, State, StateSpec
+from forerun.contracts.profile import Watch
+from forerun.contracts.progress import Progress
+from forerun.weights.stored import StoredTensor
 
 LEAST_ON_HOST = 1 << 28
 

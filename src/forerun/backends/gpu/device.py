@@ -13,10 +13,10 @@ import triton
 from numpy.typing import NDArray
 
 from forerun.backends.gpu.tuning import Card, Tuning, tuning_for
-from forerun.core.errors import BackendError, CapacityError
-from forerun.core.memory import available_memory, format_bytes
-from forerun.core.ops import Progress
-from forerun.core.profile import Watch
+from forerun.contracts.errors import BackendError, CapacityError
+from forerun.contracts.profile import Watch
+from forerun.contracts.progress import Progress
+from forerun.util.memory import available_memory, format_bytes
 
 THREADS = min(os.cpu_count() or 1, 16)
 
@@ -166,8 +166,10 @@ class Device:
     def capture_timed(self, starts: Sequence[Start]) -> Callable[[], list[float]]:
         """A graph that tells each one's seconds. The clocks between them keep them from overlapping."""
         clocks = [torch.cuda.Event(enable_timing=True, external=True) for _ in range(len(starts) + 1)]
-        turns = [each for clock, start in zip(clocks, starts, strict=False) for each in (clock.record, start)]
-        replay = self.capture([*turns, clocks[-1].record])
+        sequence = [
+            each for clock, start in zip(clocks, starts, strict=False) for each in (clock.record, start)
+        ]
+        replay = self.capture([*sequence, clocks[-1].record])
 
         def seconds() -> list[float]:
             replay()

@@ -30,7 +30,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.core.quant import BASIC_TYPES, FP4_CODEBOOK, TYPES, Bytes, grid
+from forerun.weights.quant import BASIC_TYPES, FP4_CODEBOOK, TYPES, Bytes, grid
 
 BLOCK = 256
 SLICE = 64

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from forerun.backends.gpu.tensor import Length, Tensor
-from forerun.core.batch import Rows
-from forerun.core.extras import Sight
-from forerun.core.ops import Pooled
-from forerun.core.profile import cells_read
+from forerun.contracts.batch import Rows
+from forerun.contracts.extras import LatentKV
+from forerun.contracts.ops import Pooled
+from forerun.contracts.profile import cells_read
 
 
 class Given(NamedTuple):
@@ -36,8 +36,8 @@ def for_each_cell(label: str, nbytes: int, rows: Rows[Tensor], window: int) -> M
     def read(given: Given) -> int:
         """Horizons that the step works out itself count as causal."""
         slots, cells = given.arrays[rows.slots], given.arrays[rows.cells]
-        horizons = given.arrays.get(rows.horizons, cells + 1)
-        return nbytes * cells_read(slots.tolist(), cells.tolist(), horizons.tolist(), window)
+        kv_lens = given.arrays.get(rows.kv_lens, cells + 1)
+        return nbytes * cells_read(slots.tolist(), cells.tolist(), kv_lens.tolist(), window)
 
     return Meter(label, read)
 
@@ -48,7 +48,7 @@ def for_experts(label: str, nbytes: int, share: float, length: Length) -> Meter:
 
 
 def _pooled_bytes(given: Given, spec: Pooled, rows: Rows[Tensor], most: int = 0) -> int:
-    groups = given.arrays.get(rows.horizons, given.arrays[rows.cells] + 1) // spec.ratio
+    groups = given.arrays.get(rows.kv_lens, given.arrays[rows.cells] + 1) // spec.ratio
     return 2 * spec.width * int(groups.clip(0, most or spec.reach or None).sum())
 
 
@@ -56,14 +56,16 @@ def for_each_group(label: str, spec: Pooled, rows: Rows[Tensor]) -> Meter:
     return Meter(label, lambda given: _pooled_bytes(given, spec, rows))
 
 
-def for_each_latent(label: str, sight: Sight, rows: Rows[Tensor]) -> Meter:
+def for_each_latent(label: str, latent_kv: LatentKV, rows: Rows[Tensor]) -> Meter:
     def read(given: Given) -> int:
         near = far = 0
-        if sight.ring:
-            spec = sight.ring.spec
+        if latent_kv.ring:
+            spec = latent_kv.ring.spec
             near = 2 * spec.width * int((given.arrays[rows.cells] + 1).clip(0, spec.span).sum())
-        if sight.pooled:
-            far = _pooled_bytes(given, sight.pooled.spec, rows, sight.chosen.width if sight.chosen else 0)
+        if latent_kv.pooled:
+            far = _pooled_bytes(
+                given, latent_kv.pooled.spec, rows, latent_kv.chosen.width if latent_kv.chosen else 0
+            )
         return near + far
 
     return Meter(label, read)

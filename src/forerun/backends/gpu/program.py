@@ -13,15 +13,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from forerun.backends.common import pytree
 from forerun.backends.gpu.device import Device, Launch
 from forerun.backends.gpu.memory import Buffer, Place, overlay, share_out, total_bytes
 from forerun.backends.gpu.meter import Given
 from forerun.backends.gpu.recorder_latent import LatentRecorder
 from forerun.backends.gpu.schedule import Call, buffers_of
 from forerun.backends.gpu.tensor import Length, Tensor
-from forerun.core import tree
-from forerun.core.ops import Ops, Progress
-from forerun.core.profile import OpCost, Timing
+from forerun.contracts.ops import Ops
+from forerun.contracts.profile import OpCost, Timing
+from forerun.contracts.progress import Progress
 
 SMALL_BYTES = 1 << 16
 """Arrays up to this size travel whole, all in one copy. Of larger ones, only the rows in use do."""
@@ -78,17 +79,17 @@ class RecordedProgram:
     def __init__(
         self, step: Callable[[Ops, Any], Any], largest: Any, device: Device, progress: Progress | None = None
     ) -> None:
-        inputs, recorder = tree.apply(Tensor.like, largest), LatentRecorder(device.card, device.tuning)
-        self._device, self._inputs, schedule = device, tree.leaves(inputs), recorder.schedule
+        inputs, recorder = pytree.apply(Tensor.like, largest), LatentRecorder(device.card, device.tuning)
+        self._device, self._inputs, schedule = device, pytree.leaves(inputs), recorder.schedule
         self._sending = _Exchange(device, buffers_of([(x.node, x.length.place) for x in self._inputs]))
 
         def result(x: Tensor) -> Tensor:
             x = schedule.stored(x)
             return x if x.node.at.buffer.memory is None else schedule.copy(x)
 
-        self._results = tree.apply(result, step(recorder, inputs))
+        self._results = pytree.apply(result, step(recorder, inputs))
         schedule.flush()
-        results = tree.leaves(self._results)
+        results = pytree.leaves(self._results)
         self._receiving = _Exchange(device, [x.node.at.buffer for x in results])
         self.scratch_bytes = self._place_temporaries(schedule.calls)
 
@@ -120,7 +121,7 @@ class RecordedProgram:
     def _bind(self, calls: Sequence[Call]) -> dict[int, list[Launch]]:
         launches: dict[int, list[Launch]] = {bucket: [] for bucket in self._buckets}
         for kernel, arguments, lengths, shape, _ in calls:
-            bound = tree.apply(lambda leaf: leaf.tensor() if isinstance(leaf, Place) else leaf, arguments)
+            bound = pytree.apply(lambda leaf: leaf.tensor() if isinstance(leaf, Place) else leaf, arguments)
             capacity = max(1, *(length.capacity for length in lengths))
             for bucket, listed in launches.items():
                 grid, options = shape(min(bucket, capacity))
@@ -132,7 +133,7 @@ class RecordedProgram:
 
     def start(self, inputs: Any) -> Callable[[], Any]:
         """Queue the step. What it returns waits for the results, and must be called before the next start."""
-        leaves = tree.leaves(inputs)
+        leaves = pytree.leaves(inputs)
         sizes = tuple(map(len, leaves))
         for (array, count), values, size in zip(self._targets, leaves, sizes, strict=True):
             count[0] = size
@@ -149,7 +150,7 @@ class RecordedProgram:
                 self._graphs[bucket]()
             for host, card in self._receiving.spans(self._large_results, counts):
                 host.copy_(card, non_blocking=True)
-        results = tree.apply(lambda x: self._arrays[x][: counts[x.length]], self._results)
+        results = pytree.apply(lambda x: self._arrays[x][: counts[x.length]], self._results)
 
         def finish() -> Any:
             with self._device.running():

@@ -7,18 +7,18 @@ from typing import Any, TypeVar
 import torch
 import triton.language as tl
 
+from forerun.backends.common import pytree
 from forerun.backends.gpu import meter
 from forerun.backends.gpu.kernels import attention, products, recurrent, rowwise, sampling
 from forerun.backends.gpu.kernels.common import Read, fixed_all
 from forerun.backends.gpu.kernels.jobs import THIN_OUTPUTS, Scatter, Thin
 from forerun.backends.gpu.memory import Place, power_of_two, round_up, total_bytes
-from forerun.backends.gpu.schedule import THIN_PIECE, Schedule, Shape, kinds_of
+from forerun.backends.gpu.schedule import THIN_PIECE, Grid, Schedule, kinds_of
 from forerun.backends.gpu.storage import PagedCache, RecurrentCache, journal_columns
 from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.backends.gpu.tuning import Card, Tuning
 from forerun.backends.gpu.weights import FLOATS, PackedMatrix
-from forerun.core import tree
-from forerun.core.batch import MAX_TOP_LOGPROBS, PAGE, Delta, Drawn, Draws, Rows
+from forerun.contracts.batch import MAX_TOP_LOGPROBS, PAGE, Delta, Drawn, Draws, Rows
 
 LARGEST_EXPRESSION = 64
 """In leaves. An operand beyond this is written to memory, which bounds compile time and repeated work."""
@@ -49,7 +49,7 @@ class Recorder:
 
     def _operand(self, x: Tensor, fits: bool = True) -> Tensor:
         """`fits` says whether any norm within `x` suits the tile that it would be computed in."""
-        small = len(tree.leaves(self.schedule.resolve(x.node))) <= LARGEST_EXPRESSION
+        small = len(pytree.leaves(self.schedule.resolve(x.node))) <= LARGEST_EXPRESSION
         return x if small and (fits or not x.group) else self.schedule.stored(x)
 
     def _repeated(self, x: Tensor) -> Tensor:
@@ -116,11 +116,11 @@ class Recorder:
         node = rowwise.Norm(x.node, weight.node.at, *fixed_all(float(eps), weight.width))
         return replace(x, node=node, group=weight.width)
 
-    def rope(self, x: Tensor, turns: Tensor, head_dim: int) -> Tensor:
-        assert x.width % head_dim == 0 and turns.width <= head_dim
+    def rope(self, x: Tensor, cos_sin: Tensor, head_dim: int) -> Tensor:
+        assert x.width % head_dim == 0 and cos_sin.width <= head_dim
         x = self._operand(x, x.group % head_dim == 0)
         return replace(
-            x, node=rowwise.Rope(x.node, self._read(turns), *fixed_all(head_dim, turns.width // 2))
+            x, node=rowwise.Rope(x.node, self._read(cos_sin), *fixed_all(head_dim, cos_sin.width // 2))
         )
 
     def linear(self, x: Tensor, matrix: PackedMatrix, residual: Tensor | None = None) -> Tensor:
@@ -162,7 +162,7 @@ class Recorder:
         segments, gap = -(-matrix.blocks // x.segment), length.capacity * outputs
         sums = Read(Place.new(segments * gap), outputs, gap, tl.constexpr(segments))
 
-        def shape(rows: int) -> Shape:
+        def shape(rows: int) -> Grid:
             tiling = self._tuning.tiling(self._card, rows, matrix.bits)
             constants = {"ROWS": tiling.rows, "OUTPUTS": tiling.outputs, "SLICES": tiling.slices}
             constants |= {"STAGES": tiling.stages, "PTX": self._tuning.ptx}
@@ -213,7 +213,7 @@ class Recorder:
         layer = attention.Attention._make(
             (
                 *cache[1:],
-                *(self._read(each).at for each in (rows.slots, rows.cells, rows.horizons)),
+                *(self._read(each).at for each in (rows.slots, rows.cells, rows.kv_lens)),
                 self._read(rows.pages),
                 Place.new(partials * head_dim),
                 Place.new(partials * 2),
@@ -329,6 +329,6 @@ class Recorder:
         )
         for kernel in sampling.score, sampling.sift:
             self.schedule.launch(kernel, (sampler, how), length, lambda rows: ((rows, chunks), {}))
-        arguments = sampler, how, tree.apply(lambda tensor: tensor.node, drawn)
+        arguments = sampler, how, pytree.apply(lambda tensor: tensor.node, drawn)
         self.schedule.launch(sampling.draw, arguments, length, lambda rows: ((rows,), {}))
         return drawn

@@ -1,4 +1,4 @@
-"""`core.extras.ExpertOps` for the GPU."""
+"""`contracts.extras.ExpertOps` for the GPU."""
 
 from dataclasses import replace
 from math import inf
@@ -13,10 +13,10 @@ from forerun.backends.gpu.kernels.common import Read, fixed_all
 from forerun.backends.gpu.kernels.products import Staged
 from forerun.backends.gpu.memory import Place, power_of_two, total_bytes
 from forerun.backends.gpu.recorder import Recorder
-from forerun.backends.gpu.schedule import Folds, Shape
+from forerun.backends.gpu.schedule import Folds, Grid
 from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.backends.gpu.weights import PackedBank, PackedMatrix
-from forerun.core.extras import Choice, Routing
+from forerun.contracts.extras import Choice, Routing
 
 ROUTED_A_WARP, COUNTED_A_WARP = 1 << 13, 1 << 18
 """Pairs of an expert and a choice. A thread's share of them is unrolled, so this bounds compile time."""
@@ -76,7 +76,7 @@ class ExpertRecorder(Recorder):
             *(Place.new(size, torch.int32) for size in (1, most, most * kernels.BAND.value))
         )
 
-        def shape(rows: int) -> Shape:
+        def shape(rows: int) -> Grid:
             members, experts = power_of_two(max(rows * chosen.width, 128)), power_of_two(max(copies, 64))
             warps = min(max(members * experts // COUNTED_A_WARP, 4), MOST_WARPS)
             return (copies,), {
@@ -100,7 +100,7 @@ class ExpertRecorder(Recorder):
         constants = {"SHARED": shared, "OUTPUTS": tiling.outputs, "SLICES": tiling.slices}
         constants |= {"STAGES": tiling.stages, "PTX": self._tuning.ptx, "num_warps": tiling.warps}
 
-        def shape(rows: int) -> Shape:
+        def shape(rows: int) -> Grid:
             return (
                 matrix.outputs // tiling.outputs,
                 segments,

@@ -1,4 +1,4 @@
-"""`core.extras.LatentOps` for the GPU."""
+"""`contracts.extras.LatentOps` for the GPU."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,8 +17,8 @@ from forerun.backends.gpu.schedule import Folds
 from forerun.backends.gpu.storage import PooledCache, RingCache
 from forerun.backends.gpu.tensor import Tensor
 from forerun.backends.gpu.weights import PackedMatrix
-from forerun.core.batch import PAGE, Rows, Run
-from forerun.core.extras import FP4, FP8, Minifloat, Sight
+from forerun.contracts.batch import PAGE, Rows, Run
+from forerun.contracts.extras import FP4, FP8, LatentKV, Minifloat
 
 KEYS: int = pooled.KEYS.value
 POOLED_VALUES = 2048
@@ -47,10 +47,12 @@ class LatentRecorder(ExpertRecorder):
         )
         return [out.columns(0, streams), out.columns(streams, streams), out.columns(2 * streams, streams**2)]
 
-    def rope_pairs(self, x: Tensor, turns: Tensor, head_dim: int, backwards: bool = False) -> Tensor:
-        assert x.width % head_dim == 0 and turns.width <= head_dim
+    def rope_pairs(self, x: Tensor, cos_sin: Tensor, head_dim: int, backwards: bool = False) -> Tensor:
+        assert x.width % head_dim == 0 and cos_sin.width <= head_dim
         x = self._operand(x, x.group % head_dim == 0)
-        node = rowwise.RopePairs(x.node, self._read(turns), *fixed_all(head_dim, turns.width // 2, backwards))
+        node = rowwise.RopePairs(
+            x.node, self._read(cos_sin), *fixed_all(head_dim, cos_sin.width // 2, backwards)
+        )
         return replace(x, node=node)
 
     def block_linear(self, x: Tensor, matrices: Sequence[PackedMatrix]) -> Tensor:
@@ -92,7 +94,7 @@ class LatentRecorder(ExpertRecorder):
         )
 
     def _pooled(self, cache: PooledCache, rows: Rows[Tensor]) -> pooled.PooledRows:
-        where = self._read(rows.slots).at, self._read(rows.horizons).at, self._read(rows.pages)
+        where = self._read(rows.slots).at, self._read(rows.kv_lens).at, self._read(rows.pages)
         spec = cache.spec
         return pooled.PooledRows(*cache[1:], *where, *fixed_all(spec.width, spec.ratio, spec.reach))
 
@@ -150,15 +152,15 @@ class LatentRecorder(ExpertRecorder):
         return out
 
     def latent_attention(
-        self, queries: Tensor, sinks: Tensor, sight: Sight, rows: Rows[Tensor], scale: float
+        self, queries: Tensor, sinks: Tensor, latent_kv: LatentKV, rows: Rows[Tensor], scale: float
     ) -> Tensor:
         length, heads, width = queries.length, sinks.width, queries.width // sinks.width
         halves = self.schedule.copy(queries, torch.float16).node
-        latest = sight.ring and self.schedule.copy(sight.latest, torch.float16)
-        ring = sight.ring and self._ring(sight.ring, rows)
-        near = -(-sight.ring.spec.span // KEYS) if sight.ring else 0
-        chosen = sight.chosen.width if sight.chosen else 0
-        far = -(-(chosen or _most_groups(sight.pooled, rows)) // KEYS) if sight.pooled else 0
+        latest = latent_kv.ring and self.schedule.copy(latent_kv.latest, torch.float16)
+        ring = latent_kv.ring and self._ring(latent_kv.ring, rows)
+        near = -(-latent_kv.ring.spec.span // KEYS) if latent_kv.ring else 0
+        chosen = latent_kv.chosen.width if latent_kv.chosen else 0
+        far = -(-(chosen or _most_groups(latent_kv.pooled, rows)) // KEYS) if latent_kv.pooled else 0
         tile, strip = HEAD_TILE, _tile(width, STRIP)
         constants = {"DIMS": _tile(width, SCORED_DIMS), "NEAR": near, "FAR": far > 0, "CHOSEN": chosen}
         tiles, keys = -(-heads // tile), length.capacity * (near + far) * KEYS
@@ -172,8 +174,8 @@ class LatentRecorder(ExpertRecorder):
         )
         near_keys = latest and latest.node, ring
         far_keys = (
-            sight.pooled and self._pooled(sight.pooled, rows),
-            sight.chosen and self._read(sight.chosen),
+            latent_kv.pooled and self._pooled(latent_kv.pooled, rows),
+            latent_kv.chosen and self._read(latent_kv.chosen),
         )
         self.schedule.launch(
             latent.score_latents,
@@ -183,7 +185,7 @@ class LatentRecorder(ExpertRecorder):
                 (rows, tiles, self._sharers(rows, near + far)),
                 constants,
             ),
-            meter.for_each_latent("latent attention", sight, rows),
+            meter.for_each_latent("latent attention", latent_kv, rows),
         )
         out, strips = Tensor.new(length, queries.width), -(-width // strip)
         self.schedule.launch(

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
+from forerun.backends.common import pytree
 from forerun.backends.gpu.kernels.common import Read
 from forerun.backends.gpu.kernels.jobs import Job, RingRows, Scatter, Thin, run_jobs
 from forerun.backends.gpu.kernels.products import MAX_SEGMENTS, Staged
@@ -20,7 +21,6 @@ from forerun.backends.gpu.layout import BLOCK
 from forerun.backends.gpu.memory import Buffer, Place, power_of_two, round_up
 from forerun.backends.gpu.meter import Meter
 from forerun.backends.gpu.tensor import Length, Tensor
-from forerun.core import tree
 
 PIECE = 1024
 """The columns of a job's program, where it has the choice."""
@@ -29,7 +29,7 @@ THIN_PIECE = 512
 MOST_JOBS = 12
 MOST_ROW_TILE = 128
 
-Shape = tuple[tuple[int, ...], dict[str, Any]]
+Grid = tuple[tuple[int, ...], dict[str, Any]]
 """A grid, and the constants and options that go with it."""
 
 
@@ -50,18 +50,18 @@ class Call(NamedTuple):
     kernel: Any
     arguments: tuple[Any, ...]
     lengths: list[Length]
-    shape: Callable[[int], Shape]
+    shape: Callable[[int], Grid]
     """For a bound on those lengths."""
     meter: Meter
 
 
 def buffers_of(records: Any) -> list[Buffer]:
-    return [leaf.buffer for leaf in tree.leaves(records) if isinstance(leaf, Place)]
+    return [leaf.buffer for leaf in pytree.leaves(records) if isinstance(leaf, Place)]
 
 
 def kinds_of(records: Any) -> list[str]:
     """Of the expressions and targets within, each once."""
-    words = (getattr(leaf, "value", None) for leaf in tree.leaves(records))
+    words = (getattr(leaf, "value", None) for leaf in pytree.leaves(records))
     return [*dict.fromkeys(word for word in words if isinstance(word, str))]
 
 
@@ -117,7 +117,7 @@ class Schedule:
         kernel: Any,
         arguments: tuple[Any, ...],
         length: Length,
-        shape: Callable[[int], Shape],
+        shape: Callable[[int], Grid],
         meter: Meter | None = None,
     ) -> None:
         buffers = buffers_of(arguments)

@@ -12,8 +12,8 @@ import triton.language as tl
 from forerun.backends.gpu.device import Device
 from forerun.backends.gpu.kernels.recurrent import KEY_RUN, STRIP, Matrices, Memory
 from forerun.backends.gpu.memory import Buffer, Place, power_of_two, round_up
-from forerun.core.batch import PAGE
-from forerun.core.ops import KeyValues, Pooled, Recurrence, Recurrent, Ring, StateSpec
+from forerun.contracts.batch import PAGE
+from forerun.contracts.ops import KeyValues, Pooled, Recurrence, Recurrent, Ring, StateSpec
 
 
 class PagedCache(NamedTuple):
@@ -121,7 +121,7 @@ class _Shelf:
 
 
 class Storage:
-    """A `core.ops.State`."""
+    """A `contracts.ops.State`."""
 
     def __init__(self, device: Device, spec: StateSpec, pages: int, recurrence: Recurrence) -> None:
         state, log = _state_and_log_bytes(spec, recurrence)

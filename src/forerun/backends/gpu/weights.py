@@ -17,9 +17,9 @@ from forerun.backends.gpu.kernels.products import repack
 from forerun.backends.gpu.kernels.unpack import Form, Slab
 from forerun.backends.gpu.layout import BLOCK, FIELDS, GRID, LANES, MOVED, TILE, bit_map, plane_words
 from forerun.backends.gpu.memory import Place, round_up, share_out, total_bytes
-from forerun.core.ops import Progress
-from forerun.core.quant import TYPES, Bytes
-from forerun.core.stored import StoredTensor
+from forerun.contracts.progress import Progress
+from forerun.weights.quant import TYPES, Bytes
+from forerun.weights.stored import StoredTensor
 
 PIECE_VALUES = 1 << 24
 REPACKED_WORDS = 512

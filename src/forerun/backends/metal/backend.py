@@ -8,16 +8,17 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.common import pytree
 from forerun.backends.metal.arrays import Tensor, settled
 from forerun.backends.metal.latent import MetalLatentOps
 from forerun.backends.metal.meter import Meter
 from forerun.backends.metal.storage import Storage
 from forerun.backends.metal.weights import Bank, Part, part_for
-from forerun.core import tree
-from forerun.core.extras import EVERYTHING
-from forerun.core.ops import NO_RECURRENCE, Ops, Program, Progress, Recurrence, StateSpec
-from forerun.core.profile import Timing, Watch
-from forerun.core.stored import StoredTensor
+from forerun.contracts.extras import EVERYTHING
+from forerun.contracts.ops import NO_RECURRENCE, Ops, Program, Recurrence, StateSpec
+from forerun.contracts.profile import Timing, Watch
+from forerun.contracts.progress import Progress
+from forerun.weights.stored import StoredTensor
 
 SPARE_BYTES = 512 << 20
 """Freed buffers that MLX may keep. Their sizes change as texts grow, so most would never be used again."""
@@ -80,7 +81,7 @@ class MetalBackend:
             ops.evaluate(results)
             if self._watch:
                 self._watch(Timing(started, time.perf_counter(), meter.costs))
-            return tree.apply(np.array, results)
+            return pytree.apply(np.array, results)
 
         return program
 

@@ -1,11 +1,11 @@
-"""`core.extras.ExpertOps` as an MLX graph."""
+"""`contracts.extras.ExpertOps` as an MLX graph."""
 
 import mlx.core as mx
 
 from forerun.backends.metal.arrays import Tensor, device, silu, softplus, split_rows, without_nan
 from forerun.backends.metal.ops import MetalOps
 from forerun.backends.metal.weights import Bank
-from forerun.core.extras import LEAST_SUM, Choice, Routing
+from forerun.contracts.extras import LEAST_SUM, Choice, Routing
 
 
 class MetalExpertOps(MetalOps):

@@ -1,4 +1,4 @@
-"""`core.extras.LatentOps` as an MLX graph."""
+"""`contracts.extras.LatentOps` as an MLX graph."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,8 +11,8 @@ from forerun.backends.metal.experts import MetalExpertOps
 from forerun.backends.metal.ops import runs_of
 from forerun.backends.metal.storage import PooledLayer, RingLayer
 from forerun.backends.metal.weights import Part
-from forerun.core.batch import PAGE, Rows
-from forerun.core.extras import FP4, FP8, Minifloat, Sight
+from forerun.contracts.batch import PAGE, Rows
+from forerun.contracts.extras import FP4, FP8, LatentKV, Minifloat
 
 _EXPONENT, _FRACTION = 0x7F800000, 0x007FFFFF
 
@@ -35,7 +35,7 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(cls, cache: PooledLayer, rows: Rows[Any], band: slice) -> "Groups":
-        ends = np.asarray(rows.horizons)[band] // cache.spec.ratio
+        ends = np.asarray(rows.kv_lens)[band] // cache.spec.ratio
         starts = np.maximum(ends - cache.spec.reach, 0) if cache.spec.reach else np.zeros_like(ends)
         first, slot = starts.min(), np.asarray(rows.slots)[band.start]
         last_cells = (np.arange(first, ends.max(), dtype=np.int32) + 1) * cache.spec.ratio - 1
@@ -74,9 +74,9 @@ class MetalLatentOps(MetalExpertOps):
             carry = carry / (carry.sum(axis=axis, keepdims=True) + eps)
         return mx.sigmoid(pre) + eps, 2 * mx.sigmoid(post), carry.swapaxes(1, 2).flatten(1)
 
-    def rope_pairs(self, x: Tensor, turns: Tensor, head_dim: int, backwards: bool = False) -> mx.array:
-        heads, plain = split_rows(x, head_dim), head_dim - turns.shape[1]
-        cos, sin = mx.split(device(turns)[:, None], 2, axis=2)
+    def rope_pairs(self, x: Tensor, cos_sin: Tensor, head_dim: int, backwards: bool = False) -> mx.array:
+        heads, plain = split_rows(x, head_dim), head_dim - cos_sin.shape[1]
+        cos, sin = mx.split(device(cos_sin)[:, None], 2, axis=2)
         even, odd, sin = heads[..., plain::2], heads[..., plain + 1 :: 2], -sin if backwards else sin
         turned = mx.stack([even * cos - odd * sin, odd * cos + even * sin], axis=3).flatten(2)
         return mx.concatenate([heads[..., :plain], turned], axis=2).flatten(1)
@@ -138,24 +138,28 @@ class MetalLatentOps(MetalExpertOps):
         return mx.concatenate(results)
 
     def latent_attention(
-        self, queries: Tensor, sinks: mx.array, sight: Sight, rows: Rows[Any], scale: float
+        self, queries: Tensor, sinks: mx.array, latent_kv: LatentKV, rows: Rows[Any], scale: float
     ) -> mx.array:
         cells, results = np.asarray(rows.cells), []
-        recents = self._advance(sight.ring, sight.latest, rows) if sight.ring else []
+        recents = self._advance(latent_kv.ring, latent_kv.latest, rows) if latent_kv.ring else []
         for band in bands(np.asarray(rows.slots)):
             seen = []  # keys, [any, width] or [rows, any, width], each with a [rows, any] mask
             if recents:
                 recent, ends = recents[band.start], cells[band] + 1
-                near = np.arange(max(recent.origin, ends[0] - sight.ring.spec.span), ends[-1], dtype=np.int32)
-                mask = within(near, ends - sight.ring.spec.span, ends)
+                near = np.arange(
+                    max(recent.origin, ends[0] - latent_kv.ring.spec.span), ends[-1], dtype=np.int32
+                )
+                mask = within(near, ends - latent_kv.ring.spec.span, ends)
                 seen.append((gather(recent.rows, near - recent.origin), device(mask)))
-            if sight.pooled and len((groups := Groups.of(sight.pooled, rows, band)).places):
-                if sight.chosen is None:
-                    seen.append((sight.pooled.groups.read(groups.places), groups.visible()))
+            if latent_kv.pooled and len((groups := Groups.of(latent_kv.pooled, rows, band)).places):
+                if latent_kv.chosen is None:
+                    seen.append((latent_kv.pooled.groups.read(groups.places), groups.visible()))
                 else:
-                    chosen = device(sight.chosen[band])
+                    chosen = device(latent_kv.chosen[band])
                     places = gather(groups.places, mx.maximum(chosen, 0) + device(groups.starts[:, None]))
-                    seen.append((gather(sight.pooled.groups.rows, places).astype(mx.float32), chosen >= 0))
+                    seen.append(
+                        (gather(latent_kv.pooled.groups.rows, places).astype(mx.float32), chosen >= 0)
+                    )
             results.append(
                 _attended(split_rows(queries[band], queries.shape[1] // len(sinks)) * scale, sinks, seen)
             )

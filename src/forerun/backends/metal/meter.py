@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from forerun.backends.metal.ops import MetalOps
-from forerun.core.batch import PAGE
-from forerun.core.profile import OpCost, cells_read
+from forerun.contracts.batch import PAGE
+from forerun.contracts.profile import OpCost, cells_read
 
 
 def _attention_bytes(_: Any, cache: Any, rows: Any, scale: float, window: int = 0) -> int:
-    slots, cells, horizons = (np.asarray(each).tolist() for each in (rows.slots, rows.cells, rows.horizons))
-    return int(cells_read(slots, cells, horizons, window) * 2 * cache.keys.nbytes // PAGE)
+    slots, cells, kv_lens = (np.asarray(each).tolist() for each in (rows.slots, rows.cells, rows.kv_lens))
+    return int(cells_read(slots, cells, kv_lens, window) * 2 * cache.keys.nbytes // PAGE)
 
 
 def _product_bytes(x: Any, matrix: Any, residual: Any = None) -> int:

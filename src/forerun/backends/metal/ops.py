@@ -1,4 +1,4 @@
-"""`core.ops.Ops` as an MLX graph. Nothing is computed until the step's program asks for the results."""
+"""`contracts.ops.Ops` as an MLX graph. Nothing is computed until the step's program asks for the results."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from forerun.backends.common import pytree
 from forerun.backends.metal import sampling
 from forerun.backends.metal.arrays import (
     Host,
@@ -21,8 +22,7 @@ from forerun.backends.metal.arrays import (
 )
 from forerun.backends.metal.storage import KeyValueLayer, Layer, RecurrentLayer
 from forerun.backends.metal.weights import Part
-from forerun.core import tree
-from forerun.core.batch import PAGE, Delta, Drawn, Draws, Rows, Run
+from forerun.contracts.batch import PAGE, Delta, Drawn, Draws, Rows, Run
 
 
 def runs_of(rows: Rows[Any]) -> list[Run]:
@@ -42,7 +42,7 @@ class MetalOps:
 
     def evaluate(self, results: Any) -> None:
         """Compute these, and every pending write."""
-        wanted = [leaf for leaf in tree.leaves(results) if isinstance(leaf, mx.array)]
+        wanted = [leaf for leaf in pytree.leaves(results) if isinstance(leaf, mx.array)]
         mx.eval(wanted, [layer.arrays() for layer in self.changed])
         self.changed.clear()
 
@@ -81,9 +81,9 @@ class MetalOps:
     def swiglu(self, gate: Tensor, up: Tensor) -> mx.array:
         return silu(device(gate)) * device(up)
 
-    def rope(self, x: Tensor, turns: Tensor, head_dim: int) -> mx.array:
-        heads, n = split_rows(x, head_dim), turns.shape[1] // 2
-        cos, sin = mx.split(device(turns)[:, None], 2, axis=2)
+    def rope(self, x: Tensor, cos_sin: Tensor, head_dim: int) -> mx.array:
+        heads, n = split_rows(x, head_dim), cos_sin.shape[1] // 2
+        cos, sin = mx.split(device(cos_sin)[:, None], 2, axis=2)
         first, second = heads[..., :n], heads[..., n : 2 * n]
         turned = [first * cos - second * sin, second * cos + first * sin, heads[..., 2 * n :]]
         return mx.concatenate(turned, axis=2).flatten(1)
@@ -101,7 +101,7 @@ class MetalOps:
             """`[1, heads, rows, head_dim]`"""
             return split_rows(x, cache.spec.head_dim).swapaxes(0, 1)[None]
 
-        slots, cells, ends = map(np.asarray, (rows.slots, rows.cells, rows.horizons))
+        slots, cells, ends = map(np.asarray, (rows.slots, rows.cells, rows.kv_lens))
         starts, results = np.maximum(cells + 1 - window, 0) if window else np.zeros_like(cells), []
         for band in bands(slots):
             seen = np.arange(starts[band].min(), ends[band].max(), dtype=np.int32)

@@ -6,8 +6,8 @@ import mlx.core as mx
 import numpy as np
 
 from forerun.backends.metal.arrays import Host, device, gather, without_nan
-from forerun.core.batch import MAX_TOP_LOGPROBS, Drawn, Draws
-from forerun.core.sampling import MIX_FACTORS
+from forerun.contracts.batch import MAX_TOP_LOGPROBS, Drawn, Draws
+from forerun.contracts.sampling import MIX_FACTORS
 
 
 def _column(values: Host) -> mx.array:
@@ -59,7 +59,7 @@ def _survivors(scores: mx.array, top_k: Host, top_p: Host, min_p: Host) -> mx.ar
 
 
 def _gumbel(keys: Host, tokens: Host) -> mx.array:
-    """`core.sampling.gumbel`, for each row's key."""
+    """`contracts.sampling.gumbel`, for each row's key."""
 
     def mixed(bits: mx.array) -> mx.array:
         for shift, factor in zip((16, 15), MIX_FACTORS, strict=True):

@@ -8,8 +8,8 @@ import mlx.core as mx
 import numpy as np
 
 from forerun.backends.metal.arrays import Host, device, gather, settled
-from forerun.core.batch import PAGE
-from forerun.core.ops import KeyValues, Pooled, Recurrence, Recurrent, Ring, StateSpec
+from forerun.contracts.batch import PAGE
+from forerun.contracts.ops import KeyValues, Pooled, Recurrence, Recurrent, Ring, StateSpec
 
 
 class Pages:
@@ -136,7 +136,7 @@ def _write(parts: Sequence[Pages | States], number: int, data: bytes) -> None:
 
 
 class Storage:
-    """A `core.ops.State`. It takes no memory before `allocate`."""
+    """A `contracts.ops.State`. It takes no memory before `allocate`."""
 
     def __init__(self, spec: StateSpec, pages: int, recurrence: Recurrence) -> None:
         self.caches = [_layer(layer, pages, recurrence) for layer in spec]

@@ -11,8 +11,8 @@ import mlx.core as mx
 import numpy as np
 
 from forerun.backends.metal.arrays import Host, gather, settled, split_rows
-from forerun.core.quant import TYPES, Blocks, WeightType
-from forerun.core.stored import StoredTensor
+from forerun.weights.quant import TYPES, Blocks, WeightType
+from forerun.weights.stored import StoredTensor
 
 GROUP = 32
 CODE_BITS = (2, 3, 4, 5, 6, 8)

@@ -13,12 +13,13 @@ import typer
 from forerun.cli import terminal
 from forerun.cli.flags import with_settings
 from forerun.cli.prompts import Entry, encode_entry
-from forerun.core import values
-from forerun.core.errors import SettingsError
-from forerun.core.settings import Group, Settings
+from forerun.config import parsers
+from forerun.config.rows import Group
+from forerun.config.settings import Settings
+from forerun.contracts.errors import SettingsError
 
 if TYPE_CHECKING:
-    from forerun.api.plan import Plan
+    from forerun.loading.plan import LoadPlan
 
 MAX_REPEATS = 10_000
 NO_TOKENIZER = "note: the model has no tokenizer, so the text's bytes stand in for token ids"
@@ -46,14 +47,14 @@ def with_bench_settings(*groups: Group) -> Callable[[Callable[..., None]], Calla
     return decorate
 
 
-def checked(flag: str, parse: values.Parser, text: str | None) -> Any:
+def checked(flag: str, parse: parsers.Parser, text: str | None) -> Any:
     try:
         return None if text is None else parse(text)
     except ValueError as problem:
         raise SettingsError(f"{flag} {problem}, not {text!r:.100}") from None
 
 
-def checked_list(flag: str, parse: values.Parser, text: str) -> list[Any]:
+def checked_list(flag: str, parse: parsers.Parser, text: str) -> list[Any]:
     """A comma list, without repeats."""
     try:
         return list(dict.fromkeys(map(parse, text.split(","))))
@@ -82,7 +83,7 @@ def plot_file(text: str | None) -> Path | None:
     return output_file("--plot", text)
 
 
-def encode_entries(plan: "Plan", entries: Sequence[Entry]) -> list[list[int]]:
+def encode_entries(plan: "LoadPlan", entries: Sequence[Entry]) -> list[list[int]]:
     from forerun.bench.driving import byte_tokens
 
     if not plan.source.has_tokenizer and any(isinstance(entry.prompt, str) for entry in entries):

@@ -11,18 +11,18 @@ import typer
 from forerun.cli import terminal
 from forerun.cli.bench import common
 from forerun.cli.flags import Json
-from forerun.core import values
-from forerun.core.errors import CapacityError, ModelError, SettingsError
-from forerun.core.settings import Settings
+from forerun.config import parsers
+from forerun.config.settings import Settings
+from forerun.contracts.errors import CapacityError, ModelError, SettingsError
 
 if TYPE_CHECKING:
-    from forerun.api.plan import Plan
     from forerun.bench.config_shape import Bits
-    from forerun.bench.traffic import Shape
-    from forerun.core.ops import Progress
+    from forerun.bench.traffic import ModelSize
+    from forerun.contracts.progress import Progress
+    from forerun.loading.plan import LoadPlan
 
 DEPTH = 128
-_BITS = values.number(0.5, 32)
+_BITS = parsers.number(0.5, 32)
 
 
 @common.with_bench_settings("Model")
@@ -53,18 +53,18 @@ def roofline(
 
     For a model that cannot run here, such as a config.json or a GGUF's header, it predicts the floor.
     """
-    given = common.checked("--bandwidth", values.number(0.001, 1e9), bandwidth)
+    given = common.checked("--bandwidth", parsers.number(0.001, 1e9), bandwidth)
     dense, experts = (
         common.checked("--bits", _BITS, bits),
         common.checked("--expert-bits", _BITS, expert_bits),
     )
     depth = depth or settings.context or DEPTH
 
-    from forerun.api.plan import choose_backend
     from forerun.bench import record, shapes
     from forerun.bench import roofline as bench
     from forerun.bench.config_shape import Bits
     from forerun.bench.driving import without_drafters
+    from forerun.loading.plan import choose_backend
 
     quant = settings.quant or settings.model.rpartition(":")[2].lower()
     widths = Bits(dense, dense, dense) if dense else Bits.of(quant)
@@ -117,12 +117,14 @@ def roofline(
         terminal.write(f"\n{report['lever']}\n")
 
 
-def _plan_if_it_runs(settings: Settings, bits: "Bits", progress: "Progress") -> tuple["Plan | None", "Shape"]:
-    from forerun.api.plan import Plan
+def _plan_if_it_runs(
+    settings: Settings, bits: "Bits", progress: "Progress"
+) -> tuple["LoadPlan | None", "ModelSize"]:
     from forerun.bench import shapes
+    from forerun.loading.plan import LoadPlan
 
     try:
-        plan = Plan(settings, progress)
+        plan = LoadPlan(settings, progress)
         _ = plan.context
     except (ModelError, CapacityError) as error:
         if isinstance(error, CapacityError) or Path(settings.model).exists():

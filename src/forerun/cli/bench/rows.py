@@ -9,9 +9,9 @@ import typer
 from forerun.cli import terminal
 from forerun.cli.bench import common
 from forerun.cli.flags import Json
-from forerun.core import values
-from forerun.core.errors import SettingsError
-from forerun.core.settings import Settings
+from forerun.config import parsers
+from forerun.config.settings import Settings
+from forerun.contracts.errors import SettingsError
 
 MAX_ROWS = 64
 
@@ -32,21 +32,21 @@ def rows(
     Each figure is the median of whole steps, with logits and sampling for every row.
     """
     counts, picture = (
-        common.checked_list("--rows", values.whole(1, MAX_ROWS), row_list),
+        common.checked_list("--rows", parsers.whole(1, MAX_ROWS), row_list),
         common.plot_file(plot),
     )
     needed = depth + max(counts) + 1
     if settings.context and settings.context < needed:
         raise SettingsError(f"--depth {depth} with {max(counts)} rows needs a --ctx of at least {needed}")
 
-    from forerun.api.plan import Plan
     from forerun.bench.driving import without_drafters
     from forerun.bench.record import setup_of_plan
     from forerun.bench.rows import measure_rows
+    from forerun.loading.plan import LoadPlan
 
     settings = replace(without_drafters(settings), context=settings.context or needed)
     with terminal.ProgressDisplay() as progress:
-        plan = Plan(settings, progress)
+        plan = LoadPlan(settings, progress)
         backend, engine = plan.load(progress)
         with closing(backend):
             timings = measure_rows(engine, counts, depth, repeats, progress)

@@ -13,8 +13,8 @@ from forerun.cli import terminal
 from forerun.cli.bench import common
 from forerun.cli.flags import Json
 from forerun.cli.prompts import Entry, read_prompts
-from forerun.core.errors import ForerunError, SettingsError
-from forerun.core.settings import Settings, setting_named
+from forerun.config.settings import Settings, setting_named
+from forerun.contracts.errors import ForerunError, SettingsError
 
 if TYPE_CHECKING:
     from forerun.bench.compare import Result, Trial
@@ -56,11 +56,11 @@ def spec(
     Side B has the flags as given, and runs between two runs of side A. Replies have up to 256 tokens, unless
     --tokens says otherwise.
     """
-    from forerun.api import LLM
-    from forerun.api.plan import Plan
     from forerun.bench.compare import WORKLOADS
     from forerun.bench.record import setup_of_plan
     from forerun.bench.sides import compare_settings, same_output_promised
+    from forerun.llm import LLM
+    from forerun.loading.plan import LoadPlan
 
     entries, picture = read_prompts(WORKLOADS if prompts is None else Path(prompts)), common.plot_file(plot)
     settings = replace(settings, max_tokens=settings.max_tokens or TOKENS, seed=settings.seed or 0)
@@ -69,7 +69,7 @@ def spec(
     trials: list[dict[str, Trial]] = []
     interrupted = False
     with terminal.ProgressDisplay() as progress:
-        plan = Plan(settings, progress)
+        plan = LoadPlan(settings, progress)
         encoded, setup = common.encode_entries(plan, entries), setup_of_plan(plan)
         plan.settings = settings = replace(settings, context=plan.context)  # so that every side has the same
         first, others = (

@@ -12,14 +12,14 @@ from forerun.cli import terminal
 from forerun.cli.bench import common
 from forerun.cli.flags import Json, typed_text
 from forerun.cli.prompts import Entry, read_prompt
-from forerun.core import values
-from forerun.core.errors import PromptError, SettingsError
-from forerun.core.files import replacing
-from forerun.core.settings import Settings
+from forerun.config import parsers
+from forerun.config.settings import Settings
+from forerun.contracts.errors import PromptError, SettingsError
+from forerun.util.files import replacing
 
 if TYPE_CHECKING:
-    from forerun.api.plan import Plan
     from forerun.bench.sweep import Frontier
+    from forerun.loading.plan import LoadPlan
 
 START, END = 2048, 32768
 STDOUT = "-"
@@ -72,7 +72,7 @@ def sweep(
 
     Only the new tokens are prefilled at each length. Decoding is greedy, and goes on past the end of a turn.
     """
-    factor = common.checked("--step-mul", values.number(1, 1e6), step_mul)
+    factor = common.checked("--step-mul", parsers.number(1, 1e6), step_mul)
     if prompt_file is not None and chat_prompt_file is not None:
         raise SettingsError("give only one of --prompt-file and --chat-prompt-file")
     if csv == STDOUT and as_json:
@@ -84,16 +84,16 @@ def sweep(
     text = None if source is None else read_prompt(Path(source), raw=chat_prompt_file is None)
     asked = settings.draft_model or settings.dspark or settings.draft not in (("auto",), ("none",))
 
-    from forerun.api.drafting import choose_drafters
-    from forerun.api.plan import Plan
     from forerun.bench import sweep as bench
     from forerun.bench.driving import without_drafters
     from forerun.bench.record import setup_of_plan
+    from forerun.loading.drafting import choose_drafters
+    from forerun.loading.plan import LoadPlan
 
     settings = settings if speculate or asked else without_drafters(settings)
     rows: list[Frontier] = []
     with terminal.ProgressDisplay() as progress:
-        plan, room = Plan(settings, progress), ctx_alloc or settings.context
+        plan, room = LoadPlan(settings, progress), ctx_alloc or settings.context
         end = ctx_max or max(1, min(END, (room or plan.source.architecture.max_context) - gen_tokens - 1))
         start, needed = ctx_start or min(START, end), end + gen_tokens + 1
         if start > end:
@@ -140,7 +140,7 @@ def sweep(
                     plot_sweep(picture, rows, heading)
 
 
-def _tokens(plan: "Plan", text: Entry | None, count: int, chat: bool, system: str | None) -> list[int]:
+def _tokens(plan: "LoadPlan", text: Entry | None, count: int, chat: bool, system: str | None) -> list[int]:
     from forerun.bench.driving import random_tokens
     from forerun.bench.sweep import opening
 

@@ -12,9 +12,9 @@ from forerun.cli import terminal
 from forerun.cli.bench import common
 from forerun.cli.flags import Json
 from forerun.cli.prompts import read_prompts
-from forerun.core import values
-from forerun.core.errors import SettingsError
-from forerun.core.settings import Settings, user_file
+from forerun.config import parsers
+from forerun.config.settings import Settings, user_file
+from forerun.contracts.errors import SettingsError
 
 if TYPE_CHECKING:
     from forerun.bench.tune import Candidate
@@ -39,19 +39,19 @@ def tune(
     A setting wins only if its gain is beyond the noise. Replies have up to 96 tokens, unless --tokens says
     otherwise.
     """
-    cuts = common.checked_list("--confidences", values.number(0, 1), confidences)
+    cuts = common.checked_list("--confidences", parsers.number(0, 1), confidences)
     counts = (
         None
         if thread_counts is None
-        else common.checked_list("--thread-counts", values.whole(1), thread_counts)
+        else common.checked_list("--thread-counts", parsers.whole(1), thread_counts)
     )
     if save:
         common.output_file("--save", str(user_file()))
 
-    from forerun.api import LLM
-    from forerun.api.plan import Plan
     from forerun.bench import tune as bench
     from forerun.bench.record import setup_of_plan
+    from forerun.llm import LLM
+    from forerun.loading.plan import LoadPlan
 
     entries = read_prompts(bench.PROMPTS if prompts is None else Path(prompts))
     settings = bench.with_cost_scheduler(settings)
@@ -59,7 +59,7 @@ def tune(
     current, counts = _threads(settings, counts)
     found: list[Candidate] = []
     with terminal.ProgressDisplay() as progress:
-        plan = Plan(settings, progress)
+        plan = LoadPlan(settings, progress)
         if not counts and not plan.drafters:
             raise SettingsError(
                 "there is nothing to tune: no drafter is loaded, and no other thread count applies"
@@ -87,9 +87,9 @@ def tune(
 
 def _threads(settings: Settings, asked: Sequence[int] | None) -> tuple[int | None, list[int]]:
     """The count in use, and the others to try. Only the CPU backend has any."""
-    from forerun.api.plan import choose_backend
     from forerun.backends.cpu import CpuBackend, cores
     from forerun.bench.tune import thread_counts
+    from forerun.loading.plan import choose_backend
 
     with closing(choose_backend(settings)()) as backend:
         if not isinstance(backend, CpuBackend):

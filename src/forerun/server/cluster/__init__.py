@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from forerun.core.errors import SettingsError
+from forerun.contracts.errors import SettingsError
 
 # Ray itself installs without the packages that Ray Serve needs.
 _PACKAGES = ("ray", "aiohttp", "grpc", "mmh3")

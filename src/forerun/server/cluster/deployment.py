@@ -14,8 +14,8 @@ from unittest import mock
 
 from starlette.types import Message
 
-from forerun.core.errors import BackendError, SettingsError
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.errors import BackendError, SettingsError
 from forerun.server.cluster.front import Ask
 from forerun.server.cluster.replica import Call, Replica, Report
 from forerun.server.guards import is_loopback

@@ -18,7 +18,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
 from forerun.server.adapter import event
 from forerun.server.app import APIS, guarded
 from forerun.server.cluster.replica import FINISHED, Call, Tuning

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from starlette.types import Message
 
-from forerun.api import Completion
-from forerun.api.chat import ChatModel
-from forerun.api.plan import Plan
-from forerun.core.errors import ForerunError
-from forerun.core.settings import Settings
+from forerun.config.settings import Settings
+from forerun.contracts.errors import ForerunError
+from forerun.generation.chat import ChatModel
+from forerun.generation.reply import Completion
+from forerun.loading.plan import LoadPlan
 from forerun.server.app import create_app
 
 Report: TypeAlias = Callable[[ChatModel, Completion], None]
@@ -43,7 +43,7 @@ _outbox: ContextVar[asyncio.Queue[Message | None]] = ContextVar("outbox")
 
 class Replica:
     def __init__(self, settings: Settings, report: Report) -> None:
-        self.model = ChatModel(Plan(settings))
+        self.model = ChatModel(LoadPlan(settings))
         self._app = create_app(self.model, self._finished)
         self._report, self._version = report, 0
         self._tasks: set[asyncio.Task[None]] = set()

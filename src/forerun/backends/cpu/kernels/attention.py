@@ -34,7 +34,7 @@ from forerun.backends.cpu.kernels.vectors import (
 )
 from forerun.backends.cpu.layout import LANES
 from forerun.backends.cpu.memory import LINE
-from forerun.core.batch import PAGE
+from forerun.contracts.batch import PAGE
 
 QUERIES = ISA.queries
 HIDDEN = -1e30  # the score of a cell that a query may not see
@@ -133,7 +133,7 @@ def _fold(into: Pointer, partial: Pointer, size: int) -> None:
 @helper
 def _visible(a: Attend, number: int) -> tuple[int, int]:
     first = max(0, row(a.rows.cells, number)[0] + 1 - a.window) if a.window else 0
-    return first, row(a.rows.horizons, number)[0]
+    return first, row(a.rows.kv_lens, number)[0]
 
 
 @helper
@@ -161,7 +161,7 @@ def _span(a: Attend, first_row: int, query: int, count: int, head: int, span: in
     group = a.queries.width // width // a.pages.heads
     scores, partials = work, advance(work, QUERIES * SPLIT)
     queries = advance(partials, QUERIES * size)
-    origin, cells, horizon = span * SPLIT, 0, 0
+    origin, cells, kv_len = span * SPLIT, 0, 0
     for q in range(count):
         number, member = first_row + (query + q) // group, (query + q) % group
         source = advance(row(a.queries, number), (head * group + member) * width)
@@ -170,7 +170,7 @@ def _span(a: Attend, first_row: int, query: int, count: int, head: int, span: in
         _clear(advance(partials, q * size), size)
         first, end = _visible(a, number)
         if first < origin + SPLIT:
-            cells, horizon = max(cells, min(end - origin, SPLIT)), max(horizon, end)
+            cells, kv_len = max(cells, min(end - origin, SPLIT)), max(kv_len, end)
 
     table = advance(row(a.rows.table, row(a.rows.slots, first_row)[0]), origin // PAGE)
     pages = -(-cells // PAGE)
@@ -201,7 +201,7 @@ def _span(a: Attend, first_row: int, query: int, count: int, head: int, span: in
         values = advance(_keys(a.pages, table, page, head), PAGE * width)
         if page + 1 < pages:
             upcoming = advance(_keys(a.pages, table, page + 1, head), PAGE * width)
-        elif origin + SPLIT < horizon:
+        elif origin + SPLIT < kv_len:
             upcoming = _keys(a.pages, table, page + 1, head)
         else:
             upcoming = _keys(a.pages, advance(table, -(origin // PAGE)), 0, head + 1)
@@ -216,10 +216,10 @@ def _span(a: Attend, first_row: int, query: int, count: int, head: int, span: in
 
 @helper
 def _spans(rows: Cells, first: int, end: int) -> int:
-    horizon = 0
+    kv_len = 0
     for number in range(first, end):
-        horizon = max(horizon, row(rows.horizons, number)[0])
-    return -(-horizon // SPLIT)
+        kv_len = max(kv_len, row(rows.kv_lens, number)[0])
+    return -(-kv_len // SPLIT)
 
 
 @helper

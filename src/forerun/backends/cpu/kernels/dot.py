@@ -15,7 +15,7 @@ from forerun.backends.cpu.kernels import ir
 from forerun.backends.cpu.kernels.ir import BYTES, I8, I16, I32, I64, INTS, SHORTS, Value
 from forerun.backends.cpu.kernels.target import ISA
 from forerun.backends.cpu.layout import LANES
-from forerun.core.quant import WeightType
+from forerun.weights.quant import WeightType
 
 Sums = list[list[Value]]  # by row, then half
 Quads = Iterable[Sequence[Value]]  # by column, then half

@@ -44,7 +44,7 @@ from forerun.backends.cpu.kernels.vectors import (
 )
 from forerun.backends.cpu.layout import LANES
 from forerun.backends.cpu.memory import LINE
-from forerun.core.batch import PAGE, Run
+from forerun.contracts.batch import PAGE, Run
 
 FIRST, ROWS, SURE, SOURCE, TARGET = map(Run._fields.index, ("first", "rows", "sure", "source", "target"))
 HIDDEN = -1e30
@@ -187,7 +187,7 @@ def attend(a: LatentAttend, task: int, scores: Pointer) -> None:
         store(sums, i * LANES, spread(0))
 
     near = min(a.recent.ring.span, row(a.rows.cells, number)[0] + 1)
-    groups = row(a.rows.horizons, number)[0] // a.pages.ratio if a.pages.row_stride else 0
+    groups = row(a.rows.kv_lens, number)[0] // a.pages.ratio if a.pages.row_stride else 0
     oldest = max(0, groups - a.pages.reach) if a.pages.reach else 0
     seen = near + (min(groups, a.chosen.width) if a.chosen.width else groups - oldest)
     highest, weight = load_up_to(a.sinks.data, head, a.sinks.width, 0.0), spread(1)
@@ -222,10 +222,10 @@ def attend(a: LatentAttend, task: int, scores: Pointer) -> None:
 
 @helper
 def _score_spans(a: Score) -> int:
-    horizon = 0
+    kv_len = 0
     for number in range(a.scores.length[0]):
-        horizon = max(horizon, row(a.rows.horizons, number)[0])
-    return -(-(horizon // a.pages.ratio) // SCORED)
+        kv_len = max(kv_len, row(a.rows.kv_lens, number)[0])
+    return -(-(kv_len // a.pages.ratio) // SCORED)
 
 
 @helper
@@ -237,7 +237,7 @@ def _score_tasks(a: Score) -> int:
 def score(a: Score, task: int, dots: Pointer) -> None:
     """A span of one row's keys. A row that keeps all of its keys needs no scores."""
     number, first = task % a.scores.length[0], task // a.scores.length[0] * SCORED
-    groups, heads = row(a.rows.horizons, number)[0] // a.pages.ratio, a.weights.width
+    groups, heads = row(a.rows.kv_lens, number)[0] // a.pages.ratio, a.weights.width
     if groups <= max(a.kept, first):
         return
     width, table = a.queries.width // heads, row(a.rows.table, row(a.rows.slots, number)[0])
@@ -272,7 +272,7 @@ def _at_least(keys: Pointer, count: int, bound: int) -> int:
 def choose(a: Choose, task: int, _scratch: Pointer) -> None:
     """Turn the scores into integers of the same order, and find the lowest that is kept by bisection."""
     out, scores, kept = row(a.out, task), row(a.scores, task), a.out.width
-    groups, keys = row(a.horizons, task)[0] // a.ratio, as_ints(scores)
+    groups, keys = row(a.kv_lens, task)[0] // a.ratio, as_ints(scores)
     if groups <= kept:
         for place in range(kept):
             out[place] = place if place < groups else -1

@@ -20,7 +20,7 @@ from forerun.backends.cpu.kernels.vectors import (
     where,
 )
 from forerun.backends.cpu.layout import LANES
-from forerun.core.extras import FP4, FP8, Minifloat
+from forerun.contracts.extras import FP4, FP8, Minifloat
 
 EXPONENT, FRACTION = 0x7F800000, 0x007FFFFF
 
@@ -50,13 +50,13 @@ def hyper_gates(a: HyperGates, task: int, matrix: Pointer) -> None:
 
 @kernel(RopePairs)
 def rope_pairs(a: RopePairs, task: int, _scratch: Pointer) -> None:
-    out, x, turns, pairs = row(a.out, task), row(a.x, task), row(a.turns, task), a.turns.width // 2
+    out, x, cos_sin, pairs = row(a.out, task), row(a.x, task), row(a.cos_sin, task), a.cos_sin.width // 2
     for i in range(0, a.out.width, LANES):
         store(out, i, load(x, i))
     for head in range(a.out.width // a.head_dim):
         for pair in range(pairs):
             at = (head + 1) * a.head_dim + 2 * (pair - pairs)
-            cos, sin = turns[pair], -turns[pairs + pair] if a.backwards else turns[pairs + pair]
+            cos, sin = cos_sin[pair], -cos_sin[pairs + pair] if a.backwards else cos_sin[pairs + pair]
             out[at], out[at + 1] = x[at] * cos - x[at + 1] * sin, x[at + 1] * cos + x[at] * sin
 
 

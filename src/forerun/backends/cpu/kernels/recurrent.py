@@ -1,4 +1,4 @@
-"""Gated DeltaNet's two stateful ops. A task takes one sequence's rows in order, as `core.batch.Run` says.
+"""Gated DeltaNet's two stateful ops. A task takes one sequence's rows in order, as its `Run` says.
 
     convolution  state  [taps - 1, columns]: the latest inputs, oldest first
                  log    [depth, columns]: the drafts' inputs
@@ -30,7 +30,7 @@ from forerun.backends.cpu.kernels.vectors import (
 )
 from forerun.backends.cpu.layout import LANES
 from forerun.backends.cpu.memory import LINE
-from forerun.core.batch import Run
+from forerun.contracts.batch import Run
 
 JOURNAL, F32_CHECKPOINTS, F16_CHECKPOINTS = map(LOG_ENTRIES.index, ("journal", "f32", "f16"))
 VECTORS = STRIP // LANES

@@ -15,7 +15,7 @@ from forerun.backends.cpu.calls import (
     POOL_JOB,
     POOL_PLAN,
     POOL_YIELD,
-    Plan,
+    Schedule,
 )
 from forerun.backends.cpu.isa import IS_ARM, IS_X86
 from forerun.backends.cpu.kernels import ir
@@ -26,7 +26,7 @@ from forerun.backends.cpu.kernels.vectors import advance, index
 SPINS_BEFORE_YIELD = 1 << 10
 SPINS_BEFORE_SLEEP = 1 << 14  # a few milliseconds: longer than Python takes between two steps
 
-_read_plan = reader(Plan)
+_read_plan = reader(Schedule)
 
 
 @generated(types.CPointer(index), index)
@@ -81,7 +81,7 @@ def _wait(pool: Pointer, spins: int) -> int:
 
 
 @helper
-def _stamp(pool: Pointer, plan: Plan, thread: int, number: int) -> None:
+def _stamp(pool: Pointer, plan: Schedule, thread: int, number: int) -> None:
     if thread == 0 and pool[POOL_CLOCK]:
         _read_clock(pool[POOL_CLOCK], pool[POOL_CLOCK_ID], advance(plan.stamps, 2 * number))
 

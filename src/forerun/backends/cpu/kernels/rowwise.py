@@ -109,16 +109,16 @@ def rms_norm(a: Norm, task: int, _scratch: Pointer) -> None:
 
 @kernel(Rope)
 def rope(a: Rope, task: int, _scratch: Pointer) -> None:
-    out, x, turns = row(a.out, task), row(a.x, task), row(a.turns, task)
-    half = a.turns.width // 2
+    out, x, cos_sin = row(a.out, task), row(a.x, task), row(a.cos_sin, task)
+    half = a.cos_sin.width // 2
     for number in range(a.out.width // a.head_dim):
         head = number * a.head_dim
         # Left to right, so that each pass overwrites what the last one spilled.
         for i in range(0, half, LANES):
-            cos, sin = load(turns, i), load(turns, half + i)
+            cos, sin = load(cos_sin, i), load(cos_sin, half + i)
             store(out, head + i, load(x, head + i) * cos - load(x, head + half + i) * sin)
         for i in range(0, half, LANES):
-            cos, sin = load(turns, i), load(turns, half + i)
+            cos, sin = load(cos_sin, i), load(cos_sin, half + i)
             store(out, head + half + i, load(x, head + half + i) * cos + load(x, head + i) * sin)
         for i in range(head + 2 * half, head + a.head_dim, LANES):
             store(out, i, load(x, i))

@@ -28,7 +28,7 @@ from forerun.backends.cpu.kernels.vectors import (
     where_ints,
 )
 from forerun.backends.cpu.layout import LANES
-from forerun.core.sampling import MIX_FACTORS
+from forerun.contracts.sampling import MIX_FACTORS
 
 INFINITY = math.inf
 INFINITY_BITS = 0x7F800000
@@ -153,7 +153,7 @@ def _mix(bits: Vector) -> Vector:
 
 @helper
 def _gumbel(key: Pointer, tokens: Vector) -> Vector:
-    """`core.sampling.gumbel`, within rounding."""
+    """`contracts.sampling.gumbel`, within rounding."""
     bits = _mix(_mix(tokens ^ key[0]) + key[1])
     uniform = minimum((to_floats(bits >> 1) + 0.5) * 2.0**-31, 1 - 2.0**-24)
     return 0 - log(where(uniform < 0.25, twice_atanh(uniform / (2 - uniform)), 0 - log(1 - uniform)))

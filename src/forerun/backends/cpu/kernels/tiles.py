@@ -14,7 +14,7 @@ from forerun.backends.cpu.kernels.ir import FLOATS, INTS, Value
 from forerun.backends.cpu.kernels.target import ISA
 from forerun.backends.cpu.layout import FIELDS, HALVES, LANES, STEP, Layout
 from forerun.backends.cpu.memory import LINE
-from forerun.core import quant
+from forerun.weights import quant
 
 PREFETCH_BYTES = 8192 // ISA.streams
 """How far ahead each stream is requested."""

@@ -24,7 +24,7 @@ class Attention(NamedTuple):
     page_stride: int
     slots: Pointer
     cells: Pointer
-    horizons: Pointer
+    kv_lens: Pointer
     pages: Read
     sums: Pointer
     """`[rows, query heads, splits, head_dim]`"""
@@ -96,9 +96,9 @@ def attend(
         first = tl.load(tiles + 1 + tile)
         rows, query_heads = first + lines // layer.group, head * layer.group + lines % layer.group
         real = rows < tl.load(tiles + 2 + tile)
-        horizons = tl.load(layer.horizons + rows, real, 0)
+        kv_lens = tl.load(layer.kv_lens + rows, real, 0)
         lowest = _lowest(tl.load(layer.cells + rows, real, 1 << 30), layer.window)
-        start, stop = _first_block(layer, tl.min(lowest), split), tl.cdiv(tl.max(horizons), layer.block)
+        start, stop = _first_block(layer, tl.min(lowest), split), tl.cdiv(tl.max(kv_lens), layer.block)
         if start < stop:
             table = layer.pages.at + tl.load(layer.slots + first) * layer.pages.stride
             starts = rows * queries.stride + query_heads * layer.head_dim
@@ -112,7 +112,7 @@ def attend(
                 at = page * layer.page_stride + cell % PAGE * (layer.heads * layer.head_dim)
                 scores = tl.dot(q, tl.trans(tl.load(layer.keys + at + in_block, used, 0))) * (scale * LOG2_E)
                 cells = (cell + within)[None, :]
-                scores = tl.where((cells >= lowest[:, None]) & (cells < horizons[:, None]), scores, -INFINITY)
+                scores = tl.where((cells >= lowest[:, None]) & (cells < kv_lens[:, None]), scores, -INFINITY)
                 higher = tl.maximum(peak, tl.max(scores, 1))
                 fade, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None]).to(tl.float16)
                 total = total * fade + tl.sum(weights.to(tl.float32), 1)
@@ -137,8 +137,8 @@ def gather(layer: Attention, out: Read, length: Pointer, CHAINED: tl.constexpr) 
     await_inputs(CHAINED)
     if row < count:
         splits, dims = tl.arange(0, layer.splits), tl.arange(0, layer.padded_dim)
-        lowest, horizon = _lowest(tl.load(layer.cells + row), layer.window), tl.load(layer.horizons + row)
-        seen = (_first_block(layer, lowest, splits) * layer.block < horizon) & (lowest < horizon)
+        lowest, kv_len = _lowest(tl.load(layer.cells + row), layer.window), tl.load(layer.kv_lens + row)
+        seen = (_first_block(layer, lowest, splits) * layer.block < kv_len) & (lowest < kv_len)
         partials = ((row * (layer.heads * layer.group) + head) * layer.splits + splits).to(tl.int64)
         used = dims < layer.head_dim
         at = layer.sums + partials[:, None] * layer.head_dim + dims[None, :]

@@ -21,14 +21,14 @@ from forerun.backends.gpu.kernels.common import (
 )
 from forerun.backends.gpu.kernels.products import Staged, segment_sums
 from forerun.backends.gpu.kernels.rowwise import evaluate
-from forerun.core import extras
+from forerun.contracts import extras
 
 BAND = tl.constexpr(16)
 LEAST_SUM = tl.constexpr(extras.LEAST_SUM)
 
 
 class Router(NamedTuple):
-    """`core.extras.Routing`. Each room is a power of two."""
+    """`contracts.extras.Routing`. Each room is a power of two."""
 
     experts: Fixed
     room: Fixed

@@ -27,14 +27,14 @@ DIGIT = tl.constexpr(4)
 
 
 class PooledRows(NamedTuple):
-    """A `core.ops.Pooled`, as a step's rows see it."""
+    """A `contracts.ops.Pooled`, as a step's rows see it."""
 
     at: Pointer
     """`[pages, rows a page, stride]` in F16."""
     stride: int
     page_stride: int
     slots: Pointer
-    horizons: Pointer
+    kv_lens: Pointer
     pages: Read
     width: Fixed
     ratio: Fixed
@@ -44,7 +44,7 @@ class PooledRows(NamedTuple):
 @triton.jit
 def visible(pooled: PooledRows, row: Tile) -> tuple[Tile, Tile]:
     """The first group that the row sees, and how many it does."""
-    finished = tl.load(pooled.horizons + row) // pooled.ratio
+    finished = tl.load(pooled.kv_lens + row) // pooled.ratio
     count = tl.minimum(finished, pooled.reach) if pooled.reach else finished
     return finished - count, count
 

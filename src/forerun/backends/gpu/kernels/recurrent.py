@@ -1,4 +1,4 @@
-"""DeltaNet's causal convolution and delta rule. `core.batch.Run` says how states and logs are used.
+"""DeltaNet's causal convolution and delta rule. `contracts.batch.Run` says how states and logs are used.
 
 A program owns some columns of every state and log, so it may overwrite what it has read.
 """

@@ -8,7 +8,7 @@ import triton.language as tl
 from forerun.backends.gpu.kernels.common import Fixed, Pointer, Read, Tile, sigmoid, silu, softplus
 from forerun.backends.gpu.kernels.rounding import hadamard, to_minifloat
 from forerun.backends.gpu.kernels.unpack import Slab, weights_at
-from forerun.core import batch
+from forerun.contracts import batch
 
 PAGE = tl.constexpr(batch.PAGE)
 RUN_FIELDS = tl.constexpr(len(batch.Run._fields))
@@ -74,7 +74,7 @@ class LateNorm(NamedTuple):
 
 
 class Round(NamedTuple):
-    """The first `columns` of each group, to a `core.extras.Minifloat`. Needs a tile with one group a line."""
+    """The first `columns` of each group, to a `Minifloat`. Needs a tile with one group a line."""
 
     x: Any
     columns: Fixed
@@ -90,7 +90,7 @@ class Round(NamedTuple):
 
 class RopePairs(NamedTuple):
     x: Any
-    turns: Read
+    cos_sin: Read
     head_dim: Fixed
     pairs: Fixed
     backwards: Fixed
@@ -99,7 +99,7 @@ class RopePairs(NamedTuple):
 
 class Rope(NamedTuple):
     x: Any
-    turns: Read
+    cos_sin: Read
     head_dim: Fixed
     pairs: Fixed
     kind: Fixed = tl.constexpr("rope")
@@ -203,7 +203,7 @@ def _turn_pairs(node: RopePairs, x: Tile, row: Tile, columns: Tile, mask: Tile) 
     within = columns % node.head_dim - (node.head_dim - 2 * node.pairs)
     step = tl.where(within < 0, 0, 1 - 2 * (within & 1))
     partner = evaluate(node.x, row, columns + step, mask)
-    turn = node.turns.at + row * node.turns.stride + (within >> 1)
+    turn = node.cos_sin.at + row * node.cos_sin.stride + (within >> 1)
     cosine, sine = tl.load(turn, mask & (within >= 0), 0), tl.load(turn + node.pairs, mask & (within >= 0), 0)
     return tl.where(within < 0, x, x * cosine + partner * tl.where((step > 0) == node.backwards, sine, -sine))
 
@@ -235,7 +235,7 @@ def _apply(node: tl.tuple, x: Tile, row: Tile, columns: Tile, mask: Tile) -> Til
         turned = within < 2 * node.pairs
         step = tl.where(within < node.pairs, node.pairs, tl.where(turned, -node.pairs, 0))
         partner = evaluate(node.x, row, columns + step, mask)
-        turn = node.turns.at + row * node.turns.stride + within % node.pairs
+        turn = node.cos_sin.at + row * node.cos_sin.stride + within % node.pairs
         cosine, sine = tl.load(turn, mask & turned, 0), tl.load(turn + node.pairs, mask & turned, 0)
         value = tl.where(turned, x * cosine + partner * tl.where(step > 0, -sine, sine), x)
     else:

@@ -19,8 +19,8 @@ from forerun.backends.gpu.kernels.common import (
     field,
     log1p,
 )
-from forerun.core.batch import Drawn, Draws
-from forerun.core.sampling import MIX_FACTORS
+from forerun.contracts.batch import Drawn, Draws
+from forerun.contracts.sampling import MIX_FACTORS
 
 COLUMN_BITS = tl.constexpr(24)
 LAST_COLUMN = tl.constexpr((1 << 24) - 1)
@@ -98,7 +98,7 @@ def _mix(bits: Tile) -> Tile:
 
 @triton.jit
 def _noisy(sampler: Sampler, keys: Read, row: Tile, ranks: Tile, real: Tile) -> Tile:
-    """The ranks once `core.sampling.gumbel` is added."""
+    """The ranks once `contracts.sampling.gumbel` is added."""
     low, high = field(keys, row, 0).to(tl.uint32), field(keys, row, 1).to(tl.uint32)
     bits = _mix(_mix(_tokens(sampler, _column(ranks), real).to(tl.uint32) ^ low) + high)
     uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1.0 - 2.0**-24)

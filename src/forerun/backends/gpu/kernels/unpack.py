@@ -32,7 +32,7 @@ RANK_STEP = tl.constexpr(139 / 64)
 
 
 class Form(NamedTuple):
-    """A weight type, mostly as `core.quant.WeightType` describes it."""
+    """A weight type, mostly as `weights.quant.WeightType` describes it."""
 
     style: Fixed
     """From `layout.style`."""

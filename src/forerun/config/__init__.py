@@ -1,0 +1,1 @@
+"""The settings, their parsers, and other engines' spellings of them."""

@@ -1,0 +1,299 @@
+"""The one settings object. A value comes from a flag or argument, else a `FORERUN_*` variable, else
+`forerun.toml`, else its default.
+
+To add a setting, add a field to `Settings`: its flags, variable, file key and Python argument all follow.
+`tools/settings_page.py` then brings docs/settings.md up to date.
+"""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, get_args
+
+import platformdirs
+
+from forerun.config import parsers
+from forerun.config.compat import ForeignSettings, asks_for_threshold
+from forerun.config.rows import Group, Row, setting
+from forerun.config.server import ServerSettings
+from forerun.contracts.errors import SettingsError
+from forerun.contracts.policy import DEFAULT_RULES, Policy, Rollback
+from forerun.util.reading import read_text
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+FILE_NAME = "forerun.toml"
+FILE_VERSION = 1
+MAX_FILE_BYTES = 1 << 20
+
+
+def _drafters(value: Any) -> Any:
+    try:
+        return parsers.some_of(*DRAFTERS, alone=("auto", "none"))(value)
+    except ValueError as problem:
+        is_path = any(mark in str(value) for mark in "./")  # as lucebox's --draft takes
+        raise ValueError(str(problem) + " (a file goes to --draft-model)" * is_path) from None
+
+
+DRAFTERS = ("dspark", "mtp", "model", "lookup")
+BACKENDS = ("auto", "cpu", "cuda", "rocm", "metal", "reference")
+_FRACTION = parsers.number(0, 1)
+_PENALTY = parsers.number(-100, 100)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ServerSettings, ForeignSettings):
+    """Make one with `Settings.resolve`, which checks every value."""
+
+    # fmt: off
+    model: str = setting(
+        DEFAULT_MODEL, "Model", parsers.source, "-m --model MODEL",
+        "A GGUF file, a safetensors folder, or owner/repo[:QUANT] on the Hugging Face hub.")
+    quant: str | None = setting(
+        None, "Model", parsers.one_of("q8_0", "q4_0", "none"), "--quant TYPE",
+        "What safetensors weights are rounded to: q8_0 (the default), q4_0 or none.")
+    context: int | None = setting(
+        None, "Model", parsers.whole(2), "-c --ctx N",
+        "Tokens of prompt and reply together. By default the model's own, up to 32768 and to what fits.")
+    threads: int | None = setting(
+        None, "Model", parsers.whole(1), "-t --threads N",
+        "CPU threads. By default, and at most, all usable cores.")
+    backend: str = setting(
+        "auto", "Model", parsers.one_of(*BACKENDS), "--backend NAME",
+        "auto (cuda or metal if one can run, else cpu), cpu, cuda, rocm, metal, or reference (NumPy, slow).")
+    rollback: str | None = setting(
+        None, "Model", parsers.one_of("journal", "checkpoint", "replay"), "--rollback MODE",
+        "How a recurrent model undoes rejected drafts: journal (the default), checkpoint or replay.")
+    snapshot_mb: int | None = setting(
+        None, "Model", parsers.whole(0), "--snapshot-mb N",
+        "MiB of a recurrent model's states that the prefix cache may keep: 1024, or 512 for one sequence.")
+
+    max_tokens: int | None = setting(
+        None, "Text", parsers.whole(1), "-n --tokens N",
+        "The most tokens to generate. By default, until the turn ends or the context is full.")
+    temperature: float = setting(
+        0.7, "Text", parsers.number(0, 1000), "--temp X",
+        "Temperature; 0 always takes the likeliest token.")
+    top_p: float = setting(
+        1.0, "Text", _FRACTION, "--top-p X",
+        "Keep the fewest tokens that have this share of the probability.")
+    top_k: int = setting(
+        0, "Text", parsers.whole(0), "--top-k N",
+        "Keep this many of the likeliest tokens; 0 keeps all.")
+    min_p: float = setting(
+        0.05, "Text", _FRACTION, "--min-p X",
+        "Keep tokens at least this likely, relative to the likeliest.")
+    frequency_penalty: float = setting(
+        0.0, "Text", _PENALTY, "--frequency-penalty X",
+        "Taken from a token's logit for each time it is in the reply.")
+    presence_penalty: float = setting(
+        0.0, "Text", _PENALTY, "--presence-penalty X",
+        "Taken from a token's logit once it is in the reply.")
+    repeat_penalty: float = setting(
+        1.0, "Text", parsers.number(0.01, 100), "--repeat-penalty X",
+        "Above 1, makes the tokens of the prompt and reply less likely.")
+    seed: int | None = setting(
+        None, "Text", parsers.whole(0, 2**64 - 1), "--seed N",
+        "The same seed gives the same reply. By default one is drawn, and reported.")
+    stop: tuple[str, ...] = setting(
+        (), "Text", parsers.texts, "--stop TEXT",
+        "End the reply before this text. May be given several times.")
+    system: str | None = setting(
+        None, "Text", parsers.text, "-sys --system TEXT",
+        "The system message, for a conversation that has none.")
+    raw_prompt: bool = setting(
+        False, "Text", parsers.switch, "--raw-prompt",
+        "Continue the prompt as it is, without the chat template.")
+    think: bool | None = setting(
+        None, "Text", parsers.switch, "--think/--nothink",
+        "Whether a reasoning model thinks first. By default its template decides.")
+    ignore_eos: bool = setting(
+        False, "Text", parsers.switch, "--ignore-eos",
+        "Go on past the tokens that end a turn.")
+    logprobs: int | None = setting(
+        None, "Text", parsers.whole(0, 20), "--logprobs N",
+        "Report each token's log-probability, with the N likeliest tokens at its place.")
+
+    draft: tuple[str, ...] = setting(
+        ("auto",), "Speculation", _drafters, "--draft LIST",
+        f"Drafters: auto (all at hand), none, or a comma list of {', '.join(DRAFTERS)}.")
+    draft_model: str | None = setting(
+        None, "Speculation", parsers.source, "--draft-model --mtp --mtp-model MODEL",
+        "A DSpark or DFlash drafter, an MTP head, or a small model with the same vocabulary.")
+    scheduler: str | None = setting(
+        None, "Speculation", parsers.one_of("cost", "threshold"), "--scheduler NAME",
+        "cost or threshold. By default cost, except on metal, or if --dspark or a setting below is given.")
+
+    sequences: int = setting(
+        8, "Batching", parsers.whole(1, 256), "--sequences N",
+        "The most requests that share a step. They share the K/V pool too.")
+    kv_tokens: int | None = setting(
+        None, "Batching", parsers.whole(2), "--kv-tokens N",
+        "Tokens of K/V that all requests and the prefix cache share. By default, and at least, one context.")
+
+    kv_disk_dir: str | None = setting(
+        None, "Cache", parsers.folder, "--kv-disk-dir FOLDER",
+        "Keep the prefix cache here too, so that it outlasts the process.")
+    kv_disk_space_mb: int = setting(
+        4096, "Cache", parsers.whole(1), "--kv-disk-space-mb N",
+        "The most MiB in that folder.")
+
+    stats: bool = setting(
+        False, "Report", parsers.switch, "--stats",
+        "Print speeds and speculation statistics after each reply.", ("DS4_DSPARK_STATS",))
+    verbose: bool = setting(
+        False, "Report", parsers.switch, "--verbose",
+        "Show each cycle's drafts, confidences and verdicts, and colour text by its source.")
+    profile: bool = setting(
+        False, "Report", parsers.switch, "--profile",
+        "Print each step's times, and the time and bandwidth of each op.", ("DS4_METAL_GRAPH_TOKEN_PROFILE",))
+    # fmt: on
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any] | None = None) -> "Settings":
+        """Lay `given` over the environment and the files. Its keys are names or flags; None is not given."""
+        layers = [*map(_from_file, reversed(settings_files())), _from_environment(), _from_given(given or {})]
+        return cls(**{name: value for layer in layers for name, value in layer.items()})
+
+    def for_request(self, options: Mapping[str, Any]) -> "Settings":
+        """These settings, with changes to those that do not decide what is loaded."""
+        for name in filter(is_fixed_at_load, _from_given(options)):
+            raise SettingsError(f"{name} cannot change from one request to the next; give it to load()")
+        return self.changed(options)
+
+    def changed(self, options: Mapping[str, Any]) -> "Settings":
+        changes = _from_given(options)
+        if asks_for_threshold(changes):
+            changes.setdefault("scheduler", "threshold")
+        return replace(self, **changes)
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        variables = {} if self.think is None else {"enable_thinking": self.think}
+        return variables if self.think is False else variables | self.foreign_template_variables
+
+    @property
+    def rollback_policy(self) -> Rollback:
+        """Without snapshots, whose number depends on the model."""
+        return self.foreign_rollback(self.rollback)
+
+    def policy(self, backend: str, drafters: tuple[str, ...]) -> Policy:
+        # On Metal a step's size can change a token, so by default no clock decides it.
+        implied = self.implies_threshold or backend == "metal"
+        threshold = self.scheduler == "threshold" if self.scheduler else implied
+        return Policy(
+            drafters=drafters[:1] if threshold else drafters,
+            scheduler="threshold" if threshold else "cost",
+            rules=DEFAULT_RULES[backend]._replace(**self.given_rules),
+            trace=self.verbose,
+        )
+
+
+def _listed() -> dict[str, Row]:
+    """By group, with other engines' settings after Forerun's own."""
+    rows = {each.name: each.metadata["row"] for each in fields(Settings)}
+    groups, foreign = get_args(Group), {each.name for each in fields(ForeignSettings)}
+    return dict(sorted(rows.items(), key=lambda item: (groups.index(item[1].group), item[0] in foreign)))
+
+
+ROWS = _listed()
+
+
+def _plain(spelling: str) -> str:
+    return spelling.split("/")[0].removeprefix("--").replace("-", "_").lower()
+
+
+_NAMES = {
+    _plain(spelling): name
+    for name, row in ROWS.items()
+    for spelling in (name, *(flag for flag in row.flags if flag.startswith("--")))
+}
+
+
+def setting_named(key: str) -> str | None:
+    """The field that a name or a flag stands for."""
+    return _NAMES.get(_plain(key))
+
+
+def is_fixed_at_load(name: str) -> bool:
+    return ROWS[name].group in ("Model", "Batching", "Cache", "Server") or name == "draft_model"
+
+
+def user_file() -> Path:
+    """It may not exist."""
+    return platformdirs.user_config_path("forerun") / FILE_NAME
+
+
+def settings_files() -> list[Path]:
+    """The files that exist, the one that counts most first."""
+    places = [Path(FILE_NAME), user_file()]
+    return [path.absolute() for path in places if os.path.isfile(path)]  # noqa: PTH113 (never raises)
+
+
+def _nearest(key: str, cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(_plain(key), _NAMES, 1, cutoff)), None)
+
+
+def _parse(entries: Iterable[tuple[str, Any, str]]) -> dict[str, Any]:
+    """Check each `(key, value, where it came from)` of one layer."""
+    parsed: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for key, value, origin in entries:
+        name = setting_named(key)
+        if name is None:
+            nearest = _nearest(key, 0.7)
+            raise SettingsError(f"{origin} is not a setting" + (f"; did you mean {nearest}?" * bool(nearest)))
+        if value is None:
+            continue
+        try:
+            checked = ROWS[name].parse(value)
+        except ValueError as problem:
+            raise SettingsError(f"{origin} {problem}, not {value!r:.100}") from None
+        if parsed.setdefault(name, checked) != checked:
+            raise SettingsError(f"{origins[name]} and {origin} give the same setting different values")
+        origins[name] = origin
+    return parsed
+
+
+def _from_given(given: Mapping[str, Any]) -> dict[str, Any]:
+    return _parse((key, value, key) for key, value in given.items())
+
+
+def _own_variables() -> Iterator[tuple[str, str, str]]:
+    for variable, value in os.environ.items():
+        key = variable.removeprefix("FORERUN_")
+        # Some FORERUN_ variables, such as FORERUN_CACHE_DIR, are not settings. Only a near miss is a mistake.
+        if key != variable and value and (_plain(key) in _NAMES or _nearest(key, 0.88)):
+            yield key, value, f"the variable {variable}"
+
+
+def _from_environment() -> dict[str, Any]:
+    foreign = (
+        (name, os.environ.get(variable) or None, f"the variable {variable}")
+        for name, row in ROWS.items()
+        for variable in row.variables
+    )
+    return _parse(foreign) | _parse(_own_variables())
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_FILE_BYTES, SettingsError)
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as problem:
+        raise SettingsError(f"{path} is not valid TOML: {problem}") from None
+    version = table.pop("version", FILE_VERSION)
+    if str(version) != str(FILE_VERSION):
+        raise SettingsError(f"{path} has version {version!r}, but this Forerun reads version {FILE_VERSION}")
+    for key, value in table.items():
+        if isinstance(value, dict):
+            raise SettingsError(f"{path} has the table [{key}], but settings go at the top level")
+    parsed = _parse((key, value, f"{key} in {path}") for key, value in table.items())
+    for name, value in parsed.items():
+        if ROWS[name].parse is parsers.source and os.path.exists(path.parent / value):  # noqa: PTH110
+            parsed[name] = str(path.parent / value)  # paths start from the file's folder
+        elif ROWS[name].parse is parsers.folder:
+            parsed[name] = str(path.parent / value)
+    return parsed

@@ -1,0 +1,88 @@
+"""What a step is given. Each record holds NumPy arrays on the host and tensors inside a step."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+PAGE = 64
+"""Cells in a page of K/V."""
+
+MAX_TOP_LOGPROBS = 20
+
+
+class Rows(NamedTuple, Generic[T]):
+    """The tokens of one forward pass, flat and ragged. All int32; a sequence's rows are adjacent."""
+
+    tokens: T
+    """`[rows]`"""
+    positions: T
+    """`[rows]`: the position that RoPE sees."""
+    slots: T
+    """`[rows]`: which sequence, as a row of `pages`."""
+    cells: T
+    """`[rows]`: where the row's K/V is stored: page `pages[slot, cell // PAGE]`, offset `cell % PAGE`."""
+    kv_lens: T
+    """`[rows]`: the row attends to its slot's cells below this. Causal rows have `cell + 1`."""
+    pages: T
+    """`[slots, pages a sequence]`: the page table."""
+    runs: T | tuple[()] = ()
+    """`[slots, 7]`: each sequence's `Run`, for a model with recurrent layers."""
+
+
+class Run(NamedTuple):
+    """One sequence's rows, as a recurrent layer takes them.
+
+    The layer starts from state `source`, brings in the first `kept` rows of the log, and goes through the
+    `sure` rows: that is the new state `target`. The rows after those are drafts. They change no state, and
+    the log gets as many of them as it has room for.
+    """
+
+    first: int
+    rows: int
+    sure: int
+    source: int
+    """-1 at the start of a text, where the state is all zeros."""
+    target: int
+    log: int
+    kept: int
+
+
+class Delta(NamedTuple, Generic[T]):
+    """The inputs of `Ops.delta_rule`, a row for each token."""
+
+    queries: T
+    keys: T
+    values: T
+    decays: T
+    """`[rows, value heads]`, as are the strengths."""
+    strengths: T
+
+
+class Draws(NamedTuple, Generic[T]):
+    """How to draw one token from each row of logits. `Ops.sample` gives the meanings."""
+
+    keys: T
+    """`[draws, 2]` int32: the noise key, from `sampling.noise_key(seed, position)`."""
+    shaping: T
+    """`[draws, 6]` float32: temperature, top-p, min-p, and the repeat, frequency and presence penalties."""
+    counts: T
+    """`[draws, 2]` int32: top-k (0 keeps all), and how many top logprobs (-1: no logprob at all)."""
+    spans: T
+    """`[draws, 3]` int32: where in `history` the row's path starts, its reply starts, and it ends."""
+    masks: T
+    """`[draws, 2]` int32: where in `allowed` the row's mask starts and ends. An empty one allows all."""
+    allowed: T
+    """`[any]` int32: bit `token % 32` of a mask's word `token // 32` is set if the token may be drawn."""
+    history: T
+    """`[any]` int32: the token ids that penalties count."""
+
+
+class Drawn(NamedTuple, Generic[T]):
+    """The result of `Ops.sample`."""
+
+    tokens: T
+    """`[draws]` int32."""
+    logprobs: T
+    """`[draws, 1 + MAX_TOP_LOGPROBS]` float32: the drawn token's, then those of `top`, if asked for."""
+    top: T
+    """`[draws, MAX_TOP_LOGPROBS]` int32: the likeliest ids, best first. The rest is undefined."""

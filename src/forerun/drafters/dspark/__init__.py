@@ -1,0 +1,1 @@
+"""Block drafters: DSpark, and DFlash, which is DSpark without its two extra heads."""

@@ -1,0 +1,137 @@
+"""Drafting a whole block in one recorded program, with a DSpark or DFlash network."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.cache.pages import pool_pages
+from forerun.contracts.batch import PAGE, Draws, Rows
+from forerun.contracts.drafter import Decoding, Draft, Drafter, NextTokens
+from forerun.contracts.ops import Backend, Cache, Ops, Tensor
+from forerun.contracts.sampling import Path, Sampling, largest_draws, plan_draws
+from forerun.drafters.dspark.network import DSpark, Guess
+from forerun.engine.runner import largest_rows
+from forerun.scheduling.odds import LEAST, MOST, chance_of, log_odds
+
+# The confidence head does not see the token that was drawn, so that token's own probability says far more.
+# A logistic regression on (1, the confidence's log odds, the token's), fitted by tools/tune_speculation.py.
+CHANCE = (1.51, 0.08, 1.02)
+
+Inputs = tuple[Rows[Tensor], Tensor, Draws[Tensor]]
+
+
+def chances(confidence_odds: Sequence[float], probabilities: Sequence[float]) -> list[float]:
+    shift, by_head, by_token = CHANCE
+    pairs = zip(confidence_odds, probabilities, strict=True)
+    return [chance_of(shift + by_head * head + by_token * log_odds(own)) for head, own in pairs]
+
+
+def _chances_of(odds: NDArray[np.float64]) -> Any:
+    """As nested lists. NaN gives next to 0."""
+    return (1 / (1 + np.exp(-np.fmax(odds, -30)))).tolist()
+
+
+@cache
+def _greedy_draws(count: int) -> Draws[NDArray[Any]]:
+    return plan_draws([Path(Sampling(logprobs=0), (), 0, draws=count)])
+
+
+class BlockDrafter(Drafter):
+    """The target's steps keep its context, so it has no state of a sequence's."""
+
+    name = "dspark"
+    pace = "block"
+
+    def __init__(self, backend: Backend, network: DSpark, *, context: int, sequences: int) -> None:
+        self.consumer = self
+        self.taps, self.state, self.reach = (
+            network.config.taps,
+            network.config.trunk.state,
+            network.config.block,
+        )
+        self._backend, self._network, self._config = backend, network, network.config
+        self._context, self._sequences = context, sequences
+        self._owners, self._offsets = np.divmod(np.arange(sequences * self.reach, dtype=np.int32), self.reach)
+        self._calibration = np.array(self._config.calibration, np.float64).T
+
+    def bind(self, caches: Sequence[Cache]) -> None:
+        self._caches = caches
+        network, block, sequences = self._network, self.reach, self._sequences
+        successors = self._backend.constant(np.arange(1, sequences * block + 2, dtype=np.int32))
+
+        def step(ops: Ops, inputs: Inputs) -> tuple[Guess[Tensor], ...]:
+            rows, first, draws = inputs
+            places = [first]
+            for _ in range(block - 1):
+                places.append(ops.take(successors, places[-1]))
+            return network.draft(ops, rows, caches, places, draws)
+
+        largest = (
+            largest_rows(sequences * block, sequences, self._context),
+            np.zeros(sequences, np.int32),
+            largest_draws(sequences * block, sequences * (self._context + block)),
+        )
+        self._step = self._backend.compile(step, largest)
+
+    def consume(
+        self, ops: Ops, rows: Rows[Tensor], taps: Sequence[Tensor], next_tokens: NextTokens[Tensor]
+    ) -> tuple[()]:
+        self._network.inject(ops, rows, taps, self._caches)
+        return ()
+
+    def alight(self, luggage: tuple[()]) -> None:
+        """Nothing is read back."""
+
+    def propose(self, sequences: Sequence[Decoding], limits: Sequence[int], floor: float) -> list[Draft]:
+        """A sequence whose pages have no room for a block gets no draft."""
+        drafts = dict.fromkeys(sequences, Draft())
+        if fitting := [s for s in sequences if len(s.tokens) - 1 + self.reach <= len(s.pages) * PAGE]:
+            first = np.arange(0, len(fitting) * self.reach, self.reach, dtype=np.int32)
+            guesses = self._step((self._rows(fitting), first, self._draws(fitting)))
+            drafts.update(zip(fitting, self._drafts(guesses), strict=True))
+        return list(drafts.values())
+
+    def _rows(self, sequences: Sequence[Decoding]) -> Rows[NDArray[np.int32]]:
+        """The anchor and masks, in the cells that the verifying step will write over."""
+        config, block = self._config, self.reach
+        count, mask = len(sequences), config.mask_token
+        table = np.zeros((count, pool_pages(self._context)), np.int32)
+        anchors, starts = [], []
+        for number, sequence in enumerate(sequences):
+            anchor = sequence.tokens[-1]
+            known = anchor < config.trunk.vocab_size  # the target's vocabulary may be padded further
+            anchors.append(anchor if known else mask)
+            starts.append(len(sequence.tokens) - 1)
+            table[number, : len(sequence.pages)] = sequence.pages
+        ids, firsts = np.full(count * block, mask, np.int32), np.array(starts, np.int32).repeat(block)
+        ids[::block] = anchors
+        cells = firsts + self._offsets[: len(ids)]
+        return Rows(ids, cells, self._owners[: len(ids)], cells, firsts + block, table)
+
+    def _draws(self, sequences: Sequence[Decoding]) -> Draws[NDArray[Any]]:
+        """One for each row of a block. Penalties count only committed tokens: masks stand for the drafts."""
+        if not any(s.sampling.temperature or s.sampling.penalises for s in sequences):
+            return _greedy_draws(len(sequences) * self.reach)
+        masks = [self._config.mask_token] * (self.reach - 1)
+        draws = plan_draws(
+            [Path(s.sampling, s.tokens, s.prompt_length, masks, self.reach) for s in sequences]
+        )
+        draws.counts[:, 1] = 0  # the drawn token's logprob, and no other's
+        return draws
+
+    def _drafts(self, guesses: Sequence[Guess[NDArray[Any]]]) -> list[Draft]:
+        """`chances`, for all the blocks at once."""
+        tokens = np.array([guess.tokens for guess in guesses]).T.tolist()
+        logprobs = np.array([guess.logprobs[:, 0] for guess in guesses], np.float64).T
+        own = np.fmin(np.fmax(np.exp(logprobs), LEAST), MOST)
+        shift, by_head, by_token = CHANCE
+        odds, confidences = shift + by_token * np.log(own / (1 - own)), [()] * len(tokens)
+        if self._config.confident:
+            temperatures, biases = self._calibration
+            heads = np.array([guess.confidence[0][:, 0] for guess in guesses]).T / temperatures + biases
+            odds, confidences = odds + by_head * heads, _chances_of(heads)
+        return [*map(Draft, tokens, _chances_of(odds), repeat([self.name] * len(guesses)), confidences)]

@@ -1,0 +1,114 @@
+"""A small model with the target's vocabulary, which drafts by decoding with the target's own noise."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from forerun.cache.pages import Slot
+from forerun.contracts.batch import Drawn
+from forerun.contracts.drafter import Decoding, Draft, Drafter
+from forerun.contracts.model import Model
+from forerun.contracts.ops import Backend
+from forerun.contracts.sampling import Path
+from forerun.engine.runner import Runner, Span
+
+CHUNK = 128
+LONGEST = 8
+
+
+def chance_of_draw(drawn: Drawn[NDArray[Any]], row: int) -> float:
+    """The token's own probability would understate it, since the target shares the noise."""
+    return math.exp(drawn.logprobs.item(row, 0) / 2)
+
+
+def worth_another(sequence: Decoding, chances: Sequence[float], floor: float) -> bool:
+    policy = sequence.policy
+    if policy.scheduler == "threshold" and chances[-1] < policy.rules.dspark_confidence:
+        return False  # the draft is cut here
+    return math.prod(chances) * 0.7 >= floor
+
+
+class ModelDrafter(Drafter):
+    """Its K/V is brought up to date only when it is asked for a draft, so a pause costs nothing."""
+
+    name = "model"
+    pace = "token"
+
+    def __init__(self, backend: Backend, model: Model, *, context: int, sequences: int) -> None:
+        """Past `context` tokens it proposes nothing."""
+        rows = CHUNK + LONGEST * sequences
+        self._runner = Runner(
+            backend, model, context=context, sequences=sequences, rows=rows, draws=sequences
+        )
+        self._slots: dict[Decoding, Slot] = {}
+        self._guessed: dict[Decoding, Sequence[int]] = {}  # drafts whose K/V follows the committed cells
+
+    def observe(self, sequence: Decoding) -> None:
+        """Keep the K/V of the drafts that came true."""
+        if slot := self._slots.get(sequence):
+            length = slot.length
+            for token in self._guessed.pop(sequence, ()):
+                if length + 1 >= len(sequence.tokens) or sequence.tokens[length] != token:
+                    break
+                length += 1
+            self._runner.pool.commit(slot, sequence.tokens, length)
+
+    def backlog(self, sequence: Decoding) -> int:
+        slot = self._slots.get(sequence)
+        return len(sequence.tokens) - 1 - (slot.length if slot else 0)
+
+    def forget(self, sequence: Decoding) -> None:
+        self._guessed.pop(sequence, None)
+        if slot := self._slots.pop(sequence, None):
+            self._runner.pool.close(slot, sequence.tokens)
+
+    def propose(self, sequences: Sequence[Decoding], limits: Sequence[int], floor: float) -> list[Draft]:
+        lengths = {
+            s: self._prepare(s, min(limit, LONGEST)) for s, limit in zip(sequences, limits, strict=True)
+        }
+        tokens: dict[Decoding, list[int]] = {sequence: [] for sequence in sequences}
+        chances: dict[Decoding, list[float]] = {sequence: [] for sequence in sequences}
+        active = [sequence for sequence in sequences if lengths[sequence]]
+        while active:
+            drawn = self._runner.run([self._next_span(sequence, tokens[sequence]) for sequence in active])
+            for row, sequence in enumerate(active):
+                if not tokens[sequence]:
+                    self._runner.pool.commit(self._slots[sequence], sequence.tokens, len(sequence.tokens))
+                self._guessed[sequence] = tokens[sequence].copy()
+                tokens[sequence].append(int(drawn.tokens[row]))
+                chances[sequence].append(chance_of_draw(drawn, row))
+            active = [
+                s for s in active if len(tokens[s]) < lengths[s] and worth_another(s, chances[s], floor)
+            ]
+        return [Draft(tokens[s], chances[s], [self.name] * len(tokens[s]), chances[s]) for s in sequences]
+
+    def _prepare(self, sequence: Decoding, limit: int) -> int:
+        """Feed all but the sequence's last two tokens. Returns how many drafts there is room for."""
+        pool, tokens = self._runner.pool, sequence.tokens
+        limit = min(limit, self._runner.context - len(tokens))
+        if limit <= 0 or not (slot := self._slots.get(sequence) or pool.open(tokens)):
+            return 0
+        self._slots[sequence] = slot
+        if not pool.reserve(slot, len(tokens) + limit - 1):
+            return 0
+        while len(tokens) - slot.length > 2:
+            end = min(slot.length + CHUNK, len(tokens) - 1)
+            self._runner.run([Span(slot, self._known(tokens[slot.length : end]))])
+            pool.commit(slot, tokens, end)
+        return limit
+
+    def _next_span(self, sequence: Decoding, draft: list[int]) -> Span:
+        slot = self._slots[sequence]
+        path = Path(replace(sequence.sampling, logprobs=0), sequence.tokens, sequence.prompt_length, draft)
+        if not draft:
+            return Span(slot, self._known(sequence.tokens[slot.length :]), path)
+        if self._runner.rollback:  # a recurrent layer goes on from committed rows only
+            return Span(slot, draft, path)
+        return Span(replace(slot, length=slot.length + len(draft) - 1), draft[-1:], path)
+
+    def _known(self, tokens: Sequence[int]) -> list[int]:
+        """Ids that only the target's padded vocabulary has are read as token 0."""
+        return [token if token < self._runner.vocab_size else 0 for token in tokens]

@@ -1,0 +1,1 @@
+"""The schedulers, which decide whom to ask for drafts and which drafts get a row."""

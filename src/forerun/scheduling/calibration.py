@@ -1,0 +1,92 @@
+"""Correcting the probabilities that drafters claim, by how their drafts turn out."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from math import exp, log
+
+from forerun.contracts.drafter import Draft
+from forerun.scheduling.odds import LEAST, MOST, chance_of, log_odds
+
+DOUBT = (1.0, 0.04)  # the variances that the shift and the slope start with
+DRIFT = (2e-3, 2e-5)  # and gain at each outcome, so that they follow a change of subject
+YOUTH = 24  # outcomes
+FLUKES = (0.02, 1e-4)  # in youth and after it, a run of misses less likely than this discredits the fit
+HOPELESS = 0.05
+ALARM = 6.0  # the shift's variance during such a run
+
+
+class Calibration:
+    """Online logistic regression, `log odds = shift + slope * claimed`, as an extended Kalman filter."""
+
+    def __init__(self) -> None:
+        self._shift, self._slope = 0.0, 1.0
+        self._doubt = (DOUBT[0], 0.0, DOUBT[1])  # the covariance's three entries
+        self._outcomes = 0
+        self._run = 1.0  # the probability of the misses since the last hit, none counted as a shock
+
+    def chance(self, claimed: float) -> float:
+        """`chance_of(shift + slope * log_odds(claimed))`, spelled out: every token of a draft comes here."""
+        claimed = MOST if claimed > MOST else claimed if claimed > LEAST else LEAST
+        odds = self._shift + self._slope * log(claimed / (1 - claimed))
+        return 1 / (1 + exp(-odds)) if odds > -30 else 0.0
+
+    def sober(self) -> None:
+        """Drop what luck with one text has taught. Distrust stays, so a bad drafter is tried once."""
+        self._shift, self._slope = min(self._shift, 0.0), min(self._slope, 1.0)
+        self._doubt = max(self._doubt[0], DOUBT[0] / 3), 0.0, self._doubt[2]
+
+    def learn(self, claimed: float, right: bool) -> None:
+        x = log_odds(claimed)
+        chance = chance_of(self._shift + self._slope * x)
+        a, b, c = self._doubt
+        a, c = min(a + DRIFT[0], DOUBT[0]), min(c + DRIFT[1], DOUBT[1])
+        self._outcomes += 1
+        self._run *= 1.0 if right else max(1 - chance, 0.25)
+        if self._run < FLUKES[self._outcomes > YOUTH]:
+            a = ALARM  # also for the hit that ends the run, which may undo a false alarm
+        if right:
+            self._run = 1.0
+        for_shift, for_slope = a + b * x, b + c * x
+        information = chance * (1 - chance)
+        damping = 1 + information * (for_shift + for_slope * x)
+        self._shift += for_shift * (right - chance) / damping
+        self._slope += for_slope * (right - chance) / damping
+        shrink = information / damping
+        self._doubt = a - shrink * for_shift**2, b - shrink * for_shift * for_slope, c - shrink * for_slope**2
+
+
+class Calibrations:
+    """One for each drafter."""
+
+    def __init__(self) -> None:
+        self._by_source: dict[str, Calibration] = defaultdict(Calibration)
+
+    def survivals(self, draft: Draft, floor: float, weight: float = 1.0) -> list[float]:
+        """Each token's probability of being accepted, which needs all before it to be, down to `floor`.
+
+        They come multiplied by `weight`.
+        """
+        survivals, alive, last = [], 1.0, None
+        for claimed, source in zip(draft.chances, draft.sources, strict=True):
+            if source is not last:
+                chance, last = self._by_source[source].chance, source
+            alive *= chance(claimed)
+            if alive < floor:
+                break
+            survivals.append(alive * weight)
+        return survivals
+
+    def discredited(self, source: str) -> bool:
+        """Whether even the guesses that the drafter is sure of are expected to fail."""
+        return source in self._by_source and self._by_source[source].chance(0.9) < HOPELESS
+
+    def sober(self) -> None:
+        for calibration in self._by_source.values():
+            calibration.sober()
+
+    def settle(self, draft: Draft, actual: Sequence[int]) -> None:
+        """Learn from the tokens that really came, up to the first wrong guess."""
+        for guess, claimed, source, token in zip(*draft[:3], actual, strict=False):
+            self._by_source[source].learn(claimed, guess == token)
+            if guess != token:
+                break

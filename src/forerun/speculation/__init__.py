@@ -1,1 +1,0 @@
-"""Drafters, the schedulers that choose among them, and the statistics of both."""

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of models: files, checksummed caches, and the machine's limits."""
