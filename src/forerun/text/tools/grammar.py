@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from forerun.text import dialects
-from forerun.text.dialects import END_PARAMETER, END_THINK, PARAMETER, THINK
-from forerun.text.reader import ReplyFormat
-from forerun.text.tools import Tool
+from forerun.text.tools import dialects
+from forerun.text.tools.dialects import END_PARAMETER, END_THINK, PARAMETER, THINK
+from forerun.text.tools.reader import ReplyFormat
+from forerun.text.tools.tool import Tool
 
 MAX_CALLS = 32
 """In one reply. Small models would otherwise repeat a call until the context is full."""
