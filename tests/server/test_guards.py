@@ -233,6 +233,13 @@ def test_origins(status):
     assert status(listed, origin="https://other.example", authorization="Bearer k") == (403, None)
 
 
+def test_the_servers_own_origin_is_allowed_but_not_another_port_of_its_host(status):
+    host = "127.0.0.1:8000"
+    assert status({}, host=host, origin=f"http://{host}")[0] == 200
+    assert status({}, host=host, origin="http://127.0.0.1:3000")[0] == 403
+    assert status({}, host="rebound.example", origin="http://rebound.example")[0] == 403
+
+
 def test_an_origin_may_be_copied_from_the_address_bar(status):
     page, listed = "https://page.example", {"allow_origin": "HTTPS://Page.example:443/chat/"}
     assert status(listed, origin=page) == (200, page)

@@ -19,6 +19,7 @@ from forerun.config.settings import ROWS, Settings, setting_named
 from forerun.contracts.errors import ForerunError
 from forerun.generation.chat import ChatModel, check_stops
 from forerun.generation.reply import Completion
+from forerun.server import page
 from forerun.server.adapter import Adapter
 from forerun.server.completions import ChatCompletions, Completions
 from forerun.server.errors import Json, RefusalError
@@ -197,7 +198,7 @@ def create_app(model: ChatModel, on_reply: Callable[[Completion], None] = lambda
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def health() -> Response:
-        return Json({"status": "ok"}) if model.is_running else Json({"status": "stopped"}, 503)
+        return health_reply(model.is_running)
 
     for path in OPEN_PATHS:
         app.add_api_route(path, health, methods=["GET", "HEAD"])
@@ -205,8 +206,24 @@ def create_app(model: ChatModel, on_reply: Callable[[Completion], None] = lambda
     return guarded(app, model.settings)
 
 
+def health_reply(up: bool) -> Response:
+    """At `/`, a browser gets the page instead."""
+    return Json({"status": "ok" if up else "stopped"}, 200 if up else 503, {"vary": "accept"})
+
+
 def guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
-    guard = Guard(app, settings)
+    """With the chat page, which needs no model, and behind the guards."""
+
+    async def with_page(scope: Scope, receive: Receive, send: Send) -> None:
+        request, respond = Request(scope, receive), app
+        if request.method in ("GET", "HEAD"):
+            if scope["path"] in page.PATHS:
+                respond = await page.asset(request)
+            elif scope["path"] == "/" and page.wants_page(request):
+                respond = page.index()
+        await respond(scope, receive, send)
+
+    guard = Guard(with_page, settings)
     if origins := settings.allow_origin:
         return CORSMiddleware(guard, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
     return guard

@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forerun.config.settings import Settings
+from forerun.server import page
 from forerun.server.errors import RefusalError
 from forerun.text.tools import check_depth, parse_json
 
@@ -69,9 +70,10 @@ class Guard:
         if not (is_loopback(host) or host in self._hosts or (self._exposed and _is_address(host))):
             raise RefusalError(f"the Host {host!r:.100} is not allowed; see --allow-host", 403)
         origin = headers.get("origin")
-        if origin is not None and origin not in self._origins and "*" not in self._origins:
+        own = (f"{scheme}://{headers['host']}" for scheme in ("http", "https"))  # the chat page's
+        if origin not in (None, *own, *self._origins) and "*" not in self._origins:
             raise RefusalError(f"the Origin {origin!r:.100} is not allowed; see --allow-origin", 403)
-        if self._key and path not in OPEN_PATHS:
+        if self._key and path not in OPEN_PATHS and path not in page.PATHS:
             scheme, _, token = headers.get("authorization", "").partition(" ")
             offered = headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""
             if not any(hmac.compare_digest(key.encode("latin-1"), self._key.encode()) for key in offered):

@@ -20,9 +20,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun.config.settings import Settings
 from forerun.server.adapter import event
-from forerun.server.app import APIS, guarded
+from forerun.server.app import APIS, guarded, health_reply
 from forerun.server.cluster.replica import FINISHED, Call, Tuning
-from forerun.server.errors import Json, RefusalError
+from forerun.server.errors import RefusalError
 from forerun.server.exchange import STALL_SECONDS, refusal_for
 from forerun.server.guards import OPEN_PATHS, parse_body, read_body
 from forerun.server.metrics import Metrics
@@ -125,7 +125,7 @@ class Front:
         with suppress(TimeoutError, ConnectionError):
             async with asyncio.timeout(HEALTH_SECONDS):
                 up = up or (await self._whole("GET", "/health", b""))[0]["status"] == 200
-        return Json({"status": "ok"}) if up else Json({"status": "stopped"}, 503)
+        return health_reply(up)
 
     async def _admit(self, request: Request, relay: _Relay) -> None:
         if self._active >= self._room:
