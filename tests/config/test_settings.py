@@ -118,6 +118,15 @@ def test_a_request_changes_only_text_settings():
         Settings().for_request({"threads": 1})
 
 
+def test_a_models_defaults_rank_below_all_that_the_user_set(files, monkeypatch):
+    files[0].write_text(f"top_k = {Settings.top_k}")
+    monkeypatch.setenv("FORERUN_TOP_P", str(Settings.top_p))
+    chosen = Settings.resolve({"temp": Settings.temperature}).for_request({"min_p": Settings.min_p})
+    defaults = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": 0.2, "repeat_penalty": 1.1}
+    assert chosen.with_model_defaults(defaults) == Settings(repeat_penalty=1.1)
+    assert Settings(top_k=3).with_model_defaults(defaults) == Settings(**defaults | {"top_k": 3})
+
+
 ANYTHING = st.recursive(st.booleans() | st.integers() | st.floats() | st.text() | st.binary(), st.lists)
 
 

@@ -53,7 +53,7 @@ def _given(arguments: dict[str, Any], rows: dict[str, Row]) -> dict[str, Any]:
             value = [typed_text(each, flag) for each in value or ()] or None
         elif row.parse is parsers.text and value:
             value = typed_text(value, flag)
-        given[flag] = value
+        given[flag.partition("/")[0]] = value
     switched = [backend for switch, backend in _BACKEND_SWITCHES.items() if arguments.pop(switch, None)]
     if switched:
         if len(asked := {*switched, given["--backend"]} - {None}) > 1:
@@ -62,16 +62,45 @@ def _given(arguments: dict[str, Any], rows: dict[str, Row]) -> dict[str, Any]:
     return given
 
 
-def with_settings(*groups: Group) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command the flags of these groups. It receives them as its first argument, `settings`."""
+def _take_model_argument(arguments: dict[str, Any]) -> None:
+    """After `-m`, the first argument is the first of the command's `words`, if it takes any."""
+    named = arguments.pop("model_argument")
+    if named is None:
+        return
+    if arguments["model"] is None:
+        if "words" in arguments and " " in named and "/" not in named and not os.path.exists(named):  # noqa: PTH110
+            raise SettingsError(
+                f"the first argument names a model, and there is no {named!r:.60}; "
+                "give the model before the prompt, or the prompt after -p"
+            )
+        arguments["model"] = named
+    elif "words" in arguments:
+        arguments["words"] = [named, *(arguments["words"] or ())]
+    elif arguments["model"] != named:
+        raise SettingsError(f"give one model, not both {named} and {arguments['model']}")
+
+
+def with_settings(
+    *groups: Group, model_argument: bool = False
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the flags of these groups. It receives them as its first argument, `settings`.
+
+    With `model_argument`, the command line may also name the model without `-m`.
+    """
     rows = {name: row for name, row in ROWS.items() if row.group in groups}
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         def command(**arguments: Any) -> None:
+            if model_argument:
+                _take_model_argument(arguments)
             settings = Settings.resolve(_given(arguments, rows))
             function(settings, **arguments)
 
-        parameters = list(inspect.signature(function).parameters.values())[1:]
+        own = list(inspect.signature(function).parameters.values())[1:]
+        parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in own]
+        if model_argument:
+            argument = typer.Argument(metavar="[MODEL]", help=ROWS["model"].help, show_default=False)
+            parameters.insert(0, _parameter("model_argument", str, argument))
         for name, row in rows.items():
             parameters.append(_flag(name, row))
             if name == "backend":

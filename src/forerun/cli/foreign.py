@@ -25,7 +25,7 @@ _ADVICE = {
     "--batched-session --max-concurrency": "use --sequences",
     "--prefill-chunk --chunk --paged-attention": "the engine pages and chunks by itself, so leave it out",
     "--max-ctx": "use --ctx",
-    "--max-tokens --default-max-tokens": "use --tokens",
+    "--default-max-tokens": "use --tokens",
     "--model-name": "requests may give any model name, so leave it out",
     "--fast-rollback": "the default, --rollback journal, never replays; lucebox's way is --rollback "
     "checkpoint",
@@ -48,7 +48,7 @@ def explain(message: str, unknown: str | None, arguments: Sequence[str]) -> str:
     for pattern, advice in ADVICE.items():
         if unknown and fnmatchcase(unknown, pattern):
             return f"Forerun has no {unknown}: {advice}"
-    for flag, value in zip(arguments, [*arguments[1:], "-"], strict=True):
+    for flag, value in zip(arguments, [*arguments[1:], "-"], strict=False):
         if flag == "--mtp" and value.startswith("-"):
             return "--mtp needs a file; for the model's own MTP head, use --draft mtp"
     if "unexpected extra argument" in message:

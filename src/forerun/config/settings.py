@@ -9,7 +9,7 @@ import difflib
 import os
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -50,12 +50,15 @@ class Settings(ServerSettings, ForeignSettings):
     # fmt: off
     model: str = setting(
         DEFAULT_MODEL, "Model", parsers.source, "-m --model MODEL",
-        "A GGUF file, a safetensors folder, or owner/repo[:QUANT] on the Hugging Face hub.")
+        "A name from forerun list, owner/repo[:QUANT] on the Hugging Face hub, a GGUF file or a folder.")
+    chat_template: str | None = setting(
+        None, "Model", parsers.source, "--chat-template FILE",
+        "A Jinja template to use in place of the model's own.")
     quant: str | None = setting(
         None, "Model", parsers.one_of("q8_0", "q4_0", "none"), "--quant TYPE",
         "What safetensors weights are rounded to: q8_0 (the default), q4_0 or none.")
     context: int | None = setting(
-        None, "Model", parsers.whole(2), "-c --ctx N",
+        None, "Model", parsers.whole(2), "-c --ctx --context N",
         "Tokens of prompt and reply together. By default the model's own, up to 32768 and to what fits.")
     threads: int | None = setting(
         None, "Model", parsers.whole(1), "-t --threads N",
@@ -71,10 +74,10 @@ class Settings(ServerSettings, ForeignSettings):
         "MiB of a recurrent model's states that the prefix cache may keep: 1024, or 512 for one sequence.")
 
     max_tokens: int | None = setting(
-        None, "Text", parsers.whole(1), "-n --tokens N",
+        None, "Text", parsers.whole(1), "-n --tokens --max-tokens N",
         "The most tokens to generate. By default, until the turn ends or the context is full.")
     temperature: float = setting(
-        0.7, "Text", parsers.number(0, 1000), "--temp X",
+        0.7, "Text", parsers.number(0, 1000), "--temp --temperature X",
         "Temperature; 0 always takes the likeliest token.")
     top_p: float = setting(
         1.0, "Text", _FRACTION, "--top-p X",
@@ -122,6 +125,9 @@ class Settings(ServerSettings, ForeignSettings):
     draft_model: str | None = setting(
         None, "Speculation", parsers.source, "--draft-model --mtp --mtp-model MODEL",
         "A DSpark or DFlash drafter, an MTP head, or a small model with the same vocabulary.")
+    download_drafter: bool = setting(
+        True, "Speculation", parsers.switch, "--download-drafter/--no-download-drafter",
+        "Whether downloading a model also downloads its drafter.")
     scheduler: str | None = setting(
         None, "Speculation", parsers.one_of("cost", "threshold"), "--scheduler NAME",
         "cost or threshold. By default cost, except on metal, or if --dspark or a setting below is given.")
@@ -151,11 +157,24 @@ class Settings(ServerSettings, ForeignSettings):
         "Print each step's times, and the time and bandwidth of each op.", ("DS4_METAL_GRAPH_TOKEN_PROFILE",))
     # fmt: on
 
+    given: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """The names of the settings that a flag, argument, variable, file or request has set."""
+
     @classmethod
     def resolve(cls, given: Mapping[str, Any] | None = None) -> "Settings":
         """Lay `given` over the environment and the files. Its keys are names or flags; None is not given."""
         layers = [*map(_from_file, reversed(settings_files())), _from_environment(), _from_given(given or {})]
-        return cls(**{name: value for layer in layers for name, value in layer.items()})
+        values = {name: value for layer in layers for name, value in layer.items()}
+        return cls(**values, given=tuple(sorted(values)))
+
+    def is_given(self, name: str) -> bool:
+        """Whether the user chose this setting, even if the choice was its default."""
+        return name in self.given or getattr(self, name) != getattr(Settings, name)
+
+    def with_model_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+        """These settings, with a model's own defaults in place of those that the user has not given."""
+        wanted = {name: value for name, value in _from_given(defaults).items() if not self.is_given(name)}
+        return replace(self, **wanted)
 
     def for_request(self, options: Mapping[str, Any]) -> "Settings":
         """These settings, with changes to those that do not decide what is loaded."""
@@ -167,7 +186,7 @@ class Settings(ServerSettings, ForeignSettings):
         changes = _from_given(options)
         if asks_for_threshold(changes):
             changes.setdefault("scheduler", "threshold")
-        return replace(self, **changes)
+        return replace(self, **changes, given=tuple(sorted({*self.given, *changes})))
 
     @property
     def template_variables(self) -> dict[str, Any]:
@@ -193,7 +212,7 @@ class Settings(ServerSettings, ForeignSettings):
 
 def _listed() -> dict[str, Row]:
     """By group, with other engines' settings after Forerun's own."""
-    rows = {each.name: each.metadata["row"] for each in fields(Settings)}
+    rows = {each.name: each.metadata["row"] for each in fields(Settings) if "row" in each.metadata}
     groups, foreign = get_args(Group), {each.name for each in fields(ForeignSettings)}
     return dict(sorted(rows.items(), key=lambda item: (groups.index(item[1].group), item[0] in foreign)))
 
@@ -218,7 +237,8 @@ def setting_named(key: str) -> str | None:
 
 
 def is_fixed_at_load(name: str) -> bool:
-    return ROWS[name].group in ("Model", "Batching", "Cache", "Server") or name == "draft_model"
+    fixed_groups = ("Model", "Batching", "Cache", "Server")
+    return ROWS[name].group in fixed_groups or name in ("draft_model", "download_drafter")
 
 
 def user_file() -> Path:
