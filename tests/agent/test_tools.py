@@ -2,12 +2,15 @@
 
 import os
 import shutil
+import subprocess
 import sys
 
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from forerun.agent import commands
+from forerun.agent import commands, diff, rewriting
 from forerun.agent.tools import Toolbox
 from forerun.agent.workspace import ToolError, Workspace
 from tests.support.serving import eventually
@@ -137,6 +140,106 @@ def test_a_passage_that_starts_with_a_line_break_takes_all_of_it(box, root):
     (root / "f").write_bytes(b"a\r\nb\r\n")
     use(box, "edit_file", path="f", old="\nb", new="")
     assert (root / "f").read_bytes() == b"a\r\n"
+
+
+def bump(box, name):
+    use(box, "edit_file", path=name, old="1", new="22")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+@pytest.mark.parametrize("may_give_away", [True, False])
+def test_an_edit_keeps_another_users_file_theirs(box, root, monkeypatch, may_give_away):
+    def refuse(*arguments):
+        raise PermissionError
+
+    (file := root / "theirs").write_text("x = 1\n")
+    os.chown(file, 1234, 5678)
+    file.chmod(0o2750)
+    if not may_give_away:
+        monkeypatch.setattr(os, "chown", refuse)
+    bump(box, "theirs")
+    status = file.stat()
+    assert (status.st_uid, status.st_gid, status.st_mode & 0o7777) == (1234, 5678, 0o2750)
+    assert (file.read_text(), list(root.glob(".*.part"))) == ("x = 22\n", [])
+
+
+def test_an_edit_keeps_hard_and_symbolic_links(box, root):
+    (root / "hard").hardlink_to(root / "src/a.py")
+    (root / "soft").symlink_to("src/a.py")
+    use(box, "write_file", path="soft", content="short\n")
+    assert (root / "soft").is_symlink()
+    assert (root / "hard").samefile(root / "src/a.py")
+    assert (root / "hard").read_text() == "short\n"
+
+
+def test_an_edit_keeps_extended_attributes_and_is_still_atomic(box, root):
+    file = root / "src/a.py"
+    try:
+        os.setxattr(file, "user.tag", b"mine")
+    except (AttributeError, OSError):
+        pytest.skip("no extended attributes here")
+    os.utime(file, (0, 0))
+    with file.open() as reader:
+        bump(box, "src/a.py")
+        assert reader.read().startswith("one = 1\n")
+    assert (os.getxattr(file, "user.tag"), file.stat().st_mtime > 0) == (b"mine", True)
+
+
+def test_a_write_in_place_that_fails_is_undone(box, root, monkeypatch):
+    outcomes = [OSError("No space left on device"), None]
+
+    def sync(descriptor):
+        if problem := outcomes.pop(0):
+            raise problem
+
+    (root / "hard").hardlink_to(root / "src/a.py")
+    monkeypatch.setattr(rewriting.os, "fsync", sync)
+    with pytest.raises(OSError, match="No space"):
+        bump(box, "hard")
+    assert (root / "hard").read_text() == "one = 1\ntwo = 2  # Needle\n"
+
+
+@pytest.mark.parametrize("name", ["n" * 245, "n" * 255, "é" * 127], ids=len)
+def test_the_longest_names(box, root, name):
+    use(box, "write_file", path=name, content="x = 1\n")
+    bump(box, name)
+    assert (root / name).read_text() == "x = 22\n"
+
+
+def test_the_diff_of_a_long_repetitive_file_compares_only_what_changed(box, root, monkeypatch):
+    rows = [f"{n % 300},0\n" for n in range(100_000)]
+    (root / "t.csv").write_text("".join([*rows[:50_000], "odd\n", *rows[50_000:]]))
+    searched, search = [], diff.difflib.SequenceMatcher.find_longest_match
+
+    def counted(self, *bounds):
+        searched.append(len(self.a) * len(self.b))
+        return search(self, *bounds)
+
+    monkeypatch.setattr(diff.difflib.SequenceMatcher, "find_longest_match", counted)
+    preview = box.plan("edit_file", {"path": "t.csv", "old": "odd", "new": "even"}).preview
+    assert preview.splitlines()[2:8] == [
+        "@@ -49998,7 +49998,7 @@",
+        " 197,0",
+        " 198,0",
+        " 199,0",
+        "-odd",
+        "+even",
+    ]
+    box.plan("write_file", {"path": "t.csv", "content": "".join(rows[::-1])})
+    assert searched == [1]
+
+
+LINES = st.lists(st.sampled_from(["a\n", "b\n", "c\n", "\n"]), max_size=25)
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@given(LINES, LINES, LINES, st.sampled_from(["", "end"]))
+def test_git_turns_the_old_file_into_the_new_by_the_diff(tmp_path_factory, shared, old, new, end):
+    old, new = [*shared, *old, *shared, "old\n"], [*shared, *new, *shared, *filter(None, [end])]
+    (file := tmp_path_factory.getbasetemp() / "patched").write_text("".join(old))
+    patch = diff.unified_diff("a/patched", "b/patched", old, new)
+    subprocess.run(["git", "apply"], input=patch.encode(), cwd=file.parent, check=True, capture_output=True)
+    assert file.read_text() == "".join(new)
 
 
 def test_a_latin_1_file_is_searched_and_read_but_not_changed(box, root):

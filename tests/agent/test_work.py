@@ -5,6 +5,7 @@ import json
 import os
 import signal
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -164,6 +165,36 @@ def test_resuming(agent, root, tmp_path):
         file.write_text(json.dumps(text))
         assert cause in agent("--resume", name, "-p", "Go.").err
     assert agent("--list").out.count("\n") == 1
+
+
+def test_two_agents_that_continue_at_once_both_keep_their_turns(agent, root, monkeypatch):
+    agent("-p", "First task.", script=["One."])
+    other, save = next(Conversation.saved(root)), Conversation.save
+
+    def overtaken(self):
+        monkeypatch.setattr(Conversation, "save", save)
+        other.turns.append(Turn("user", "The other's task."))
+        other.save()
+        save(self)
+
+    monkeypatch.setattr(Conversation, "save", overtaken)
+    done = agent("--continue", "-p", "My task.", script=["Mine."])
+    other.turns.append(Turn("assistant", "The other's."))
+    other.save()
+    texts = {each.id: [turn.text for turn in each.turns[1:]] for each in Conversation.saved(root)}
+    assert texts.pop(other.id) == ["First task.", "One.", "The other's task.", "The other's."]
+    [(new_id, mine)] = texts.items()
+    assert mine == ["First task.", "One.", "My task.", "Mine."]
+    assert f"continues as {new_id}" in done.err
+
+
+def test_a_conversation_from_the_first_release_opens_whole(agent, root, tmp_path):
+    record = json.loads((Path(__file__).parents[1] / "data/released/agent-conversation.json").read_text())
+    (folder := tmp_path / "state/forerun/conversations").mkdir(parents=True)
+    (folder / "old.json").write_text(json.dumps(record | {"workspace": str(root)}))
+    [prompt] = agent("--resume", "old", "-p", "More.", script=["Yes."], dialect="qwen3").prompts
+    assert all(text in prompt for text in ("Bump x in a.py, s'il vous plaît.", "a.py is changed", "Done."))
+    assert json.loads((folder / "old.json").read_text())["turns"][:-2] == record["turns"]
 
 
 def test_a_full_context_drops_old_results_but_the_file_keeps_them(agent, root):

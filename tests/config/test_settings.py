@@ -1,5 +1,8 @@
 import os
+import shutil
+import tomllib
 from dataclasses import fields
+from pathlib import Path
 
 import platformdirs
 import pytest
@@ -116,6 +119,15 @@ def test_a_request_changes_only_text_settings():
     assert Settings(seed=1).for_request({"temperature": 0}) == Settings(seed=1, temperature=0)
     with pytest.raises(SettingsError, match="threads cannot change"):
         Settings().for_request({"threads": 1})
+
+
+def test_a_file_from_the_first_release_opens_whole(files):
+    """It has each of that release's settings."""
+    shutil.copy(Path(__file__).parents[1] / "data/released/forerun.toml", files[0])
+    written, settings = tomllib.loads(files[0].read_text("utf-8")), Settings.resolve()
+    assert (written.pop("version"), len(written)) == (1, 59)
+    for name, value in written.items():
+        assert getattr(settings, name) == (tuple(value) if isinstance(value, list) else value), name
 
 
 def test_a_models_defaults_rank_below_all_that_the_user_set(files, monkeypatch):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+from filelock import FileLock
 from pydantic import TypeAdapter
 
 from forerun.contracts.errors import PromptError
@@ -39,6 +40,8 @@ class Conversation:
     turns: list[Turn] = field(default_factory=list)
     """All of them, also those that no longer fit the context."""
     id: str = field(default_factory=_new_id)
+    _stored: str | None = field(default=None, repr=False, compare=False)
+    """The file's text, as it was last read or written here."""
 
     @property
     def title(self) -> str:
@@ -47,11 +50,30 @@ class Conversation:
         return " ".join(opening[-1].text.split())[:60] if opening else ""
 
     def save(self) -> None:
+        """If another process has gone on with this conversation meanwhile, this one takes a new id."""
         turns = _TURNS.dump_python(self.turns, exclude_defaults=True)
         record = {"version": VERSION, "workspace": str(self.workspace), "turns": turns}
+        text = json.dumps(record, indent=1)
+        if len(text) > MAX_BYTES:  # it could not be read again
+            raise OSError(f"it has grown beyond the limit of {MAX_BYTES >> 20} MiB")
         _folder().mkdir(0o700, parents=True, exist_ok=True)
-        with replacing(_folder() / f"{self.id}.json") as temporary, owner_only(temporary) as file:
-            file.write(json.dumps(record, indent=1).encode())
+        with FileLock(_folder() / ".lock", mode=0o600):
+            while self._is_taken():
+                self.id = _new_id()
+            with replacing(self._path) as temporary, owner_only(temporary) as file:
+                file.write(text.encode())
+        self._stored = text
+
+    @property
+    def _path(self) -> Path:
+        return _folder() / f"{self.id}.json"
+
+    def _is_taken(self) -> bool:
+        """Whether the file of this id holds something that was not read or written here."""
+        try:
+            return self._path.exists() and read_text(self._path, MAX_BYTES, PromptError) != self._stored
+        except PromptError:
+            return True
 
     @classmethod
     def load(cls, id: str) -> "Conversation":
@@ -74,7 +96,8 @@ class Conversation:
         try:
             record: Any = parse_json(text)
             if (version := record["version"]) == VERSION:
-                return cls(Path(record["workspace"]), _TURNS.validate_python(record["turns"]), path.stem)
+                turns = _TURNS.validate_python(record["turns"])
+                return cls(Path(record["workspace"]), turns, path.stem, text)
         except (ValueError, KeyError, TypeError):
             raise PromptError(f"{path} is damaged: it does not hold a conversation") from None
         raise PromptError(f"{path} has version {version!r:.20}, but this Forerun reads version {VERSION}")

@@ -105,12 +105,17 @@ class Agent:
     def _add(self, *turns: Turn) -> None:
         self.conversation.turns += turns
         self._window += turns
+        known_as = self.conversation.id
         try:
             self.conversation.save()
         except OSError as problem:
             if not self._unsaved:
                 self._console.note(f"the conversation cannot be saved: {problem.strerror or problem}")
             self._unsaved = True
+        if self.conversation.id != known_as:
+            self._console.note(
+                f"another agent has gone on with {known_as}, so this one continues as {self.conversation.id}"
+            )
 
     def _count(self, turns: Sequence[Turn]) -> int:
         return self._model.count(Query(turns=turns, tools=TOOLS))

@@ -1,6 +1,5 @@
 """What the model can do. A call first becomes an `Action`, so that the user can be asked beforehand."""
 
-import difflib
 import io
 import re
 from collections import Counter
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forerun.agent.commands import run_command
+from forerun.agent.diff import unified_diff
 from forerun.agent.workspace import MAX_FILE_BYTES, ToolError, Workspace
 from forerun.text.tools import Tool
 from forerun.util.reading import read_stream
@@ -85,10 +85,7 @@ def _places(text: str, passage: str) -> list[re.Match[str]]:
 def _diff(name: str, before: str | None, after: str) -> str:
     ending = "\r" if _line_ending(before or "") == "\r" else "\r\n"
     old, new = (_lines(text.replace(ending, "\n")) for text in (before or "", after))
-    lines = difflib.unified_diff(old, new, "/dev/null" if before is None else name, name)
-    return "".join(
-        line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in lines
-    )
+    return unified_diff("/dev/null" if before is None else name, name, old, new)
 
 
 class Toolbox:

@@ -1,10 +1,10 @@
 """The folder that the file tools may touch, and nothing outside it."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from forerun.agent.rewriting import rewrite
 from forerun.contracts.errors import ForerunError
 from forerun.util.files import replacing
 
@@ -70,14 +70,14 @@ class Workspace:
                     folders.append(path)
 
     def replace(self, name: str, before: bytes | None, after: bytes) -> None:
-        """Atomically, and only if the file is still what the user was shown."""
+        """Only if the file is still what the user was shown."""
         path = self.locate_writable(name)
         if (self.contents(path) if path.exists() else None) != before:
             raise ToolError(f"{name} has changed in the meantime; read it again")
-        if before is not None and not os.access(path, os.W_OK):
+        if before is None:
+            with replacing(path) as temporary:
+                temporary.write_bytes(after)
+        elif os.access(path, os.W_OK):
+            rewrite(path, before, after)
+        else:
             raise ToolError(f"{name} is read-only")
-        with replacing(path) as temporary:
-            temporary.touch()
-            if before is not None:
-                shutil.copymode(path, temporary)
-            temporary.write_bytes(after)

@@ -145,6 +145,9 @@ class Settings(ServerSettings, ForeignSettings):
     kv_disk_space_mb: int = setting(
         4096, "Cache", parsers.whole(1), "--kv-disk-space-mb N",
         "The most MiB in that folder.")
+    lookup_history: int = setting(
+        65536, "Cache", parsers.whole(0), "--lookup-history N",
+        "Tokens of earlier replies that prompt lookup also draws on; 0 turns that off.")
 
     stats: bool = setting(
         False, "Report", parsers.switch, "--stats",
