@@ -1,0 +1,36 @@
+// A reply as the model wrote it, with each token coloured by the drafter that guessed it.
+
+import { element, patch } from "../dom.js";
+import * as format from "./format.js";
+
+const NAMES = new Map([
+  ["", "The model alone"],
+  ["dspark", "DSpark drafter"],
+  ["lookup", "Prompt lookup"],
+  ["model", "Draft model"],
+  ["mtp", "MTP head"],
+]);
+
+const nameOf = (drafter) => NAMES.get(drafter) ?? drafter;
+
+export class TokensView {
+  #text = element("div", { class: "pieces", dir: "auto" });
+  #legend = element("ul", { class: "legend", "aria-label": "Tokens by drafter" });
+  #counts = new Map();
+  #drawn = 0;
+  node = element("div", { class: "tokens" }, [this.#text, this.#legend]);
+
+  /** `pieces` are `[text, drafter]`, and continue those of the last call. */
+  update(pieces) {
+    for (const [text, drafter] of pieces.slice(this.#drawn)) {
+      this.#text.append(element("span", { "data-drafter": drafter, title: nameOf(drafter) }, text));
+      this.#counts.set(drafter, (this.#counts.get(drafter) ?? 0) + 1);
+    }
+    this.#drawn = pieces.length;
+    const entries = [...this.#counts.keys()].sort().map((drafter) => {
+      const share = ` ${format.whole((100 * this.#counts.get(drafter)) / pieces.length)}%`;
+      return element("li", {}, [element("span", { "data-drafter": drafter }, nameOf(drafter)), share]);
+    });
+    patch(this.#legend, entries);
+  }
+}
