@@ -26,6 +26,58 @@ SAMPLES = [
     "a < b <",
 ]
 
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "weather",
+            "description": "Température <today> & 'tomorrow'",
+            "parameters": {
+                "type": "object",
+                "properties": {"city": {"type": "string", "description": "Where"}},
+                "required": ["city"],
+            },
+        },
+    }
+]
+CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "weather", "arguments": {"city": "Köln"}}}
+CONVERSATION = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "content": "Hi."},
+    {"role": "user", "content": "Is it warm?"},
+]
+WITH_CALL = [
+    *CONVERSATION,
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "abcdefghi", "name": "weather", "content": "21 °C"},
+]
+
+AWKWARD_PROPERTIES = [
+    {"type": ["string", "null"]},
+    {"type": ["integer", "string"], "description": "Either"},
+    {"type": "null"},
+    {"anyOf": [{"type": "integer"}, {"type": "null"}], "default": None},
+    {"$ref": "#/$defs/Place"},
+    {"enum": [1, 2, None]},
+    {"type": "integer", "maximum": 2**53 - 1},
+    {"type": "array"},
+    {"type": "array", "items": {"type": ["number", "null"]}},
+    {"type": "object", "additionalProperties": True},
+    {"type": "object", "additionalProperties": {"type": ["string", "null"]}},
+    {},
+    True,
+]
+AWKWARD_TOOLS = [
+    {"type": "function", "function": {"name": "weather", **rest}}
+    for rest in (
+        {},
+        {"parameters": {"type": "object"}},
+        *({"parameters": {"type": "object", "properties": {"city": each}}} for each in AWKWARD_PROPERTIES),
+    )
+]
+"""As pydantic, zod and MCP servers write them."""
+
 
 @cache
 def smollm_folder():

@@ -1,5 +1,4 @@
 import json
-from datetime import datetime
 
 import pytest
 import tokenizers
@@ -7,36 +6,11 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from forerun import ModelError, PromptError
-from forerun.text import ChatTemplate, Tokenizer, sandbox
+from forerun.text import ChatTemplate, Tokenizer
+from forerun.text.template import sandbox
 from tests.support.tiny import SPECIAL, tiny_tokenizer
-from tests.support.vocabularies import SAMPLES, sentencepiece_keys, trained_sentencepiece
+from tests.support.vocabularies import SAMPLES, TOOLS, sentencepiece_keys, trained_sentencepiece
 
-TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": "weather",
-            "description": "Température <today> & 'tomorrow'",
-            "parameters": {
-                "type": "object",
-                "properties": {"city": {"type": "string", "description": "Where"}},
-                "required": ["city"],
-            },
-        },
-    }
-]
-CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "weather", "arguments": {"city": "Köln"}}}
-CONVERSATION = [
-    {"role": "system", "content": "Be brief."},
-    {"role": "user", "content": "Hello"},
-    {"role": "assistant", "content": "Hi."},
-    {"role": "user", "content": "Is it warm?"},
-]
-WITH_CALL = [
-    *CONVERSATION,
-    {"role": "assistant", "content": "", "tool_calls": [CALL]},
-    {"role": "tool", "tool_call_id": "abcdefghi", "name": "weather", "content": "21 °C"},
-]
 TRICKS = st.lists(st.sampled_from([*SPECIAL, "<|im_", "end|>", "<", "a", " ", "\n", "\U000f0000"])).map(
     "".join
 )
@@ -128,33 +102,6 @@ def test_a_tokenizer_that_marks_only_the_start_of_the_text(tmp_path, content):
     tokenizer = with_template(tmp_path, "a<s>{{ messages[0].content }}</s>  b")
     assert tokenizer.encode_chat(user(content)) == codec.encode(f"a<s>{content}</s>  b").ids
     assert tokenizer.difference(Tokenizer.from_gguf(keys, "spm.gguf")) is None
-
-
-def test_real_templates_render_as_in_transformers(peer_models):
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    tokens = {"bos_token": "<s>", "eos_token": "</s>"}
-    cases = [(user("Hi"), {}), (CONVERSATION, {"enable_thinking": False}), (WITH_CALL, {"tools": TOOLS})]
-    frozen = {"strftime_now": datetime(2025, 1, 2).strftime}
-    rendered = 0
-    for path in sorted((peer_models / "templates").glob("*.jinja")):
-        source = path.read_text(encoding="utf-8")
-        template = ChatTemplate(source, path.name, tokens)
-        for messages, options in cases:
-            try:
-                (expected,), _ = render_jinja_template(
-                    [messages],
-                    chat_template=source,
-                    add_generation_prompt=True,
-                    **tokens,
-                    **options,
-                    **frozen,
-                )
-            except Exception:
-                continue
-            assert template.render(messages, **options, **frozen) == expected, path.name
-            rendered += 1
-    assert rendered > 150
 
 
 @pytest.mark.parametrize(

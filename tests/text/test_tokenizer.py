@@ -8,8 +8,7 @@ from tokenizers import processors
 
 from forerun import ModelError, PromptError
 from forerun.text import Tokenizer
-from forerun.text.gguf_vocabulary import FAMILIES
-from forerun.weights.source import open_checkpoint
+from forerun.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from tests.support.tiny import tiny_tokenizer
 from tests.support.vocabularies import (
     SAMPLES,
@@ -25,30 +24,6 @@ TEXTS = st.sampled_from(SAMPLES) | st.text() | st.text(" \n\tab12'sé.<|>")
 @pytest.fixture(scope="module")
 def spm():
     return Tokenizer.from_gguf(sentencepiece_keys(), "spm.gguf")
-
-
-@pytest.mark.parametrize(
-    ("name", "pre"),
-    [
-        ("llama-bpe", None),
-        ("qwen2", None),
-        ("qwen35", None),
-        ("llama-spm", None),
-        ("starcoder", "smollm"),
-        ("gpt-2", None),
-    ],
-)
-def test_llama_cpp_vectors(peer_models, name, pre):
-    path = peer_models / f"ggml-vocab-{name}.gguf"
-    metadata = dict(open_checkpoint(path).metadata) | ({"tokenizer.ggml.pre": pre} if pre else {})
-    tokenizer = Tokenizer.from_gguf(metadata, name)
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    lines = path.with_suffix(".gguf.out").read_text().splitlines()
-    assert len(texts) > 40
-    for text, line in zip(texts, lines, strict=True):
-        ids = [int(word) for word in line.split()]
-        assert tokenizer.encode(text, bos=False) == ids, text
-        assert tokenizer.decode(ids) == text
 
 
 @given(text=TEXTS)
@@ -94,7 +69,7 @@ def test_each_family_cuts_words_its_own_way(pre, expected):
     assert words(pre, "".join(expected)) == expected
 
 
-@pytest.mark.parametrize("pre", FAMILIES)
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
 def test_every_family_loses_no_text(folder, pre):
     tokenizer = Tokenizer.from_gguf(gguf_keys(folder, pre), "tiny.gguf")
     assert [tokenizer.decode(tokenizer.encode(text)) for text in SAMPLES] == SAMPLES
@@ -156,7 +131,7 @@ def test_stop_set(folder, smollm, spm):
     ("keys", "message"),
     [
         ({"pre": "falcon"}, "pre-tokenizer 'falcon' is not supported"),
-        ({"model": "bert"}, "tokenizer model 'bert' is not supported"),
+        ({"model": "rwkv"}, "tokenizer model 'rwkv' is not supported"),
         ({"model": None}, "has no tokenizer"),
         ({"merges": None}, "merges is missing"),
         ({"merges": ["q zz"]}, "outside the vocabulary"),

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import tokenizers
 
+from forerun.text.tokenizer.spelling import Spelling
+
 
 @dataclass(frozen=True, kw_only=True)
 class Vocabulary:
@@ -12,14 +14,16 @@ class Vocabulary:
     """Its special added tokens are the control tokens."""
     kind: str
     """For people to read, such as `byte-level BPE (qwen2)`."""
-    byte_level: bool
-    """Tokens spell bytes in GPT-2's alphabet. Otherwise they are SentencePiece's: `▁` and `<0xNN>`."""
+    spelling: Spelling
     space_prefix: bool
-    """Encoding puts a space in front of the text, so decoding takes one away."""
+    """The first token of a text starts with a space that the text lacks, so decoding takes one away."""
     add_bos: bool
+    frame: tuple[list[int], list[int]]
+    """The ids before and after a text to embed, such as [CLS] and [SEP]."""
     named: Mapping[str, str]
     """The text of `bos_token`, `eos_token` and the like, which templates use."""
     end_ids: frozenset[int]
     """The ids that the files name as ending a turn."""
     templates: Mapping[str, str]
     """Chat templates by name: `default`, and perhaps `tool_use`."""
+    sampling_defaults: Mapping[str, float]

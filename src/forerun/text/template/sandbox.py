@@ -63,7 +63,8 @@ def _join(pieces: Iterable[str]) -> str:
 def _check_growth(name: str, arguments: list[Any]) -> None:
     """Refuse the string operations that could ask for any amount of memory in one call."""
     texts = [argument for argument in arguments if isinstance(argument, str)]
-    _check(max((abs(argument) for argument in arguments if isinstance(argument, int)), default=0))
+    # The first argument is the value itself, which may well be a large number, such as a schema's maximum.
+    _check(max((abs(argument) for argument in arguments[1:] if isinstance(argument, int)), default=0))
     if name == "replace" and len(texts) >= 3:
         _check(texts[0].count(texts[1]) * len(texts[2]))
     elif name == "join":

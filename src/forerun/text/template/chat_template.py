@@ -9,7 +9,9 @@ from typing import Any, NoReturn, TypeAlias
 from jinja2 import Template, TemplateSyntaxError
 
 from forerun.contracts.errors import ModelError, PromptError
-from forerun.text.sandbox import LimitError, Sandbox
+from forerun.text.template.sandbox import LimitError, Sandbox
+from forerun.text.template.schemas import plain_tool
+from forerun.text.template.variables import TemplateVariables
 
 Message: TypeAlias = Mapping[str, Any]
 """A `role` and its `content`, and whatever else the model's template reads, such as `tool_calls`."""
@@ -60,6 +62,17 @@ class ChatTemplate:
         self.source = source
         self.name = name
         self.tokens = dict(tokens or {})
+        self._variables = TemplateVariables(source, self._render_sample)
+
+    @property
+    def shows_tools(self) -> bool:
+        """Whether tools that are given reach the prompt."""
+        return self._variables.tools_name is not None
+
+    @property
+    def has_thinking_switch(self) -> bool:
+        """Whether `enable_thinking` changes the prompt."""
+        return self._variables.switch_name is not None
 
     @cached_property
     def _compiled(self) -> Template:
@@ -86,18 +99,14 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         **variables: Any,
     ) -> str:
-        """`variables`, such as `enable_thinking`, reach the template as they are."""
+        """`variables` reach the template as they are, but `reasoning_effort` becomes a level that it takes.
+
+        That, `enable_thinking` and `tools` also reach it under its own names for them.
+        """
         template = self._compiled
-        variables = {
-            "documents": None,
-            **self.tokens,
-            **variables,
-            "messages": messages,
-            "tools": tools,
-            "add_generation_prompt": add_generation_prompt,
-        }
+        variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            return _sandbox().run(template, variables)
+            return self._run_with_tools(template, variables, tools)
         except _RefusalError as refusal:
             problem = f"refuses this conversation: {_one_line(refusal)}"
         except LimitError as limit:
@@ -105,3 +114,29 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             problem = f"fails on this conversation: {_one_line(error)}"
         raise PromptError(f"{self.name}: the chat template {problem}")
+
+    def _run_with_tools(
+        self, template: Template, variables: dict[str, Any], tools: Sequence[Mapping[str, Any]] | None
+    ) -> str:
+        """Where the template fails on the tools as they are given, it gets them with plainer schemas."""
+        try:
+            return self._run(template, self._variables.translate(variables | {"tools": tools}))
+        except Exception as error:
+            if not tools or isinstance(error, LimitError):
+                raise
+        plain = [plain_tool(tool) for tool in tools]
+        return self._run(template, self._variables.translate(variables | {"tools": plain}))
+
+    def _run(self, template: Template, variables: Mapping[str, Any]) -> str:
+        return _sandbox().run(template, {"documents": None, "tools": None, **self.tokens, **variables})
+
+    def _render_sample(self, variables: Mapping[str, Any]) -> str | None:
+        sample = {
+            "messages": [{"role": "user", "content": "Hello"}],
+            "add_generation_prompt": True,
+            "strftime_now": datetime(2025, 1, 1).strftime,  # so that only the variables make a difference
+        }
+        try:
+            return self._run(self._compiled, {**sample, **variables})
+        except Exception:  # a template is a program, and can fail in any way
+            return None
