@@ -27,6 +27,7 @@ SECTIONS = {
     "Batching": ("Batching", "`run` and `agent` always hold one sequence."),
     "Cache": ("The disk cache", "See [the prefix cache](server.md#the-prefix-cache)."),
     "Server": ("The server", "See [server](server.md) and [cluster](cluster.md)."),
+    "Terminal": ("Showing replies", "For `run` and `agent`; see [output](usage.md#output)."),
     "Report": ("Reports", "They go to stderr."),
 }
 

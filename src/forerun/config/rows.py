@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from forerun.config import parsers
 
-Group = Literal["Model", "Text", "Speculation", "Batching", "Cache", "Server", "Report"]
+Group = Literal["Model", "Text", "Speculation", "Batching", "Cache", "Server", "Terminal", "Report"]
 """Commands take their flags by the group."""
 
 

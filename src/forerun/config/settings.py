@@ -145,9 +145,19 @@ class Settings(ServerSettings, ForeignSettings):
     kv_disk_space_mb: int = setting(
         4096, "Cache", parsers.whole(1), "--kv-disk-space-mb N",
         "The most MiB in that folder.")
+    scheduler_cache: bool = setting(
+        True, "Cache", parsers.switch, "--scheduler-cache/--no-scheduler-cache",
+        "Keep what the cost scheduler has learnt about this model and machine for the next start.")
     lookup_history: int = setting(
         65536, "Cache", parsers.whole(0), "--lookup-history N",
         "Tokens of earlier replies that prompt lookup also draws on; 0 turns that off.")
+
+    plain: bool = setting(
+        False, "Terminal", parsers.switch, "--plain",
+        "Show replies on a terminal as they are, without rendering Markdown or wrapping lines.")
+    hide_thinking: bool = setting(
+        False, "Terminal", parsers.switch, "--hide-thinking",
+        "Leave a reasoning model's thoughts out of what is shown.")
 
     stats: bool = setting(
         False, "Report", parsers.switch, "--stats",
