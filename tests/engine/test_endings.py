@@ -93,11 +93,12 @@ def test_a_long_prompt_does_not_hold_up_a_reply():
     engine = counting(chunk=32)
     running = engine.submit(PROMPT, GREEDY, policy=Policy(drafters=()))
     engine.step()
+    engine.step()
     engine.submit(TEXT[1:300], GREEDY, 1)
     for _ in range(9):
         engine.step()
-    assert len(running.output) == 10
-    assert engine.row_counts[1:] == [33] * 9
+    assert len(running.output) == 11
+    assert engine.row_counts[2:] == [33] * 9
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_running_out_of_memory_fails_the_youngest(scene, place, at):
     if place == "step":
         engine.runner._step = failing(engine.runner._step, at, error := CapacityError("the card is full"))
     else:
-        oracle = engine._drafters["oracle"]
+        oracle = engine.speculator.drafters["oracle"]
         oracle.propose = failing(oracle.propose, at, error := MemoryError())
     assert_only_the_second_fails(engine, expected, error)
 

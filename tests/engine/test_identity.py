@@ -147,6 +147,24 @@ def test_the_same_prompt_again_and_side_by_side(new_engine, plain):
     assert requests[-1].stats.prefill_tokens == 1
 
 
+@pytest.mark.parametrize(
+    ("options", "max_tokens"),
+    [({}, 0), ({"chunk": 7}, 6), ({"context": 192, "sequences": 2, "chunk": 24}, 6)],
+    ids=["alone", "chunked", "preempted"],
+)
+def test_a_prompts_logprobs_are_those_that_its_tokens_had_when_drawn(new_engine, plain, options, max_tokens):
+    expected = plain("sampled")
+    engine = new_engine(drafters=[Oracle(expected.tokens, lambda position, k: k == 3)], **options)
+    answer(engine, expected.tokens[:120], SAMPLED, 0)  # cached rows have no logits, so they must be fed again
+    if max_tokens:
+        engine.submit(random_tokens(60, 3), SAMPLED, 30, policy=EVERYTHING)
+    request = answer(engine, expected.tokens[:120], SAMPLED, max_tokens, score_prompt=True)
+    assert [each.token for each in request.prompt_logprobs] == expected.tokens[1:120]
+    assert request.prompt_logprobs[69:] == expected.logprobs[:50]
+    unscored = answer(new_engine(), expected.tokens[:120], SAMPLED, max_tokens)
+    assert (outcome(request), request.finish_reason) == (outcome(unscored), "length")
+
+
 def test_a_draft_model_with_a_shorter_context_and_vocabulary(backend, new_engine, plain):
     drafter = small_model(backend, context=90, vocab_size=267)
     request = answer(new_engine(drafters=[drafter]), PROMPT, SAMPLED, 60, policy=EVERYTHING)

@@ -1,6 +1,6 @@
 """The decode loop. It sees tokens, never text."""
 
-from forerun.engine.engine import Engine
+from forerun.engine.loop import PREFILL_CHUNK, Engine, draft_rows
 from forerun.engine.request import Cycle, Logprob, Request
 
-__all__ = ["Cycle", "Engine", "Logprob", "Request"]
+__all__ = ["PREFILL_CHUNK", "Cycle", "Engine", "Logprob", "Request", "draft_rows"]

@@ -1,6 +1,6 @@
 """One reply in the making, and the rules that end it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from forerun.contracts.batch import Drawn
 from forerun.contracts.drafter import Decoding
-from forerun.contracts.sampling import Path
+from forerun.contracts.sampling import Path, Sampling
 from forerun.contracts.scheduler import Proposal
 from forerun.engine.statistics import Stats
 
@@ -22,6 +22,19 @@ class Logprob(NamedTuple):
     token: int
     logprob: float
     top: tuple[tuple[int, float], ...]
+
+    @classmethod
+    def read(cls, token: int, drawn: Drawn[NDArray[Any]], row: int, count: int) -> "Logprob":
+        own, *others = drawn.logprobs[row, : 1 + count].tolist()
+        return cls(token, own, tuple(zip(drawn.top[row, :count].tolist(), others, strict=True)))
+
+
+class Taken(NamedTuple):
+    """What one step added to a reply."""
+
+    tokens: Sequence[int] = ()
+    accepted: int = 0
+    """How many of them were drafted."""
 
 
 class Cycle(NamedTuple):
@@ -36,11 +49,18 @@ class Cycle(NamedTuple):
 class Grammar(Protocol):
     """Limits which tokens may be drawn. Whoever owns it advances it, from the request's `watch`."""
 
-    def masks(self, draft: Sequence[int]) -> NDArray[np.int32]:
-        """A row for the next token, and for the one after each draft token as far as those are allowed."""
+    def masks(self, draft: Sequence[int]) -> Iterable[NDArray[np.int32]]:
+        """A mask for the next token, and for the one after each draft token as far as those are allowed."""
 
     def forced(self) -> Sequence[int]:
         """The tokens that must come next."""
+
+
+def only(token: int) -> NDArray[np.int32]:
+    """The mask that allows this token and no other."""
+    mask = np.zeros(token // 32 + 1, np.uint32)
+    mask[-1] = 1 << token % 32
+    return mask.view(np.int32)
 
 
 @dataclass(eq=False)
@@ -53,6 +73,10 @@ class Request(Decoding):
     output: list[int] = field(default_factory=list)
     """The generated ids. A stop token, if one came, is the last."""
     logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    """If they were asked for: one for each token of the prompt but the first."""
+    unscored: int = 0
+    """How many of those are still to come."""
     cycles: list[Cycle] = field(default_factory=list)
     """Kept if the policy asks for a trace."""
     finish_reason: FinishReason | None = None
@@ -60,6 +84,8 @@ class Request(Decoding):
     """What ended it, if that is the reason: its own callbacks' failure, or a step's want of memory."""
     stats: Stats = field(default_factory=Stats)
     first_token_time: float = 0.0
+    number: int = 0
+    """Its place in the order of arrival."""
     observed: bool = False
     """Whether it has drawn a token since it last got its pages. Drafters know nothing of it until then."""
 
@@ -86,18 +112,48 @@ class Request(Decoding):
         draft = draft[: len(masks) - 1] if masks else draft
         return Path(self.sampling, self.tokens, self.prompt_length, draft, 1 + len(draft), masks)
 
-    def take(self, drawn: Drawn[NDArray[Any]], row: int, vocab_size: int) -> int:
+    def scoring_path(self, end: int) -> Path:
+        """The draws that score the prompt as far as token `end`: each has no choice but the true token."""
+        masks = [*map(only, self.tokens[len(self.prompt_logprobs) + 1 : end + 1])]
+        sampling = Sampling(logprobs=self.sampling.logprobs or 0)
+        return Path(sampling, self.tokens[:end], end, (), len(masks), masks)
+
+    def accept(self, path: Path | None, drawn: Drawn[NDArray[Any]], row: int, vocab_size: int) -> Taken:
+        """Take the path's draws, which start at `row`, for as long as they confirm its draft."""
+        if path is None or self.error:
+            return Taken()
+        if self.unscored:
+            self._score(range(row, row + path.draws), drawn, vocab_size)
+            return Taken()
+        if len(self.tokens) >= self.longest:  # the prompt was only to be read
+            self.finish_reason = "length"
+            return Taken()
+        start, accepted = len(self.tokens), 0
+        for guess in (*path.draft, None):
+            if self._take(drawn, row + accepted, vocab_size) != guess:
+                break
+            accepted += 1
+            if self.finish_reason:
+                break
+        return Taken(self.tokens[start:], accepted)
+
+    def _score(self, rows: range, drawn: Drawn[NDArray[Any]], vocab_size: int) -> None:
+        count = min(self.sampling.logprobs or 0, vocab_size)
+        for row in rows:
+            token = self.tokens[len(self.prompt_logprobs) + 1]
+            self.prompt_logprobs.append(Logprob.read(token, drawn, row, count))
+        self.unscored -= len(rows)
+        if not self.unscored and len(self.tokens) >= self.longest:
+            self.finish_reason = "length"
+
+    def _take(self, drawn: Drawn[NDArray[Any]], row: int, vocab_size: int) -> int:
         """Append the token of one draw, and see whether it ends the reply."""
         token = int(drawn.tokens[row])
         self.draw = row
         self.tokens.append(token)
         self.output.append(token)
         if self.sampling.logprobs is not None:
-            count = min(self.sampling.logprobs, vocab_size)
-            own, *others = drawn.logprobs[row, : 1 + count].tolist()
-            self.logprobs.append(
-                Logprob(token, own, tuple(zip(drawn.top[row, :count].tolist(), others, strict=True)))
-            )
+            self.logprobs.append(Logprob.read(token, drawn, row, min(self.sampling.logprobs, vocab_size)))
         try:
             if token in self.stop_tokens or (self.watch and self.watch(token)):
                 self.finish_reason = "stop"

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from forerun.contracts.policy import LOW_ROWS
+from forerun.contracts.policy import LOW_ROWS, Rollback
 from forerun.contracts.scheduler import Verdict
 
 
@@ -53,7 +53,7 @@ class Stats:
     """A recurrent model's fast rollbacks, by the rows accepted, the anchor included."""
     replayed: Counter[int] = field(default_factory=Counter)
 
-    def count_cycle(self, verdict: Verdict, tokens: int) -> None:
+    def count_cycle(self, verdict: Verdict, tokens: int, rollback: Rollback | None = None) -> None:
         (draft, length, skipped), accepted = verdict.proposal, verdict.accepted
         self.cycles += 1
         self.cycle_tokens += tokens
@@ -76,6 +76,8 @@ class Stats:
             self.miss_first += 1
         if not length:
             return
+        if rollback:
+            (self.restored if rollback.is_fast(1 + accepted) else self.replayed)[1 + accepted] += 1
         sources = draft.sources[:length]
         for source in dict.fromkeys(sources):
             self.proposed_by[source] += sources.count(source)

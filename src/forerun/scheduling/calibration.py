@@ -7,7 +7,7 @@ from math import exp, log
 from forerun.contracts.drafter import Draft
 from forerun.scheduling.odds import LEAST, MOST, chance_of, log_odds
 
-DOUBT = (1.0, 0.04)  # the variances that the shift and the slope start with
+VARIANCE = (1.0, 0.04)  # the variances that the shift and the slope start with
 DRIFT = (2e-3, 2e-5)  # and gain at each outcome, so that they follow a change of subject
 YOUTH = 24  # outcomes
 FLUKES = (0.02, 1e-4)  # in youth and after it, a run of misses less likely than this discredits the fit
@@ -20,7 +20,7 @@ class Calibration:
 
     def __init__(self) -> None:
         self._shift, self._slope = 0.0, 1.0
-        self._doubt = (DOUBT[0], 0.0, DOUBT[1])  # the covariance's three entries
+        self._covariance = (VARIANCE[0], 0.0, VARIANCE[1])  # the covariance's three entries
         self._outcomes = 0
         self._run = 1.0  # the probability of the misses since the last hit, none counted as a shock
 
@@ -30,16 +30,16 @@ class Calibration:
         odds = self._shift + self._slope * log(claimed / (1 - claimed))
         return 1 / (1 + exp(-odds)) if odds > -30 else 0.0
 
-    def sober(self) -> None:
+    def drop_optimism(self) -> None:
         """Drop what luck with one text has taught. Distrust stays, so a bad drafter is tried once."""
         self._shift, self._slope = min(self._shift, 0.0), min(self._slope, 1.0)
-        self._doubt = max(self._doubt[0], DOUBT[0] / 3), 0.0, self._doubt[2]
+        self._covariance = max(self._covariance[0], VARIANCE[0] / 3), 0.0, self._covariance[2]
 
     def learn(self, claimed: float, right: bool) -> None:
         x = log_odds(claimed)
         chance = chance_of(self._shift + self._slope * x)
-        a, b, c = self._doubt
-        a, c = min(a + DRIFT[0], DOUBT[0]), min(c + DRIFT[1], DOUBT[1])
+        a, b, c = self._covariance
+        a, c = min(a + DRIFT[0], VARIANCE[0]), min(c + DRIFT[1], VARIANCE[1])
         self._outcomes += 1
         self._run *= 1.0 if right else max(1 - chance, 0.25)
         if self._run < FLUKES[self._outcomes > YOUTH]:
@@ -52,7 +52,11 @@ class Calibration:
         self._shift += for_shift * (right - chance) / damping
         self._slope += for_slope * (right - chance) / damping
         shrink = information / damping
-        self._doubt = a - shrink * for_shift**2, b - shrink * for_shift * for_slope, c - shrink * for_slope**2
+        self._covariance = (
+            a - shrink * for_shift**2,
+            b - shrink * for_shift * for_slope,
+            c - shrink * for_slope**2,
+        )
 
 
 class Calibrations:
@@ -80,9 +84,9 @@ class Calibrations:
         """Whether even the guesses that the drafter is sure of are expected to fail."""
         return source in self._by_source and self._by_source[source].chance(0.9) < HOPELESS
 
-    def sober(self) -> None:
+    def drop_optimism(self) -> None:
         for calibration in self._by_source.values():
-            calibration.sober()
+            calibration.drop_optimism()
 
     def settle(self, draft: Draft, actual: Sequence[int]) -> None:
         """Learn from the tokens that really came, up to the first wrong guess."""

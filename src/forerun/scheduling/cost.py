@@ -1,97 +1,66 @@
 """The `cost` scheduler: each cycle, whatever gives the most tokens a second in the long run.
 
-Time is counted in one-row steps, and priced at the tokens that a step has lately brought. A row or a drafter
-is used when it is expected to bring more than it costs at that price, the work on the host included. Keyed
-sampling lets the scheduler read clocks and look at whole drafts: whatever it chooses, the tokens are the
-same.
+Time is counted in one-row steps, and priced at the tokens that a step has lately brought. This file decides
+whom to ask for drafts: those that are in credit (`credit.py`). `rows.py` then gives out the rows.
+Keyed sampling lets both read clocks and look at whole drafts: whatever they choose, the tokens are the same.
 """
 
-from bisect import bisect, bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, chain
-from operator import neg
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from forerun.contracts.drafter import MAX_DRAFT, Decoding, Draft, Drafter
 from forerun.contracts.scheduler import Proposal, Room, Verdict
 from forerun.scheduling.blend import blend
 from forerun.scheduling.calibration import Calibrations
+from forerun.scheduling.credit import Account, BatchCosts, DrafterCosts, Mean
 from forerun.scheduling.curve import CostCurve
-from forerun.scheduling.ledger import Account, Ledger, Mean, Record
-from forerun.scheduling.urgency import FEW, Urgency
-
-LEAST_SURVIVAL = 0.04
-"""A row that is less likely than this to be accepted is within the noise of what it costs."""
+from forerun.scheduling.priority import FEW, Priorities
+from forerun.scheduling.rows import (
+    LEAST_SURVIVAL,
+    Allotment,
+    Offer,
+    Offers,
+    allot,
+    better_offers,
+    survival_floor,
+)
 
 PROBE_SHARE = 0.01
-"""The share of the time that may go on retrying a drafter that does not pay."""
+"""The time that goes on retrying drafters that do not pay: a third of the 3% that a useless one may cost."""
 
-SHUNNED_CYCLES = 4
-"""A discredited drafter takes part in only one cycle of this many: even a free one costs 2% of a step."""
+SAMPLE_PERIOD = 4
+"""Work that only teaches the scheduler is done in one cycle of this many, since each bit costs about 2% of a
+step: asking a discredited drafter, and finding what the others would have brought without the free one."""
 
-CATCH_UP_SHARE = 0.1
-"""The share of the coming tokens' time that a drafter in good standing may spend on text that it missed."""
+MAX_REST = 12
+"""The most cycles without planning, while no drafter is in credit. Lookup notices no copying meanwhile."""
 
-REST = 12
-"""The most cycles that pass without any planning, once no drafter is in credit."""
+BASELINE_CYCLES = 2
+"""Cycles without drafts when a large batch of a new size first comes. They show what there is to beat."""
 
-CROWD = 8
-PLAIN_FIRST = 2
-"""Cycles without drafts when a new size of batch above CROWD first comes: they show what there is to beat."""
-
-VENTURE = 3
-"""A step is at most this many times as wide as any before it, though one whole draft always fits."""
-
-HORIZON = 256
-"""The most tokens that count as coming."""
-
-STRENGTHS = (3, 6, 10)
-"""A drafter's accounts are kept apart by the tokens a sequence that were to be expected without it."""
-
-FLOOR_SHARE = 0.25
-"""A token is worked out if it claims this share of the survival that would pay for its row."""
-
-AUDIT = 4
-"""One cycle of this many works out what the others' drafts would have brought without the free drafter's."""
-
-LEAD = 2.0
-"""Tokens by which lookup's own draft must beat a later one, which has its opinion blended in."""
+MAX_GROWTH = 3
+"""A step is at most this many times as wide as any before it, beyond which the curve is only a guess."""
 
 
-class Offer(NamedTuple):
-    draft: Draft
-    worths: Sequence[float]
-    """Each token's probability of being accepted, times its sequence's weight."""
-
-
-Offers: TypeAlias = Mapping[Decoding, Offer]
-
-
-class Plan(NamedTuple):
-    lengths: Mapping[Decoding, int]
-    tokens: float
-    """Expected and weighted, anchors included."""
-    steps: float
-
-
-class _Query(NamedTuple):
-    """What a drafter is asked for, and where to book it."""
+class _Candidate(NamedTuple):
+    """What a drafter may be asked for, and where to book it."""
 
     drafter: Drafter
     limits: Mapping[Decoding, int]
-    record: Record
+    costs: DrafterCosts
     account: Account
 
 
 @dataclass
-class _Cycle:
-    """A plan in the making."""
+class _Choice:
+    """One cycle's drafts and rows, as they stand after the drafters asked so far."""
 
     room: Room
-    plan: Plan
-    weights: Mapping[Decoding, float]
+    price: float
+    allotment: Allotment
+    priorities: Mapping[Decoding, float]
     planning: float
     """Steps that only a cycle without any drafter is spared."""
     offers: Offers = field(default_factory=dict)
@@ -99,20 +68,26 @@ class _Cycle:
     """Steps, as drafters usually take them."""
     booked: float = 0.0
     """Seconds, as they took them this time."""
-    free: list[tuple[_Query, float]] = field(default_factory=list)
+    free: list[tuple[_Candidate, float]] = field(default_factory=list)
     """The free drafters that were asked, and what each saved on its own."""
     unblended: dict[Decoding, Draft] = field(default_factory=dict)
     blending: float = 0.0
     """Seconds."""
 
+    def saved(self, other: Allotment, asking: float) -> float:
+        """The time, in cycles, by which this beats another allotment that took `asking` less to make."""
+        gained = (self.allotment.tokens - other.tokens) / self.price
+        return (gained - (self.allotment.steps - other.steps) - asking) / other.steps
+
 
 class CostScheduler:
     def __init__(self, curve: CostCurve, clock: Callable[[], float]) -> None:
-        self._curve, self._clock = curve, clock
-        self._calibrations, self._urgency = Calibrations(), Urgency()
-        self._ledgers: dict[int, Ledger] = defaultdict(Ledger)  # for 1 sequence, 2, up to 4, up to 8, ...
-        self._steps_a_late_token: dict[Drafter, Mean] = defaultdict(lambda: Mean(0.03, 1))
-        self._price = 1.0  # tokens a step
+        self.curve, self.calibrations = curve, Calibrations()
+        self.batches: dict[int, BatchCosts] = defaultdict(BatchCosts)
+        """For 1 sequence, 2, up to 4, up to 8, and so on."""
+        self.catching_up: dict[str, Mean] = defaultdict(lambda: Mean(0.03, 1))
+        """The steps that each drafter takes for a token that it has missed."""
+        self._clock, self._priorities = clock, Priorities()
         self._cycles = self._rest = 0
         self._asked: dict[Decoding, list[Draft]] = {}  # this cycle's drafts, verified or not
         self._outcomes: list[tuple[list[Draft], Sequence[int]]] = []  # not yet learned from
@@ -124,43 +99,34 @@ class CostScheduler:
         return True
 
     def plan(self, sequences: Sequence[Decoding], room: Room) -> list[Proposal]:
-        start = self._clock()
+        start, curve, nothing = self._clock(), self.curve, Proposal()
         self._cycles += 1
         self._asked = defaultdict(list)
-        ledger, nothing = self._ledgers[(room.anchors - 1).bit_length()], Proposal()
-        if room.rows == room.anchors > CROWD and ledger.plain_cycles < PLAIN_FIRST:
-            ledger.plain_cycles += 1
+        batch = self.batches[(room.anchors - 1).bit_length()]
+        if room.rows == room.anchors > FEW and batch.plain_cycles < BASELINE_CYCLES:
+            batch.plain_cycles += 1
             return [nothing] * len(sequences)
-        room = room._replace(spare=min(room.spare, max(MAX_DRAFT, VENTURE * self._curve.widest - room.rows)))
-        plain = self._curve.steps(room.anchors)
-        self._price = ledger.tokens.value * room.anchors / (ledger.steps.value * plain)
+        room = room._replace(spare=min(room.spare, max(MAX_DRAFT, MAX_GROWTH * curve.widest - room.rows)))
+        plain = curve.steps(room.anchors)
+        price = batch.tokens.value * room.anchors / (batch.steps.value * plain)
+        priorities = self._priorities.of(sequences, 1 / plain)
+        choice = _Choice(room, price, allot({}, room, curve, price), priorities, batch.planning.usual)
 
-        weights = self._urgency.weights(sequences, 1 / plain)
-        cycle = _Cycle(room, self._share_rows({}, room), weights, ledger.planning.usual)
-        wanted, paused, asked = self._wanted(sequences, room), [], False
-        for drafter, limits in wanted.items():
-            backlog = 0 if drafter.pace == "free" else _backlog(drafter, limits)
-            for query in self._queries(drafter, limits, ledger, cycle):
-                if self._pays(query, backlog, cycle.plan):
-                    self._consult(query, backlog, cycle)
-                    asked = True
-                    break
-                paused.append(query)
-        self._audit(cycle)
-        self._save_up(paused, resting=not asked)
+        wanted = self._wanted(sequences, room)
+        asked = self._ask(wanted, batch, choice)
 
-        offers, plan = cycle.offers, cycle.plan
+        offers, allotment = choice.offers, choice.allotment
         if asked and len(sequences) > FEW:
-            offered = {s: sum(offer.worths) / weights[s] for s, offer in offers.items()}
-            self._urgency.note(dict.fromkeys(sequences, 0.0) | offered)
+            offered = {s: sum(offer.worths) / priorities[s] for s, offer in offers.items()}
+            self._priorities.note(dict.fromkeys(sequences, 0.0) | offered)
         for _ in range(1 + self._rest if wanted and room.rows == room.anchors else 0):
-            ledger.tokens.add(plan.tokens / room.anchors)
-            ledger.steps.add((plan.steps + cycle.spent + cycle.planning * asked) / plain)
+            batch.tokens.add(allotment.tokens / room.anchors)
+            batch.steps.add((allotment.steps + choice.spent + choice.planning * asked) / plain)
         proposals = [
-            Proposal(offers[s].draft, plan.lengths[s]) if s in offers else nothing for s in sequences
+            Proposal(offers[s].draft, allotment.lengths[s]) if s in offers else nothing for s in sequences
         ]
-        if asked and self._curve.measured:
-            ledger.planning.note(max(0.0, self._clock() - start - cycle.booked) / self._curve.step_seconds)
+        if asked and curve.measured:
+            batch.planning.note(max(0.0, self._clock() - start - choice.booked) / curve.step_seconds)
         return proposals
 
     def review(self, sequence: Decoding, verdict: Verdict) -> None:
@@ -171,13 +137,13 @@ class CostScheduler:
     def run_deferred(self) -> None:
         for drafts, actual in self._outcomes:
             for draft in drafts:
-                self._calibrations.settle(draft, actual)
+                self.calibrations.settle(draft, actual)
         self._outcomes.clear()
 
     def forget(self, sequence: Decoding) -> None:
         self._asked.pop(sequence, None)
-        self._calibrations.sober()
-        self._urgency.forget(sequence)
+        self.calibrations.drop_optimism()
+        self._priorities.forget(sequence)
         self._rest = 0
 
     def _wanted(self, sequences: Sequence[Decoding], room: Room) -> dict[Drafter, dict[Decoding, int]]:
@@ -189,160 +155,115 @@ class CostScheduler:
         return {
             drafter: wanted[drafter]
             for drafter in sorted(wanted, key=lambda drafter: drafter.pace != "free")
-            if not (self._cycles % SHUNNED_CYCLES and self._calibrations.discredited(drafter.name))
+            if not (self._cycles % SAMPLE_PERIOD and self.calibrations.discredited(drafter.name))
         }
 
-    def _save_up(self, paused: Sequence[_Query], resting: bool) -> None:
-        """For a retry. If no drafter was asked, there is nothing to plan until the first can be."""
-        if not paused:
-            return
-        share = PROBE_SHARE / len(paused)
-        if resting and self._curve.measured:
-            debt = -max(query.account.balance for query in paused)
-            self._rest = min(REST, int(debt / share)) if debt > 0 else REST  # else it must catch up first
-        for drafter, _, _, account in paused:
-            shunned = self._calibrations.discredited(drafter.name)
-            account.balance += share * (1 + self._rest / (SHUNNED_CYCLES if shunned else 1))
+    def _ask(
+        self, wanted: Mapping[Drafter, Mapping[Decoding, int]], batch: BatchCosts, choice: _Choice
+    ) -> bool:
+        """Consult each drafter that can pay. Returns whether any could."""
+        paused, asked = [], False
+        for drafter, limits in wanted.items():
+            backlog = 0 if drafter.pace == "free" else _backlog(drafter, limits)
+            for candidate in _candidates(drafter, limits, batch, choice):
+                if self._pays(candidate, backlog, choice.allotment):
+                    self._consult(candidate, backlog, choice)
+                    asked = True
+                    break
+                paused.append(candidate)
+        self._credit_free_drafters(choice)
+        if paused:
+            self._save_up(paused, resting=not asked)
+        return asked
 
-    def _floor(self, room: Room) -> float:
-        """The survival below which a token is unlikely to pay for its row."""
-        a_row = (self._curve.steps(room.rows + 3) - self._curve.steps(room.rows)) / 3
-        return max(LEAST_SURVIVAL, self._price * a_row * FLOOR_SHARE)
+    def _pays(self, candidate: _Candidate, backlog: int, allotment: Allotment) -> bool:
+        drafter, sequences, _, account = candidate
+        if not self.curve.measured:
+            return drafter.pace == "free"
+        if not backlog:
+            return account.balance > 0
+        coming = max(sequence.longest - len(sequence.tokens) for sequence in sequences)
+        return account.pay_to_catch_up(
+            self.catching_up[drafter.name].value * backlog / allotment.steps, coming
+        )
 
-    def _queries(
-        self, drafter: Drafter, limits: Mapping[Decoding, int], ledger: Ledger, cycle: _Cycle
-    ) -> Iterator[_Query]:
-        """About every sequence; and failing that, about those whose text it is copying."""
-        record, strength = ledger.records[drafter], bisect(STRENGTHS, cycle.plan.tokens / cycle.room.anchors)
-        yield _Query(drafter, limits, record, record.accounts[strength])
-        if drafter.pace == "free" and (few := {s: limits[s] for s in limits if drafter.on_track(s)}):
-            record = ledger.on_track[drafter]
-            yield _Query(drafter, few, record, record.accounts[strength])
-
-    def _consult(self, query: _Query, backlog: int, cycle: _Cycle) -> None:
-        """Ask a drafter, plan anew, and book the time that all this took."""
-        (drafter, limits, record, account), room = query, cycle.room
-        start, floor = self._clock(), self._floor(room)
-        own_floor = floor + record.steps_a_token.value * self._price / len(limits)
+    def _consult(self, candidate: _Candidate, backlog: int, choice: _Choice) -> None:
+        """Ask a drafter, allot the rows anew, and book the time that all this took."""
+        (drafter, limits, costs, account), start = candidate, self._clock()
+        room, curve, price = choice.room, self.curve, choice.price
+        floor = survival_floor(room, curve, price)
+        own_floor = floor + costs.steps_a_token.value * price / len(limits)
         proposed = drafter.propose(list(limits), list(limits.values()), own_floor)
         drafts = {s: draft.cut(limits[s]) for s, draft in zip(limits, proposed, strict=True) if draft.tokens}
-        if drafter.pace != "free" and cycle.free:
-            cycle.unblended |= drafts
-            drafted, hinters = self._clock(), [free for free, _ in cycle.free]
+        if drafter.pace != "free" and choice.free:
+            choice.unblended |= drafts
+            drafted, hinters = self._clock(), [free for free, _ in choice.free]
             drafts = {s: _hinted(draft, s, hinters, limits[s], floor) for s, draft in drafts.items()}
             blending = self._clock() - drafted
-            cycle.blending, start = cycle.blending + blending, start + blending  # the hinters pay for it
+            choice.blending, start = choice.blending + blending, start + blending  # the hinters pay for it
         for sequence, draft in drafts.items():
             self._asked[sequence].append(draft)
-        cycle.offers = self._merge(cycle.offers, self._offers(drafts, cycle), room)
-        before, cycle.plan = cycle.plan, self._share_rows(cycle.offers, room)
+        choice.offers = better_offers(choice.offers, self._offers(drafts, choice), room, curve, price)
+        before, choice.allotment = choice.allotment, allot(choice.offers, room, curve, price)
 
-        cycle.booked += (seconds := self._clock() - start)
-        steps = seconds / self._curve.step_seconds
-        if backlog and record.steps.weight:  # catching up was paid for in advance
-            self._steps_a_late_token[drafter].add(max(0.0, steps - record.steps.value) / backlog)
-        elif not backlog and self._curve.measured:
-            record.steps.note(steps)
+        choice.booked += (seconds := self._clock() - start)
+        steps = seconds / curve.step_seconds
+        if backlog and costs.steps.weight:  # catching up was paid for in advance
+            self.catching_up[drafter.name].add(max(0.0, steps - costs.steps.value) / backlog)
+        elif not backlog and curve.measured:
+            costs.steps.note(steps)
             if drafter.pace == "token":
                 longest = max(1, *(len(draft.tokens) for draft in proposed))
-                record.steps_a_token.add(min(steps, 2 * record.steps.value) / longest)
-        cycle.spent += record.steps.usual
-        saved = self._saved(cycle, before, record.steps.usual + cycle.planning)
+                costs.steps_a_token.add(min(steps, 2 * costs.steps.value) / longest)
+        choice.spent += costs.steps.usual
+        saved = choice.saved(before, costs.steps.usual + choice.planning)
         if drafter.pace == "free":
-            cycle.free.append((query, saved))
+            choice.free.append((candidate, saved))
         else:
             account.enter(saved)
 
-    def _audit(self, cycle: _Cycle) -> None:
-        """Free drafters are asked first, but credited only with what the others would not have brought."""
-        cycle.booked += cycle.blending
-        for (_, _, record, account), saved in cycle.free:
-            if not cycle.unblended:
-                account.enter(saved)
-                continue
-            record.blending.note(cycle.blending / len(cycle.free) / self._curve.step_seconds)
-            cycle.spent += record.blending.usual
-            if not self._cycles % AUDIT:
-                without = self._share_rows(self._offers(cycle.unblended, cycle), cycle.room)
-                account.enter(self._saved(cycle, without, record.steps.usual + record.blending.usual), AUDIT)
-
-    def _saved(self, cycle: _Cycle, other: Plan, asking: float) -> float:
-        """The time, in cycles, by which the plan beats another that took `asking` less to make."""
-        gained = (cycle.plan.tokens - other.tokens) / self._price
-        return (gained - (cycle.plan.steps - other.steps) - asking) / other.steps
-
-    def _offers(self, drafts: Mapping[Decoding, Draft], cycle: _Cycle) -> Offers:
-        survivals, weights = self._calibrations.survivals, cycle.weights
+    def _offers(self, drafts: Mapping[Decoding, Draft], choice: _Choice) -> Offers:
+        survivals, weights = self.calibrations.survivals, choice.priorities
         return {s: Offer(draft, survivals(draft, LEAST_SURVIVAL, weights[s])) for s, draft in drafts.items()}
 
-    def _pays(self, query: _Query, backlog: int, plan: Plan) -> bool:
-        """Whether the drafter is in credit, and can afford to catch up."""
-        drafter, sequences, _, account = query
-        if not self._curve.measured:
-            return drafter.pace == "free"
-        due = self._steps_a_late_token[drafter].value * backlog / plan.steps
-        if due and not account.overdrawn:
-            coming = min(HORIZON, max(sequence.longest - len(sequence.tokens) for sequence in sequences))
-            due *= due > CATCH_UP_SHARE * coming
-        if account.balance <= due:
-            return False
-        account.balance -= due
-        return True
+    def _credit_free_drafters(self, choice: _Choice) -> None:
+        """They are asked first, but credited only with what the others would not have brought."""
+        choice.booked += choice.blending
+        for (_, _, costs, account), saved in choice.free:
+            if not choice.unblended:
+                account.enter(saved)
+                continue
+            costs.blending.note(choice.blending / len(choice.free) / self.curve.step_seconds)
+            choice.spent += costs.blending.usual
+            if not self._cycles % SAMPLE_PERIOD:
+                without = allot(self._offers(choice.unblended, choice), choice.room, self.curve, choice.price)
+                account.enter(choice.saved(without, costs.steps.usual + costs.blending.usual), SAMPLE_PERIOD)
 
-    def _merge(self, old: Offers, new: Offers, room: Room) -> Offers:
-        """The better offer for each sequence."""
-
-        def leads(own: Offer, other: Offer) -> bool:
-            return sum(own.worths) > LEAD and value(own) > value(other) + LEAD
-
-        def value(offer: Offer) -> float:
-            return max(self._values(offer.worths, room))
-
-        kept = {s: offer for s, offer in old.items() if s not in new or leads(offer, new[s])}
-        return {**new, **kept}
-
-    def _values(self, worths: Sequence[float], room: Room) -> list[float]:
-        """Tokens less the price of their time, if none of these rows is verified, or one, and so on."""
-        costs, price = self._curve.onwards(room.rows, min(len(worths), room.spare)), self._price
-        gains = accumulate(worths, initial=0.0)
-        return [tokens - price * steps for tokens, steps in zip(gains, costs, strict=False)]
-
-    def _share_rows(self, offers: Offers, room: Room) -> Plan:
-        """Give rows to the likeliest tokens of all the drafts, and stop at the best count of all."""
-        if not offers:
-            return Plan({}, room.anchors, self._curve.steps(room.rows))
-        rows = sorted(chain.from_iterable(offer.worths for offer in offers.values()), reverse=True)
-        values = self._values(rows, room)
-        count = values.index(max(values))
-        lengths = dict.fromkeys(offers, 0)
-        if count:
-            least = rows[count - 1]
-            ties = count - rows.index(least)
-            for sequence, (_, worths) in offers.items():
-                length = bisect_left(worths, -least, key=neg)
-                while ties and length < len(worths) and worths[length] == least:
-                    length, ties = length + 1, ties - 1
-                lengths[sequence] = length
-        plan = Plan(lengths, room.anchors + sum(rows[:count]), self._curve.steps(room.rows + count))
-        return self._with_replays(plan, offers, room) if room.replayed and count else plan
-
-    def _with_replays(self, plan: Plan, offers: Offers, room: Room) -> Plan:
-        """Adds the steps that feed accepted drafts again, and bring a token each. No drafts may be better."""
-        replays = rows = 0.0
-        for sequence, length in plan.lengths.items():
-            if worths := offers[sequence].worths[:length]:
-                spared = worths[room.replayed] if length > room.replayed else 0.0
-                replays += worths[0] - spared
-                rows += sum(worths[: room.replayed]) - room.replayed * spared
-        plain, steps = self._curve.steps(room.rows), self._curve.steps
-        a_row = (plan.steps - plain) / sum(plan.lengths.values())
-        tokens, cost = plan.tokens + replays, replays * steps(room.anchors) / room.anchors + rows * a_row
-        if tokens - room.anchors > self._price * (plan.steps + cost - plain):
-            return Plan(plan.lengths, tokens, plan.steps + cost)
-        return Plan(dict.fromkeys(offers, 0), room.anchors, plain)
+    def _save_up(self, paused: Sequence[_Candidate], resting: bool) -> None:
+        """For a retry. If no drafter was asked, there is nothing to plan until the first can be."""
+        share = PROBE_SHARE / len(paused)
+        if resting and self.curve.measured:
+            debt = -max(candidate.account.balance for candidate in paused)
+            self._rest = min(MAX_REST, int(debt / share)) if debt > 0 else MAX_REST  # else it must catch up
+        for drafter, _, _, account in paused:
+            period = SAMPLE_PERIOD if self.calibrations.discredited(drafter.name) else 1
+            account.balance += share * (1 + self._rest / period)
 
 
-def _hinted(draft: Draft, sequence: Decoding, hinters: Iterable[_Query], limit: int, floor: float) -> Draft:
+def _candidates(
+    drafter: Drafter, limits: Mapping[Decoding, int], batch: BatchCosts, choice: _Choice
+) -> Iterator[_Candidate]:
+    """To ask about every sequence; and failing that, about those whose text the drafter is copying."""
+    costs, expected = batch.drafters[drafter.name], choice.allotment.tokens / choice.room.anchors
+    yield _Candidate(drafter, limits, costs, costs.account(expected))
+    if drafter.pace == "free" and (few := {s: limits[s] for s in limits if drafter.on_track(s)}):
+        costs = batch.on_track[drafter.name]
+        yield _Candidate(drafter, few, costs, costs.account(expected))
+
+
+def _hinted(
+    draft: Draft, sequence: Decoding, hinters: Iterable[_Candidate], limit: int, floor: float
+) -> Draft:
     for drafter, asked, *_ in hinters:
         if sequence in asked and (hint := drafter.hint(sequence)):
             return blend(draft, hint, drafter.name, limit, floor)

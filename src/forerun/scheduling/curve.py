@@ -13,14 +13,14 @@ import numpy as np
 KNOTS = (1, 2, 4, 5, 8, 9, 12, 13, 16, 17, 24, 32, 64, 128, 256, 512)
 """Kernels work on tiles of rows, so the row after a multiple of four may cost far more than the next."""
 
-RISE_DOUBT = 0.03
-STAIR_DOUBT = 0.1
-STEEPNESS_DOUBT = 0.3  # of the exponent in `rows ** exponent`: machines differ in all their rises at once
+RISE_SPREAD = 0.03
+STAIR_SPREAD = 0.1
+STEEPNESS_SPREAD = 0.3  # of the exponent in `rows ** exponent`: machines differ in all their rises at once
 WIDE = 32
 """Beyond this many rows a processor pays for each in full, while a graphics card may hardly notice them."""
 
 WIDE_EXPONENT = 0.6
-WIDE_DOUBT = 0.15
+WIDE_SPREAD = 0.15
 RISE_DRIFT = 0.002
 LEVEL_DRIFT = 0.015
 NOISE = 0.06
@@ -44,9 +44,9 @@ class CostCurve:
         reads = [traffic(rows) / traffic(1) if traffic else 1 for rows in KNOTS]
         costs = [max(read + 0.035 * (rows - 1), 0.09 * rows) for rows, read in zip(KNOTS, reads, strict=True)]
         self._mean = np.where(_IS_WIDE, WIDE_EXPONENT * _WIDTHS, [0.0, *np.diff(np.log(costs))])
-        doubts = [STAIR_DOUBT if knot in (4, 8, 12, 16) else RISE_DOUBT for knot in KNOTS[:-1]]
-        self._doubt = np.diag(np.where(_IS_WIDE, WIDE_DOUBT, [10.0, *doubts])) ** 2
-        self._doubt += STEEPNESS_DOUBT**2 * np.outer(_WIDTHS, _WIDTHS)
+        spreads = [STAIR_SPREAD if knot in (4, 8, 12, 16) else RISE_SPREAD for knot in KNOTS[:-1]]
+        self._covariance = np.diag(np.where(_IS_WIDE, WIDE_SPREAD, [10.0, *spreads])) ** 2
+        self._covariance += STEEPNESS_SPREAD**2 * np.outer(_WIDTHS, _WIDTHS)
         self._relative: list[float] = np.exp(_FEATURES[:, 1:] @ self._mean[1:]).tolist()
         self._waiting: list[tuple[int, float]] = []
         self._seen, self._step_seconds = 0, 1.0
@@ -75,7 +75,7 @@ class CostCurve:
     def unsettle(self) -> None:
         """The level may have jumped, as when another sequence with another context takes over."""
         self._learn()
-        self._doubt[0, 0] += 0.1**2
+        self._covariance[0, 0] += 0.1**2
 
     def record(self, rows: int, seconds: float) -> None:
         self._waiting.append((rows, seconds))
@@ -94,13 +94,13 @@ class CostCurve:
             return
         for rows, seconds in self._waiting:
             features = _FEATURES[min(rows, KNOTS[-1])]
-            self._doubt += _DRIFT
-            shared = self._doubt @ features
+            self._covariance += _DRIFT
+            shared = self._covariance @ features
             variance = float(features @ shared) + NOISE**2
             bound = 2 * math.sqrt(variance)  # a step that was descheduled says little about the next
             surprise = min(max(math.log(max(seconds, 1e-9)) - float(features @ self._mean), -bound), bound)
             self._mean += shared * (surprise / variance)
-            self._doubt -= shared[:, None] * (shared / variance)
+            self._covariance -= shared[:, None] * (shared / variance)
         self._waiting.clear()
         self._relative = np.exp(_FEATURES[:, 1:] @ np.maximum(self._mean[1:], LEAST_RISE)).tolist()
         # By way of the last step's size: the level alone may be offset by rises that are below the least.

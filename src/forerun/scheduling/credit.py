@@ -1,20 +1,29 @@
-"""The cost scheduler's books: what drafters have cost and brought. Times are in one-row steps."""
+"""What drafters have cost, and the credit that they have earned. Times are in one-row steps."""
 
+from bisect import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field
-
-from forerun.contracts.drafter import Drafter
 
 ALLOWANCE = (1.0, 4.0)
 """The cycles' worth of time that a drafter may lose before it is paused: when new, and once it is proven."""
 
 PROVEN = 100
-"""Uses."""
+"""The uses after which a drafter has the larger allowance."""
+
+CATCH_UP_SHARE = 0.1
+MAX_CATCH_UP = 25.6
+"""A drafter in good standing may read text that it missed for a tenth of the coming tokens' time. That is at
+most so many cycles, a tenth of a usual reply's, since most replies end long before their limit."""
+
+STRENGTHS = (3, 6, 10)
+"""A drafter has an account for each range of the tokens that a sequence could expect without it. One that
+does not pay while lookup copies a passage is thus not paused for the prose that follows."""
 
 WARM_UP = 4
 """A drafter's first calls touch new memory, so its cost is the least of this many."""
 
 MEMORY = 0.95
+"""A mean is over about the last twenty samples, which is a few sentences of a reply."""
 
 
 @dataclass
@@ -58,11 +67,18 @@ class Account:
         self.balance = min(self.balance + saved * cycles, max(cap, self.balance))
         self.overdrawn = self.balance <= 0 or (self.overdrawn and self.balance < cap)
 
+    def pay_to_catch_up(self, cycles: float, coming_tokens: int) -> bool:
+        """Whether the drafter may take so long over text that it missed. If so, that is booked."""
+        if not self.overdrawn and cycles <= min(MAX_CATCH_UP, CATCH_UP_SHARE * coming_tokens):
+            cycles = 0
+        if self.balance <= cycles:
+            return False
+        self.balance -= cycles
+        return True
+
 
 @dataclass
-class Record:
-    """One drafter's."""
-
+class DrafterCosts:
     steps: Cost = field(default_factory=Cost)
     """Its own work, calibrating its drafts, and sharing out the rows."""
     blending: Cost = field(default_factory=Cost)
@@ -70,9 +86,12 @@ class Record:
     steps_a_token: Mean = field(default_factory=Mean)
     accounts: dict[int, Account] = field(default_factory=lambda: defaultdict(Account))
 
+    def account(self, expected_without: float) -> Account:
+        return self.accounts[bisect(STRENGTHS, expected_without)]
+
 
 @dataclass
-class Ledger:
+class BatchCosts:
     """For batches of about one size."""
 
     tokens: Mean = field(default_factory=lambda: Mean(1, 1))
@@ -81,6 +100,6 @@ class Ledger:
     planning: Cost = field(default_factory=Cost)
     """What a cycle with drafts takes in the scheduler, beside the asking."""
     plain_cycles: int = 0
-    records: dict[Drafter, Record] = field(default_factory=lambda: defaultdict(Record))
-    on_track: dict[Drafter, Record] = field(default_factory=lambda: defaultdict(Record))
+    drafters: dict[str, DrafterCosts] = field(default_factory=lambda: defaultdict(DrafterCosts))
+    on_track: dict[str, DrafterCosts] = field(default_factory=lambda: defaultdict(DrafterCosts))
     """For the cycles that ask a drafter only about the sequences on whose track it is."""

@@ -9,16 +9,18 @@ from collections.abc import Mapping, Sequence
 from forerun.contracts.drafter import Decoding
 
 FEW = 4
-"""Up to this many sequences are all worth the same."""
+"""A batch of up to this many is small: its sequences are all worth the same."""
 
 POWER = 6
+"""Priority grows as this power of slowness, which makes it a soft choice of the slowest reply."""
+
 EVEN = 0.1
 """The part of the shared cost that counts for all alike: nobody knows which reply will end last."""
 
 MEMORY = 0.98
 
 
-class Urgency:
+class Priorities:
     def __init__(self) -> None:
         self._offered: dict[Decoding, tuple[float, float]] = {}  # tokens and cycles, both fading
 
@@ -28,7 +30,7 @@ class Urgency:
             tokens, cycles = self._offered.get(sequence, (6.0, 3.0))
             self._offered[sequence] = tokens * MEMORY + 1 + drafts, cycles * MEMORY + 1
 
-    def weights(self, sequences: Sequence[Decoding], shared: float) -> dict[Decoding, float]:
+    def of(self, sequences: Sequence[Decoding], shared: float) -> dict[Decoding, float]:
         """1 on average. `shared` is the part of a cycle's cost that a single sequence would have too."""
         if len(sequences) <= FEW:
             return dict.fromkeys(sequences, 1.0)

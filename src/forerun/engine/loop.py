@@ -1,0 +1,234 @@
+"""The one loop: draft, schedule, forward, accept, commit. Plain decoding is an empty draft."""
+
+import operator
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from forerun.cache.archive import open_archive
+from forerun.cache.recurrent import snapshot_points
+from forerun.contracts.batch import Drawn
+from forerun.contracts.drafter import MAX_DRAFT, Drafter
+from forerun.contracts.errors import CapacityError, ContextError, PromptError, SettingsError
+from forerun.contracts.model import Model
+from forerun.contracts.ops import Backend
+from forerun.contracts.policy import DEFAULT_ROLLBACK, Policy, Rollback
+from forerun.contracts.sampling import Sampling
+from forerun.contracts.scheduler import Proposal
+from forerun.engine.admission import Admission, Batch
+from forerun.engine.prefill import Prefill
+from forerun.engine.request import Grammar, Request, Taken
+from forerun.engine.runner import Runner, Span
+from forerun.engine.speculator import Speculator
+from forerun.engine.statistics import Stats
+from forerun.engine.step import Outcome, Step, Stopwatch, lap
+
+PREFILL_CHUNK = 128
+"""Prompt tokens in one step, unless the backend and model call for more: enough to hide the weights' read."""
+
+DRAFT_ROWS = 56
+
+DEFAULT_POLICY = Policy()
+
+Spans = Mapping[Request, Span]
+
+
+def draft_rows(sequences: int) -> int:
+    """The most in a step: enough for a block of 7 for each sequence, up to 32 of them."""
+    return min(max(DRAFT_ROWS, 7 * sequences), 4 * DRAFT_ROWS, MAX_DRAFT * sequences)
+
+
+class Engine:
+    """Not thread-safe, and a step must not be interrupted."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        model: Model,
+        *,
+        context: int,
+        drafters: Sequence[Drafter] = (),
+        sequences: int = 8,
+        chunk: int = PREFILL_CHUNK,
+        clock: Callable[[], float] = time.perf_counter,
+        rollback: Rollback = DEFAULT_ROLLBACK,
+        traffic: Callable[[int], float] | None = None,
+        pool_tokens: int | None = None,
+    ) -> None:
+        """`context` limits one request. All of them share `pool_tokens` of K/V: by default, one context."""
+        self.max_draws = sequences + draft_rows(sequences)
+        self.runner = Runner(
+            backend,
+            model,
+            context=context,
+            sequences=sequences,
+            rows=chunk + self.max_draws,
+            draws=self.max_draws,
+            consumers=[drafter.consumer for drafter in drafters if drafter.consumer],
+            rollback=rollback,
+            pool_tokens=pool_tokens,
+        )
+        self.stats = Stats()
+        """The sum over finished requests."""
+        self.stopwatch = Stopwatch(clock)
+        self.speculator = Speculator(self.runner, drafters, draft_rows(sequences), clock, traffic)
+        self._prefill = Prefill(self.runner.pool, chunk, draft_rows(sequences))
+        self._queue = Admission(self.runner.pool, sequences, chunk, self.speculator.forget)
+
+    @property
+    def idle(self) -> bool:
+        return not self._queue.running and not self._queue.waiting
+
+    def keep_pages(self, folder: Path, budget: int, weights: str) -> None:
+        """Keep the prefix cache on disk too, from before the first request until `close`."""
+        self._queue.archive = open_archive(self.runner, folder, budget, weights)
+
+    def close(self) -> None:
+        if self._queue.archive:
+            self._queue.archive.close()
+
+    def submit(
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        max_tokens: int | None = None,
+        stop_tokens: Collection[int] = frozenset(),
+        watch: Callable[[int], bool] | None = None,
+        policy: Policy = DEFAULT_POLICY,
+        grammar: Grammar | None = None,
+        turn_ends: Collection[int] = frozenset(),
+        score_prompt: bool = False,
+    ) -> Request:
+        """Queue a prompt. `watch` sees each committed token but a stop token; True ends the reply.
+
+        `turn_ends` are the tokens that close a chat's turns, which is where recurrent state is worth keeping.
+        `score_prompt` asks for the logprobs of the prompt's own tokens. With `max_tokens` 0 it is only read.
+        """
+        context = self.runner.context
+        if len(prompt) >= context:
+            raise ContextError(len(prompt), context)
+        if max_tokens is not None and max_tokens < 0:
+            raise SettingsError(f"max_tokens must not be negative, but is {max_tokens}")
+        tokens = _checked(prompt, self.runner.vocab_size)
+        longest = context if max_tokens is None else min(context, len(tokens) + max_tokens)
+        drafters = self.speculator.drafters_for(policy)
+        request = Request(
+            tokens, len(tokens), sampling, longest, policy, drafters, stop_tokens, watch, grammar
+        )
+        if score_prompt:
+            request.unscored = len(tokens) - 1
+        if self.runner.rollback:
+            request.marks = snapshot_points(tokens, turn_ends)
+        self._queue.add(request)
+        return request
+
+    def cancel(self, request: Request) -> None:
+        """What it has fed stays in the prefix cache."""
+        if request.finish_reason is None:
+            request.finish_reason = "cancelled"
+            self._retire(request)
+
+    def step(self) -> Step:
+        """Move the running requests on by one forward pass, and say what each of them got."""
+        self.stopwatch.start()
+        batch = self._queue.refresh()
+        if not self._queue.running:
+            return Step()
+        try:
+            prompts = self._prefill.spans(batch)
+            proposals = self._draft(batch, prompts)
+            spans = prompts | self._schedule(batch, proposals)
+            drawn = self._forward(spans)
+            taken = self._accept(spans, drawn)
+            self._commit(spans, taken)
+            step = Step.of(spans, proposals, taken, self.stopwatch.times(), self.speculator.curve)
+            self._review(step)
+        except (MemoryError, CapacityError) as error:
+            return self._shed(error)
+        for request in spans:
+            if request.finish_reason:
+                self._retire(request)
+        return step
+
+    @lap
+    def _draft(self, batch: Batch, prompts: Spans) -> dict[Request, Proposal]:
+        return self.speculator.propose(batch.decoding, prompts)
+
+    @lap
+    def _schedule(self, batch: Batch, proposals: dict[Request, Proposal]) -> dict[Request, Span]:
+        """A row for each anchor and each guess. A proposal is cut where it could not be accepted."""
+        spans, size = {}, self.runner.vocab_size
+        for request, proposal in proposals.items():
+            path = request.path(_feedable(proposal.tokens, size) if proposal.length else ())
+            if len(path.draft) < proposal.length:
+                proposals[request] = proposal._replace(length=len(path.draft))
+            spans[request] = Span(batch.decoding[request], [request.tokens[-1], *path.draft], path)
+        return spans
+
+    @lap
+    def _forward(self, spans: Spans) -> Drawn[NDArray[Any]]:
+        return self.runner.run([*spans.values()], self.speculator.run_deferred)
+
+    def _accept(self, spans: Spans, drawn: Drawn[NDArray[Any]]) -> list[Taken]:
+        taken, row = [], 0
+        for request, span in spans.items():
+            taken.append(request.accept(span.path, drawn, row, self.runner.vocab_size))
+            row += span.path.draws if span.path else 0
+        return taken
+
+    def _commit(self, spans: Spans, taken: Sequence[Taken]) -> None:
+        """Keep the K/V of the accepted rows. The rejected ones are simply written over by the next step."""
+        for (request, span), (tokens, _) in zip(spans.items(), taken, strict=True):
+            length = len(request.tokens) - 1 if tokens else span.slot.length + span.sure
+            self.runner.pool.commit(span.slot, request.tokens, length)
+            if tokens:
+                self.speculator.observe(request)
+
+    def _review(self, step: Step) -> None:
+        """Hand the record to all who count, learn or save."""
+        step.count(self.runner.rollback)
+        self._prefill.review(step)
+        self.speculator.review(step)
+        if not self.runner.overlaps:
+            self.speculator.run_deferred()
+        if self._queue.archive:
+            for request, *_ in step.outcomes:
+                self._queue.archive.save(self._queue.running[request], request.tokens)
+
+    def _shed(self, error: Exception) -> Step:
+        """A step that runs out of memory fails the youngest request. The others resume from the cache."""
+        running = list(self._queue.running)
+        if unfinished := [request for request in running if not request.finish_reason]:
+            unfinished[-1].fail(error)
+        for request in reversed(running):
+            (self._retire if request.finish_reason else self._queue.suspend)(request)
+        return Step([*map(Outcome, running)])
+
+    def _retire(self, request: Request) -> None:
+        self._queue.remove(request)
+        self.stats.add(request.stats)
+
+
+def _checked(prompt: Sequence[int], vocab_size: int) -> list[int]:
+    """Kernels index by these ids without looking."""
+    try:
+        tokens = [operator.index(token) for token in prompt]
+    except TypeError as error:
+        raise PromptError(f"token ids must be whole numbers: {error}") from error
+    if not tokens:
+        raise PromptError("the prompt is empty")
+    for token in min(tokens), max(tokens):
+        if not 0 <= token < vocab_size:
+            raise PromptError(f"token id {token} is outside the model's {vocab_size} ids")
+    return tokens
+
+
+def _feedable(tokens: Sequence[int], vocab_size: int) -> Sequence[int]:
+    """A drafter with a longer vocabulary may guess an id that the target cannot be fed."""
+    for length, token in enumerate(tokens):
+        if not 0 <= token < vocab_size:
+            return tokens[:length]
+    return tokens
