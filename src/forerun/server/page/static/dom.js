@@ -20,6 +20,7 @@ const ICONS = {
   copy: "M9 9h11v11H9zM5 15H4V4h11v1",
   download: "M12 4v11m-4.5-4 4.5 4.5 4.5-4.5M5 20h14",
   edit: "m4 20 1-4.5L16.5 4 20 7.5 8.5 19zM14 6.5l3.5 3.5",
+  highlighter: "m8 12 8-8 4.5 4.5-8 8zm0 0-1 3.5L4.5 18H9l3.5-1.5M4 21h16",
   menu: "M4 7h16M4 12h16M4 17h16",
   next: "m10 6 6 6-6 6",
   play: "M7 5v14l12-7z",
@@ -29,7 +30,6 @@ const ICONS = {
   send: "M12 19V5m-6 6 6-6 6 6",
   sliders: "M4 8h9m4 0h3M4 16h3m4 0h9M13 5.5v5M11 13.5v5",
   stop: "M7 7h10v10H7z",
-  tokens: "M4 7h5m4 0h7M4 12h10m4 0h2M4 17h2m4 0h7",
   trash: "M4 7h16M9 7V4h6v3M6.5 7l1 13h9l1-13",
 };
 
@@ -73,6 +73,14 @@ export function patch(parent, wanted, current = parent.firstChild) {
     current.remove();
     current = next;
   }
+}
+
+const LONG_WORD = 1000;
+
+/** Chromium takes quadratic time to wrap an endless word with kerning or ligatures. `from` skips old text. */
+export function guardWrapping(node, text, from = 0) {
+  const words = text.slice(Math.max(0, from - LONG_WORD)).split(/[ \n]/);
+  if (words.some((word) => word.length >= LONG_WORD)) node.classList.add("unbroken");
 }
 
 /** Opens a dialog that holds a form, and resolves to whether the form was submitted. */

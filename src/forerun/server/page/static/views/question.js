@@ -1,7 +1,7 @@
 // A message of the user's, which is shown as it was typed, and its editor.
 
 import { copyButton } from "../clipboard.js";
-import { button, byId, element, iconButton } from "../dom.js";
+import { button, byId, element, guardWrapping, iconButton } from "../dom.js";
 import { bindEditor } from "./editor.js";
 import { VersionsView } from "./versions.js";
 
@@ -22,6 +22,7 @@ export class QuestionView {
       element("div", { class: "bubble", dir: "auto" }, question.content),
     ]);
     this.node = element("article", { class: "question" }, [element("h2", { class: "unseen" }, "You"), this.#shown]);
+    guardWrapping(this.node, question.content);
   }
 
   update() {

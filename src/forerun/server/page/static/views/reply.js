@@ -1,7 +1,7 @@
 // A reply: its thoughts, its text or tokens, how it ended, its speed, and what can be done with it.
 
 import { copyButton } from "../clipboard.js";
-import { button, byId, element, icon, iconButton } from "../dom.js";
+import { button, byId, element, guardWrapping, icon, iconButton } from "../dom.js";
 import { isWhole } from "../generation.js";
 import { MarkdownView } from "../markdown/view.js";
 import * as format from "./format.js";
@@ -30,6 +30,7 @@ export class ReplyView {
   #reply;
   #settings;
   #versions;
+  #guarded = 0;
   #thoughts = new MarkdownView();
   #summary = element("summary");
   #folded = element("details", { class: "thoughts" }, [this.#summary, this.#thoughts.node]);
@@ -90,13 +91,15 @@ export class ReplyView {
   /** Only what can be seen is drawn. */
   #drawText(running) {
     const { content, reasoning, pieces } = this.#reply;
+    guardWrapping(this.node, reasoning + content, this.#guarded);
+    this.#guarded = reasoning.length + content.length;
     const asTokens = this.#settings.showsDrafters && pieces.length > 0;
     this.#waiting.hidden = !running || asTokens || Boolean(content || reasoning);
     this.#tokens.node.hidden = !asTokens;
     this.#answer.node.hidden = asTokens;
     this.#folded.hidden = asTokens || !reasoning;
     this.#summary.textContent = running && !content ? "Thinking…" : "Thoughts";
-    if (asTokens) this.#tokens.update(pieces);
+    if (asTokens) this.#tokens.update(this.#reply);
     else this.#answer.update(content, !running);
     if (this.#folded.open) this.#thoughts.update(reasoning, !running || Boolean(content));
   }
