@@ -76,9 +76,7 @@ BAD_CONFIGS = {
     "a web page": "<html>",
     "nested more than 32": '{"a":' + "[" * 40 + "]" * 40 + "}",
     "levels deep": "[" * 200_000,
-    "already quantized with 'gptq'": '{"quantization_config": {"quant_method": "gptq"}}',
-    "already quantized with 'awq'": '{"quantization_config": {"quant_method": "awq"}}',
-    "already quantized with 'fp8'": '{"quantization_config": {"quant_method": "fp8"}}',
+    "already quantized with 'hqq'": '{"quantization_config": {"quant_method": "hqq"}}',
     "already quantized are": '{"quantization": {"bits": 4}}',
 }
 
@@ -108,7 +106,7 @@ BAD_WEIGHTS = [
     ("not a safetensors file", b"\xff" * 64),
     ("truncated", struct.pack("<Q", 1000) + b"{}"),
     ("truncated", safetensors(w=("F32", [100], [0, 400]))),
-    ("type 'F8_E4M3', which is not supported", safetensors(w=("F8_E4M3", [4], [0, 4]))),
+    ("type 'F8_E5M2', which is not supported", safetensors(w=("F8_E5M2", [4], [0, 4]))),
     ("overlaps", safetensors(w=("F32", [4], [0, 16]), v=("F32", [4], [8, 24]))),
     ("damaged", safetensors(w=("F32", [4], [0, 12]))),
     ("damaged", safetensors(w=("F32", [-2, -2], [0, 16]))),
@@ -165,7 +163,7 @@ def test_sources_that_are_no_model(folder, tmp_path):
         "models/absent.gguf": "no such file",
         "./absent/model": "no such file",
         "~nobody-at-all/model": "no such file",
-        "https://example.invalid/owner/repo": "not as a URL",
+        "https://example.invalid/owner/repo": "only a URL of a model on huggingface.co",
         "": "not a model",
         "two\nlines": "no such file",
         "a\0b": "not a model",

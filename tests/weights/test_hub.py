@@ -1,117 +1,24 @@
 """The hub's client, against a small imitation of the hub on loopback."""
 
-import hashlib
 import json
 import shutil
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
+import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
+from forerun.contracts.errors import ModelError
 from forerun.models import read_architecture, vet_config
-from forerun.weights import download
-from forerun.weights.hub import hub_cache
+from forerun.weights import download, hub_progress, listing
+from forerun.weights.hub_cache import hub_cache
 from forerun.weights.source import open_checkpoint
 from tests.support.converted import DATA, converted_path
-from tests.support.files import refused, shard_folder
-from tests.support.tiny import tiny_folder
-
-REPO = "owner/tiny"
-COMMIT = "c0ffee00" * 5
-WEIGHTS = "model.safetensors"
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub = self.server
-        hub.requests += 1
-        if self.path.split("?")[0] == f"/api/models/{REPO}":
-            info = {"id": REPO, "sha": hub.commit, "siblings": [{"rfilename": name} for name in hub.files]}
-            return self.reply(hub.status, {}, json.dumps(info).encode())
-        name = self.path.removeprefix(f"/{REPO}/resolve/{COMMIT}/")
-        if name not in hub.files:
-            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
-        if hub.gated and self.headers["Authorization"] != "Bearer hf_test":
-            return self.reply(401, {"X-Error-Code": "GatedRepo"})
-        data = hub.files[name]
-        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
-        if self.command == "HEAD":
-            return self.reply(200, headers, data, sent=0)
-        hub.tokens.add(self.headers["Authorization"])
-        if hub.storage:
-            return self.reply(302, {"Location": hub.storage.address + self.path})
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.ranges else 0
-        hub.transfers.append((name, start))
-        data = data[::-1] if name in hub.corrupt else data
-        sent = hub.cuts.pop(0) if hub.cuts and name == WEIGHTS else None
-        self.reply(206 if start else 200, headers, data[start:], sent)
-
-    do_HEAD = do_GET
-
-    def reply(self, status, headers, body=b"", sent=None):
-        self.send_response(status)
-        for name, value in {**headers, "Content-Length": len(body)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body[:sent])
-
-    def log_message(self, *_):
-        """Keep quiet."""
-
-
-class Hub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.files, self.transfers, self.requests = {}, [], 0
-        self.commit, self.status, self.gated, self.ranges, self.corrupt = COMMIT, 200, False, True, ()
-        self.address, self.storage, self.tokens = f"http://127.0.0.1:{self.server_port}", None, set()
-        self.cuts = []  # how many bytes each of the next transfers of the weights gets
-
-    def publish(self, folder):
-        self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
-
-    def starts(self):
-        return [start for name, start in self.transfers if name == WEIGHTS]
-
-    def fetched(self):
-        return {name for name, _ in self.transfers}
-
-    def handle_error(self, *_):
-        """A client that hangs up is part of the tests."""
-
-
-@contextmanager
-def serving():
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with serving() as server:
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setenv("HF_ENDPOINT", server.address)
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("HF_TOKEN", "hf_stranger")  # so that the developer's own is never read
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0))
-        huggingface_hub.close_session()
-        server.publish(tiny_folder("llama", tmp_path / "published"))
-        yield server
-    huggingface_hub.close_session()
+from tests.support.files import refused, shard_folder, write_gguf
+from tests.support.hub import REPO, WEIGHTS, serving
 
 
 def assert_arrived(hub, checkpoint):
@@ -204,8 +111,8 @@ def test_a_dropped_connection_resumes_for_as_long_as_it_gains(hub):
 
 
 def test_a_failed_download_resumes_in_the_next_run(hub):
-    hub.cuts = [5000, 0, 0, 0]
-    with refused(REPO, "stopped at 5,000", "resume"):
+    hub.cuts = [5000, *[0] * 5]
+    with refused(REPO, "resume"):
         open_checkpoint(REPO)
     assert_arrived(hub, open_checkpoint(REPO))
     assert hub.starts()[-1] == 5000
@@ -217,13 +124,14 @@ def test_ctrl_c_keeps_what_has_arrived(hub):
     def interrupt(label, done, total):
         if WEIGHTS in label:
             reports.append((done, total))
-            raise KeyboardInterrupt
+            if done > 3000:
+                raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         open_checkpoint(REPO, progress=interrupt)
     assert_arrived(hub, open_checkpoint(REPO))
-    [(done, total)] = reports
-    assert (hub.starts(), total) == ([0, done], len(hub.files[WEIGHTS]))
+    assert reports == [(done, len(hub.files[WEIGHTS])) for done in (1000, 2000, 3000, 4000)]
+    assert hub.starts() == [0, 3000]
 
 
 def test_a_server_that_ignores_ranges(hub):
@@ -264,26 +172,23 @@ def test_two_at_once_share_one_download(hub):
 
 
 def test_without_symbolic_links(hub, monkeypatch):
-    def forbid(*_):
-        raise PermissionError
-
-    monkeypatch.setattr(Path, "symlink_to", forbid)
+    monkeypatch.setattr(file_download, "are_symlinks_supported", lambda *_, **__: False)
     assert_arrived(hub, open_checkpoint(REPO))
+    assert not list(hub_cache().glob("*/blobs/*"))
 
 
-def test_files_too_large_for_http_are_left_to_the_library(hub, monkeypatch):
-    monkeypatch.setattr(download, "MAX_HTTP_BYTES", 100_000)
-    labels = set()
-    assert_arrived(hub, open_checkpoint(REPO, progress=lambda label, *_: labels.add(label)))
-    assert "Downloading config.json" in labels
-    assert f"Downloading {WEIGHTS}" not in labels
+def test_files_of_other_sizes_are_left_wholly_to_the_library(hub, monkeypatch):
+    monkeypatch.setattr(download, "RESUMED_SIZES", ())
+    reports = []
+    assert_arrived(hub, open_checkpoint(REPO, progress=lambda *report: reports.append(report)))
+    assert reports[-1] == (f"Downloading {WEIGHTS}", *[len(hub.files[WEIGHTS])] * 2)
 
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_the_bar_is_drawn_only_on_a_terminals_stderr(hub, monkeypatch, capsys, terminal):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
-    monkeypatch.setattr(download.Console, "is_terminal", terminal)
+    monkeypatch.setattr(hub_progress.Console, "is_terminal", terminal)
     open_checkpoint(REPO)
     out, err = capsys.readouterr()
     assert out == ""
@@ -341,7 +246,7 @@ def test_a_cache_that_cannot_be_written(hub):
 
 @pytest.mark.parametrize(
     ("config", "cause"),
-    [({"model_type": "gemma"}, "'gemma'"), ({"quantization_config": {"quant_method": "awq"}}, "'awq'")],
+    [({"model_type": "rwkv"}, "'rwkv'"), ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'")],
 )
 def test_a_model_that_cannot_run_is_not_fetched(hub, config, cause):
     hub.files["config.json"] = json.dumps(config).encode()
@@ -371,6 +276,102 @@ def test_a_commit_that_is_no_hash_is_not_made_a_folder(hub):
     hub.commit = "../elsewhere"
     with refused("not understood"):
         open_checkpoint(REPO)
+
+
+@pytest.mark.parametrize("request_number", range(1, 9))
+def test_one_busy_answer_does_not_end_a_download(hub, request_number):
+    hub.files = {"m-Q8_0.gguf": converted_path("qwen3").read_bytes()} if request_number % 2 else hub.files
+    hub.busy = {(request_number + 1) // 2}
+    assert read_architecture(open_checkpoint(REPO))
+    assert not hub.busy
+
+
+def test_a_cached_folder_gets_the_template_that_it_lacks(hub, caplog):
+    hub.files |= {"chat_template.jinja": b"{{ messages }}", "tokenizer_config.json": b"{}"}
+    template = open_checkpoint(REPO).path / "chat_template.jinja"
+    template.unlink()
+    hub.status = 403
+    open_checkpoint(REPO)
+    assert "without chat_template.jinja" in caplog.text
+    hub.status = 200
+    open_checkpoint(REPO)
+    assert template.read_bytes() == b"{{ messages }}"
+
+
+def test_a_file_of_an_earlier_commit_is_still_found(gguf_hub):
+    first = open_checkpoint(f"{REPO}:F16").path
+    gguf_hub.commit = "ab" * 20
+    assert open_checkpoint(f"{REPO}:Q6_K").path.parent != first.parent
+    gguf_hub.status = 500
+    assert open_checkpoint(f"{REPO}:F16").path == first
+
+
+@pytest.mark.parametrize(
+    ("model", "drafter"),
+    [
+        ("model-MXFP4.gguf", "dspark-model-BF16.gguf"),
+        ("V4-IQ2XXS-chat-v2.gguf", "V4-MTP-Q4K-Q8_0-F32.gguf"),
+        ("V4-IQ2XXS-chat-v2-imatrix.gguf", "V4-DSpark-support.gguf"),
+        ("Q8_0/model-Q8_0-00001-of-00002.gguf", "model-mtp-Q8_0.gguf"),
+        ("model-Q6_K.gguf", "MTP/model-Q8_0.gguf"),
+        ("model-MTP-Q6_K.gguf", "dflash-model-MTP-Q4_K_M.gguf"),
+    ],
+)
+def test_a_drafter_is_not_taken_for_its_model(model, drafter):
+    names = [model, drafter, "imatrix_unsloth.gguf", "model.imatrix.gguf", "mmproj-F16.gguf", "README.md"]
+    assert listing.choose(names, None) == model
+    assert listing.drafters_beside(names, model) == [drafter]
+    for name in (model, drafter):
+        assert listing.choose(names, name) == listing.choose(names, listing.tag_for(names, name)) == name
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        f"hf.co/{REPO}:F16",
+        f"hf://{REPO}:F16",
+        f"https://huggingface.co/{REPO}/blob/main/m-F16.gguf",
+        f"https://huggingface.co/{REPO}/resolve/main/m-F16.gguf?download=true",
+    ],
+)
+def test_other_spellings_of_a_repository(gguf_hub, spelling):
+    assert open_checkpoint(spelling).path.name == "m-F16.gguf"
+    gguf_hub.status = 500
+    assert open_checkpoint(f"https://huggingface.co/{REPO.upper()}/tree/main").path.name == "m-F16.gguf"
+
+
+def test_a_gguf_that_cannot_run_is_not_fetched(hub, tmp_path):
+    def vet(metadata, name):
+        raise ModelError(f"{name}: {metadata['general.architecture']}")
+
+    path = write_gguf(tmp_path / "m.gguf", {"a": np.ones((1024, 1024), np.float32)}, architecture="rwkv")
+    hub.files = {"m-F32.gguf": path.read_bytes()}
+    with refused(REPO, "rwkv"):
+        open_checkpoint(REPO, vet=vet)
+    assert hub.sent < len(hub.files["m-F32.gguf"]) / 3
+    assert not hub.fetched()
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("form", ["folder", "shards", "split gguf"])
+def test_headers_alone_give_every_tensor(hub, tmp_path, form, ranges):
+    local = tmp_path / "published"
+    if form == "shards":
+        hub.publish(shard_folder(local))
+    elif form == "split gguf":
+        hub.files = {path.name: path.read_bytes() for path in DATA.glob("llama-fused-split-*")}
+        local = DATA / min(hub.files)
+    hub.ranges = ranges
+    remote, expected = open_checkpoint(REPO, headers_only=True), open_checkpoint(local)
+    assert remote.remote
+    assert read_architecture(remote).config.vocab_size == read_architecture(expected).config.vocab_size
+    assert {name: (each.kind, each.shape) for name, each in remote.tensors.items()} == {
+        name: (each.kind, each.shape) for name, each in expected.tensors.items()
+    }
+    last = [*expected.tensors][-1]
+    np.testing.assert_array_equal(remote.tensors[last].floats(), expected.tensors[last].floats())
+    assert not any(name.endswith((".gguf", ".safetensors")) for name in hub.fetched())
+    assert form == "split gguf" or (remote.path / "tokenizer.json").exists()
 
 
 def test_the_cache_is_where_the_library_keeps_it():

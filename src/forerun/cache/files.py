@@ -8,40 +8,33 @@ import errno
 import logging
 import os
 import re
-import struct
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import xxhash
-
 from forerun.contracts.errors import SettingsError
-from forerun.util.files import owner_only, replacing
+from forerun.util import checksummed
+from forerun.util.checksummed import HEADER_BYTES
+from forerun.weights.model_cache import ModelCache
+from forerun.weights.stored import FileVersion
 
 MAGIC = b"forerun page 1\n\0"
-"""A file is this, the 128-bit XXH3 of its name and its data, and the data."""
 
 BACKLOG_BYTES = 256 << 20
 """Of data that waits to be written, beyond which no more should be offered."""
 
-_HEADER = struct.Struct("16s16s")
 _NAME = re.compile(r"[0-9a-f]{40}(-[0-9]{1,10})?\.kv")
 _ABANDONED = re.compile(rf"\.{_NAME.pattern}\.[0-9a-f]+\.part")
 
 _log = logging.getLogger(__name__)
 
 
-def _header(name: str, data: bytes) -> bytes:
-    checksum = xxhash.xxh3_128(name.encode())
-    checksum.update(data)
-    return _HEADER.pack(MAGIC, checksum.digest())
-
-
 class CacheFiles:
     """The caller reads; one thread of its own writes and deletes."""
 
-    def __init__(self, folder: Path, budget: int) -> None:
+    def __init__(self, folder: Path, budget: int, weights: str = "") -> None:
+        """`weights` starts with a tensor's origin. The files are named so that they go with its model."""
         self._folder, self._budget = folder, budget
         self._sizes: dict[str, int] = {}  # least recently used first
         self._total = 0
@@ -55,32 +48,38 @@ class CacheFiles:
             if problem.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise SettingsError(f"cannot use {folder} for the prefix cache: {problem.strerror}") from None
             self._warn(problem)
+        self._prefix = ""
+        if version := FileVersion.of(weights):
+            model = ModelCache(version.path)
+            model.note_pages(folder)
+            self._prefix = model.page_prefix
         self.found = list(self._sizes)
         """The names that were there at the start."""
 
     def room_for(self, size: int, beside: int = 0) -> int:
         """How many files with `size` bytes fit, beside one with `beside` bytes."""
-        return max(0, self._budget - (beside and _HEADER.size + beside)) // (_HEADER.size + size)
+        return max(0, self._budget - (beside and HEADER_BYTES + beside)) // (HEADER_BYTES + size)
 
     @property
     def busy(self) -> bool:
         return sum(self._waiting.copy().values()) >= BACKLOG_BYTES
 
     def has(self, name: str) -> bool:
+        name = self._own(name)
         return name in self._waiting or os.path.exists(self._folder / name)  # noqa: PTH110 (never raises)
 
     def read(self, name: str, size: int) -> bytes | None:
-        try:
-            with (self._folder / name).open("rb") as file:
-                header, data = file.read(_HEADER.size), file.read(size + 1)
-            if len(data) == size and header == _header(name, data):
-                return data
-            (self._folder / name).unlink()  # so that it is written again
-        except OSError:
-            pass
+        name = self._own(name)
+        data = checksummed.load(self._folder / name, size, MAGIC)
+        if data is not None and len(data) == size:
+            return data
+        if name not in self._waiting:
+            with contextlib.suppress(OSError):
+                (self._folder / name).unlink()  # so that it is written again
         return None
 
     def write(self, name: str, data: bytes) -> None:
+        name = self._own(name)
         self._waiting[name] = len(data)
         with contextlib.suppress(RuntimeError):  # Python is exiting
             self._writer.submit(self._write, name, data)
@@ -88,10 +87,13 @@ class CacheFiles:
     def touch(self, names: Sequence[str]) -> None:
         """Mark as used, the last one most recently."""
         with contextlib.suppress(RuntimeError):
-            self._writer.submit(self._touch, names)
+            self._writer.submit(self._touch, [*map(self._own, names)])
 
     def close(self) -> None:
         self._writer.shutdown()
+
+    def _own(self, name: str) -> str:
+        return self._prefix + name[len(self._prefix) :]
 
     def _survey(self) -> None:
         """Only files with our kind of name are counted, or ever deleted."""
@@ -116,12 +118,10 @@ class CacheFiles:
 
     def _write(self, name: str, data: bytes) -> None:
         self._total -= self._sizes.pop(name, 0)
-        size = _HEADER.size + len(data)
+        size = HEADER_BYTES + len(data)
         self._shrink(self._budget - size)
         try:
-            with replacing(self._folder / name) as temporary, owner_only(temporary) as file:
-                file.write(_header(name, data))
-                file.write(data)
+            checksummed.save(self._folder / name, data, MAGIC, private=True)
         except OSError as problem:
             self._warn(problem)
         else:

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import forerun
-from forerun.cli import agent, bench, foreign, inspect, run, serve, terminal, train
+from forerun.cli import agent, bench, foreign, inspect, run, serve, store, terminal, train
 from forerun.contracts.errors import ForerunError
 
 INTERRUPTED = 130
@@ -22,6 +22,10 @@ app = typer.Typer(
 app.command("run")(run.run)
 app.command("serve")(serve.serve)
 app.command("agent")(agent.agent)
+app.command("pull")(store.pull)
+app.command("list")(store.list_models)
+app.command("ls", hidden=True)(store.list_models)
+app.command("rm")(store.remove)
 app.command("inspect")(inspect.inspect)
 app.add_typer(bench.app, name="bench")
 app.command("train")(train.train)

@@ -1,77 +1,66 @@
-"""Cache files that prove themselves whole: a header with the format, the size and a checksum, then the data.
+"""Cache files that prove themselves whole: a format's name, a checksum, then the data.
 
-Everything cached can be rebuilt, so a file that is missing, damaged, foreign or unwritable is never an error.
+The checksum is the 128-bit XXH3 of the file's name and the data, so a renamed file is not believed.
+Everything cached can be rebuilt, so a file that is missing, damaged or foreign is never an error.
 """
 
 import contextlib
-import shutil
+import os
 import struct
 import time
 from pathlib import Path
 
-import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
-from forerun.util.files import replacing
+from forerun.util.files import owner_only, remove_abandoned, replacing
 
-_HEADER = struct.Struct("<16sQ16s")
-_MAGIC = b"forerun cache 1\n"
-_PIECE = 1 << 19  # hashed straight after it is read, while it is in the CPU's cache
-_UNUSED_SECONDS = 30 * 24 * 3600
-_ABANDONED_SECONDS = 24 * 3600
-_SPARE_DISK = 1 << 30
+MAGIC = b"forerun cache 2\n"
+UNUSED_SECONDS = 30 * 24 * 3600
+
+_HEADER = struct.Struct("16s16s")
+HEADER_BYTES = _HEADER.size
 
 
-def read_into(path: Path, data: NDArray[np.uint8]) -> bool:
-    """Fill `data` from the file, and say whether that gave exactly what was written under this name."""
+def _header(magic: bytes, path: Path, data: bytes) -> bytes:
     checksum = xxhash.xxh3_128(path.name.encode())
+    checksum.update(data)
+    return _HEADER.pack(magic, checksum.digest())
+
+
+def load(path: Path, limit: int, magic: bytes = MAGIC) -> bytes | None:
+    """The file's data, if it is whole and no longer than `limit`."""
     try:
         with path.open("rb") as file:
-            magic, size, expected = _HEADER.unpack(file.read(_HEADER.size))
-            if magic != _MAGIC or size != len(data):
-                return False
-            for start in range(0, size, _PIECE):
-                piece = data[start : start + _PIECE].data
-                if file.readinto(piece) != len(piece):
-                    return False
-                checksum.update(piece)
-    except (OSError, struct.error):
-        return False
-    with contextlib.suppress(OSError):
-        path.touch()
-    return bool(checksum.digest() == expected)
+            size = os.fstat(file.fileno()).st_size - HEADER_BYTES
+            if not 0 <= size <= limit:
+                return None
+            header, data = file.read(HEADER_BYTES), file.read(size)
+    except OSError:
+        return None
+    return data if header == _header(magic, path, data) else None
+
+
+def save(path: Path, data: bytes, magic: bytes = MAGIC, *, private: bool = False) -> None:
+    """Write atomically, or raise `OSError`. No other user can read a `private` file."""
+    with replacing(path) as temporary, owner_only(temporary) if private else temporary.open("xb") as file:
+        file.write(_header(magic, path, data))
+        file.write(data)
 
 
 def read(path: Path, limit: int) -> bytes | None:
-    """The file's data, if it is whole and no longer than `limit`."""
-    try:
-        size = path.stat().st_size - _HEADER.size
-    except OSError:
-        return None
-    if not 0 <= size <= limit:
-        return None
-    data = np.empty(size, np.uint8)
-    return data.tobytes() if read_into(path, data) else None
-
-
-def write(path: Path, data: bytes | memoryview) -> None:
-    """Save the data if the disk can spare the room, and drop its neighbours that have long gone unused."""
-    checksum = xxhash.xxh3_128(path.name.encode())
-    checksum.update(data)
+    """As `load`, and mark the file as used."""
+    data = load(path, limit)
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _prune(path)
-        if shutil.disk_usage(path.parent).free < len(data) + min(_SPARE_DISK, 10 * len(data)):
-            return
-        with replacing(path) as temporary, temporary.open("wb") as file:
-            file.write(_HEADER.pack(_MAGIC, len(data), checksum.digest()))
-            file.write(data)
+        os.utime(path)
+    return data
 
 
-def _prune(path: Path) -> None:
-    for pattern, age in (f"*{path.suffix}", _UNUSED_SECONDS), (f".*{path.suffix}.*.part", _ABANDONED_SECONDS):
-        for old in path.parent.glob(pattern):
-            with contextlib.suppress(OSError):
-                if old.stat().st_mtime < time.time() - age:
-                    old.unlink()
+def write(path: Path, data: bytes) -> None:
+    """Save the data if that is possible, and drop its neighbours that have long gone unused."""
+    remove_abandoned(path.parent)
+    with contextlib.suppress(OSError):
+        for old in path.parent.glob(f"*{path.suffix}"):
+            if old.stat().st_mtime < time.time() - UNUSED_SECONDS:
+                old.unlink()
+    with contextlib.suppress(OSError):
+        save(path, data)

@@ -1,13 +1,18 @@
 """Where Forerun keeps its caches, and how it writes any file."""
 
 import os
+import re
 import secrets
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import platformdirs
+
+_PART = re.compile(r"\..*\.(?P<process>[0-9a-f]{8})?[0-9a-f]{8}\.part")
+_ABANDONED_SECONDS = 24 * 3600
 
 
 def cache_folder() -> Path:
@@ -19,12 +24,25 @@ def cache_folder() -> Path:
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path beside `path`, which takes its place if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
+    name = path.name if len(os.fsencode(path.name)) <= 200 else path.name[:50]  # a name may have 255 bytes
+    temporary = path.with_name(f".{name}.{os.getpid():08x}{secrets.token_hex(4)}.part")
     try:
         yield temporary
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Delete what `replacing` left in one of our folders when its process was killed."""
+    import psutil
+
+    with suppress(OSError):
+        for path in folder.glob(".*.part"):
+            if found := _PART.fullmatch(path.name):
+                ended = found["process"] and not psutil.pid_exists(int(found["process"], 16) % (1 << 31))
+                if ended or path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                    path.unlink()
 
 
 def owner_only(path: Path) -> BinaryIO:

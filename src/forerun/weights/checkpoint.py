@@ -7,8 +7,11 @@ from typing import Any, Literal, TypeAlias
 
 from forerun.weights.stored import StoredTensor
 
+QUANTS = ("q8_0", "q4_0", "none")
+"""What safetensors matrices can be rounded to, the default first."""
+
 Vet: TypeAlias = Callable[[Mapping[str, Any], str], object]
-"""Given a `config.json` and a name for messages, raises `ModelError` if the model cannot run."""
+"""Given a `config.json` or GGUF's keys, and a name for messages, raises `ModelError` if it cannot run."""
 
 
 @dataclass(frozen=True)
@@ -24,3 +27,5 @@ class Checkpoint:
     """By the file's own names."""
     quant: str | None = None
     """What the matrices are to be rounded to as they load. None keeps them as stored."""
+    remote: bool = False
+    """Whether the weights are still on the hub. `path` is then where they would be cached."""

@@ -9,11 +9,12 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from forerun.contracts.errors import ModelError
@@ -21,6 +22,9 @@ from forerun.weights.quant import TYPES
 from forerun.weights.stored import StoredTensor
 
 MAX_TENSORS = 1 << 18
+
+SAMPLES = 128
+SAMPLE_BYTES = 1024
 
 RAW_BYTES = {"I8": 1, "U8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "I32": 4, "I64": 8}
 """A value's size in the types that `scaled.py` takes."""
@@ -68,6 +72,8 @@ class WeightFile:
     resolved: Path
     size: int
     modified: int
+    changed: int = 0
+    """The inode's time, which no program can set."""
 
     @classmethod
     def at(cls, path: Path) -> "WeightFile":
@@ -79,7 +85,21 @@ class WeightFile:
             raise ModelError(f"{path}: not a regular file")
         if status.st_size == 0:
             raise ModelError(f"{path}: the file is empty")
-        return cls(path, path.resolve(), status.st_size, status.st_mtime_ns)
+        return cls(path, path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Differs when the bytes do, without reading them all.
+
+        A file that is written again gets a new inode time. Where a file system fixes that too, as a read-only
+        image does, other weights show in the samples.
+        """
+        digest = xxhash.xxh3_128(f"{self.size} {self.modified} {self.changed}".encode())
+        with self.open() as stream:
+            for start in range(0, self.size, max(self.size // SAMPLES, SAMPLE_BYTES)):
+                stream.seek(start)
+                digest.update(stream.read(SAMPLE_BYTES))
+        return digest.hexdigest()
 
     def error(self, cause: str) -> ModelError:
         return ModelError(f"{self.path}: {cause}")
@@ -113,7 +133,7 @@ class WeightFile:
             if offset < end:
                 raise self.error(f"damaged: tensor {quoted(name)} overlaps the one before it")
             end = offset + entry.nbytes
-            origin = f"{self.resolved}|{self.size}|{self.modified}|{offset}"
+            origin = f"{self.resolved}|{self.fingerprint}|{offset}"
             tensors[name] = StoredTensor(name, kind, shape, origin, partial(self._rows, entry))
         if end > self.size:
             raise self.error(
@@ -131,3 +151,16 @@ class WeightFile:
             if stream.readinto(rows.reshape(-1).data) != rows.nbytes:  # type: ignore[attr-defined]
                 raise self.error("the file changed while it was being read")
         return rows
+
+
+class Files:
+    """Where a model's files are read from. This class reads the disk; a repository reads the hub."""
+
+    def has(self, path: Path) -> bool:
+        return path.exists()
+
+    def at(self, path: Path) -> WeightFile:
+        return WeightFile.at(path)
+
+
+DISK = Files()

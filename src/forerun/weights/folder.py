@@ -9,7 +9,7 @@ from typing import Any
 
 from forerun.contracts.errors import ModelError
 from forerun.weights.checkpoint import Checkpoint, Vet
-from forerun.weights.disk import MAX_TENSORS, RAW_BYTES, Entry, WeightFile, quoted
+from forerun.weights.disk import DISK, MAX_TENSORS, RAW_BYTES, Entry, Files, WeightFile, quoted
 from forerun.weights.scaled import with_scales_applied
 from forerun.weights.stored import StoredTensor
 
@@ -25,31 +25,27 @@ MAX_DIMENSIONS = 8
 _KINDS = ("F32", "F16", "BF16")
 
 
-def open_folder(folder: Path, vet: Vet | None = None) -> Checkpoint:
+def open_folder(folder: Path, vet: Vet | None = None, files: Files = DISK) -> Checkpoint:
     config = read_config(folder, str(folder), vet)
-    names = weight_names(folder)
-    if missing := [name for name in names if not (folder / name).exists()]:
+    names = weight_names(folder, files)
+    if missing := [name for name in names if not files.has(folder / name)]:
         more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
         raise ModelError(f"{folder}: missing from this sharded model: {', '.join(missing[:3])}{more}")
     tensors: dict[str, StoredTensor] = {}
     for name in names:
-        part = read_safetensors(folder / name, (*_KINDS, *RAW_BYTES) if _has_scales(config) else _KINDS)
+        part = read_safetensors(folder / name, (*_KINDS, *RAW_BYTES), files)
         if twice := tensors.keys() & part.keys():
             raise ModelError(f"{folder / name}: tensor {quoted(min(twice))} is also in another shard")
         tensors |= part
-    tensors = with_scales_applied(tensors, folder) if _has_scales(config) else tensors
+    tensors = with_scales_applied(tensors, folder)
     return Checkpoint(folder.resolve().name, folder, "safetensors", config, tensors)
-
-
-def _has_scales(config: dict[str, Any]) -> bool:
-    return config.get("model_type") == "deepseek_v4"
 
 
 def read_config(folder: Path, name: str, vet: Vet | None = None) -> dict[str, Any]:
     config = read_json(folder / CONFIG)
     if scheme := config.get("quantization_config") or config.get("quantization"):
         method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-        if method != "fp8" or not _has_scales(config):
+        if method != "fp8":
             raise ModelError(
                 f"{name}: weights that are already quantized{f' with {quoted(method)}' if method else ''} "
                 "are not supported; use the original model, or a GGUF of it"
@@ -59,9 +55,9 @@ def read_config(folder: Path, name: str, vet: Vet | None = None) -> dict[str, An
     return config
 
 
-def weight_names(folder: Path) -> list[str]:
+def weight_names(folder: Path, files: Files = DISK) -> list[str]:
     """The safetensors files that make up the model. They may not all be there."""
-    if (folder / WEIGHTS).exists():
+    if files.has(folder / WEIGHTS):
         return [WEIGHTS]
     if (folder / INDEX).exists():
         return indexed_names(folder / INDEX)
@@ -123,8 +119,10 @@ def _parse_object(file: WeightFile, data: bytes, what: str) -> dict[str, Any]:
     return parsed
 
 
-def read_safetensors(path: Path, kinds: tuple[str, ...] = _KINDS) -> dict[str, StoredTensor]:
-    file = WeightFile.at(path)
+def read_safetensors(
+    path: Path, kinds: tuple[str, ...] = _KINDS, files: Files = DISK
+) -> dict[str, StoredTensor]:
+    file = files.at(path)
     with file.open() as stream:
         start = stream.read(256)
         file.refuse_lookalike(start)
@@ -152,7 +150,7 @@ def _entry(file: WeightFile, name: str, fields: object, data: int, kinds: tuple[
             if kind not in kinds:
                 raise file.error(
                     f"tensor {quoted(name)} has type {quoted(kind)}, which is not supported; "
-                    f"safetensors weights must be {', '.join(kinds)}"
+                    f"safetensors weights must be {', '.join(_KINDS)}, or quantized with their scales"
                 )
             entry = Entry(name, kind, tuple(shape) or (1,), data + begin)
             if entry.nbytes == end - begin:

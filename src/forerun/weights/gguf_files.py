@@ -5,7 +5,7 @@ from pathlib import Path
 
 from forerun.contracts.errors import ModelError
 from forerun.weights.checkpoint import Checkpoint
-from forerun.weights.disk import WeightFile, quoted
+from forerun.weights.disk import DISK, Files, quoted
 from forerun.weights.gguf_header import read_header
 
 _SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
@@ -25,8 +25,8 @@ def model_name(name: str) -> str:
     return re.sub(r"(-[0-9]{5}-of-[0-9]{5})?\.gguf$", "", name, flags=re.IGNORECASE)
 
 
-def open_gguf(path: Path) -> Checkpoint:
-    metadata, tensors = read_header(WeightFile.at(path))
+def open_gguf(path: Path, files: Files = DISK) -> Checkpoint:
+    metadata, tensors = read_header(files.at(path))
     count = metadata.get("split.count", 1)
     if count in (0, 1):  # merging shards leaves a count of 0
         return Checkpoint(model_name(path.name), path, "gguf", metadata, tensors)
@@ -37,13 +37,11 @@ def open_gguf(path: Path) -> Checkpoint:
             f"{path}: this is one of {quoted(count)} shards, so its name must end as in "
             "-00001-of-00003.gguf for the others to be found"
         )
-    if missing := [shard.name for shard in shards if not shard.exists()]:
+    if missing := [shard.name for shard in shards if not files.has(shard)]:
         more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
         raise ModelError(f"{path}: missing from this split model: {', '.join(missing[:3])}{more}")
 
-    headers = [
-        (metadata, tensors) if shard == path else read_header(WeightFile.at(shard)) for shard in shards
-    ]
+    headers = [(metadata, tensors) if shard == path else read_header(files.at(shard)) for shard in shards]
     metadata, tensors = headers[0][0], {}
     total = metadata.get("split.tensors.count")
     for number, (shard, (keys, part)) in enumerate(zip(shards, headers, strict=True)):

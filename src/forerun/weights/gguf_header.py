@@ -52,7 +52,9 @@ class _Cursor:
             raise self.file.error("truncated or damaged: the header runs past the end of the file")
         if end > MAX_HEADER_BYTES:
             raise self.file.error(f"the header is larger than the limit of {MAX_HEADER_BYTES:,} bytes")
-        self.data += self.stream.read(min(end + _READ_AHEAD, MAX_HEADER_BYTES) - len(self.data))
+        self.data += self.stream.read(
+            min(end + max(_READ_AHEAD, end // 2), MAX_HEADER_BYTES) - len(self.data)
+        )
         if end > len(self.data):
             raise self.file.error("the file changed while it was being read")
 
@@ -140,6 +142,19 @@ def read_listing(file: WeightFile) -> tuple[dict[str, Any], list[Entry]]:
         entries = [_read_entry(cursor, alignment) for _ in range(tensors)]
     data = cursor.at + -cursor.at % alignment
     return metadata, [entry._replace(offset=data + entry.offset) for entry in entries]
+
+
+def read_architecture_name(file: WeightFile) -> str:
+    """Reads no further than that key, which as a rule is the first."""
+    with file.open() as stream:
+        cursor = _Cursor(file, stream)
+        _read_signature(cursor)
+        cursor.integer("Q")
+        for _ in range(cursor.limited(cursor.integer("Q"), MAX_KEYS, "metadata keys")):
+            [key], [value] = cursor.strings(1), cursor.values(cursor.integer("I"), 1)
+            if key == "general.architecture" and isinstance(value, str):
+                return value
+    return ""
 
 
 def _read_signature(cursor: _Cursor) -> None:

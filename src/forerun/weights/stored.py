@@ -1,8 +1,11 @@
 """A tensor as a model file stores it: still quantized, and read only when asked."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -11,6 +14,21 @@ from numpy.typing import NDArray
 from forerun.weights import quant
 
 CHUNK_VALUES = 1 << 20  # values converted at a time, so that temporaries stay in the CPU's cache
+
+_FROM_FILE = re.compile(r"(.+?)\|([0-9a-f]{32})\|", re.DOTALL)
+
+
+class FileVersion(NamedTuple):
+    """A weight file, as the start of its tensors' origins names it."""
+
+    path: Path
+    fingerprint: str
+
+    @classmethod
+    def of(cls, origin: str) -> "FileVersion | None":
+        """None for a tensor that was made in memory."""
+        found = _FROM_FILE.match(origin)
+        return cls(Path(found[1]), found[2]) if found else None
 
 
 @dataclass(frozen=True)
@@ -23,7 +41,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     """In PyTorch's order, `[out, in]`."""
     origin: str
-    """Differs whenever the bytes may differ. Caches are keyed on it."""
+    """Differs whenever the bytes may differ. Caches are keyed on it. A derived tensor adds to its end."""
     read: Callable[[int, int], NDArray[np.uint8]]
     """Rows `start` to `stop` as bytes, `[stop - start, row_bytes]`. Safe to call from several threads."""
 
@@ -52,8 +70,8 @@ class StoredTensor:
             pieces = [parts[n].read(max(start - n * size, 0), min(stop - n * size, size)) for n in spanned]
             return np.concatenate(pieces) if pieces else first.read(0, 0)
 
-        origin = xxhash.xxh3_128_hexdigest(ascii([part.origin for part in parts]).encode())
-        return cls(name, first.kind, (len(parts), *first.shape), origin, read)
+        digest = xxhash.xxh3_128_hexdigest(ascii([part.origin for part in parts]).encode())
+        return cls(name, first.kind, (len(parts), *first.shape), f"{first.origin}|stack {digest}", read)
 
     @property
     def rows(self) -> int:
