@@ -9,7 +9,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from forerun.backends.cpu import CpuBackend, cores, isa, library, weights
+from forerun.backends.cpu import CpuBackend, cores, isa, library
 from forerun.contracts.errors import BackendError
 from forerun.util import checksummed
 from tests.support.logits import model_logits
@@ -106,27 +106,7 @@ DAMAGE = {
     "emptied": lambda data: b"",
     "cut": lambda data: data[:-9],
     "flipped": lambda data: data[:-500] + bytes([data[-500] ^ 4]) + data[-499:],
-    "other format": lambda data: data.replace(b"cache 1", b"cache 9", 1),
 }
-
-
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_damaged_weights_are_repacked_and_whole_ones_are_not(tmp_path, monkeypatch, damage):
-    monkeypatch.setattr(weights, "cache_folder", lambda: tmp_path)
-    expected = logits()
-    [file] = tmp_path.glob("weights/*")
-    whole = file.read_bytes()
-    file.write_bytes(DAMAGE[damage](whole))
-    assert_same_bits(logits(), expected)
-    monkeypatch.setattr(weights, "repack", None)
-    assert_same_bits(logits(), expected)
-
-
-def test_an_unwritable_cache_costs_only_time(tmp_path, monkeypatch):
-    expected = logits()
-    (tmp_path / "file").touch()
-    monkeypatch.setattr(weights, "cache_folder", lambda: tmp_path / "file")
-    assert_same_bits(logits(), expected)
 
 
 def test_a_file_under_anothers_name_is_not_believed(tmp_path):

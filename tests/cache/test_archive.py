@@ -93,7 +93,7 @@ def test_a_full_disk_gives_one_warning(reply, cache, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     warnings = []
-    monkeypatch.setattr(files, "owner_only", full)
+    monkeypatch.setattr(files.checksummed, "owner_only", full)
     monkeypatch.setattr(files._log, "warning", lambda *arguments: warnings.append(arguments))
     assert reply() == reply(kv_disk_dir=None)
     assert (len(warnings), list(cache.iterdir())) == (1, [])

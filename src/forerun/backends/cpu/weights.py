@@ -1,8 +1,11 @@
-"""Matrices in the kernels' layout, repacked once and then read from the cache."""
+"""Matrices in the kernels' layout, repacked once and then mapped from the cache."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
+from contextlib import closing
+from functools import cache
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +16,10 @@ from forerun.backends.cpu.calls import Weights
 from forerun.backends.cpu.layout import TILE, Layout, repack, tiles_for
 from forerun.backends.cpu.memory import Buffer, Place, allocate
 from forerun.contracts.progress import Progress
-from forerun.util import checksummed
-from forerun.util.files import cache_folder
-from forerun.weights import quant
-from forerun.weights.stored import StoredTensor
+from forerun.util.memory import available_memory
+from forerun.weights import packs, quant
+from forerun.weights.quant import Bytes
+from forerun.weights.stored import FileVersion, StoredTensor
 
 
 class Slab:
@@ -57,44 +60,104 @@ class PackedBank(NamedTuple):
 
 
 def load(slabs: Sequence[Slab], threads: int, progress: Progress | None) -> None:
-    """Give the slabs their memory, in one block, and fill it."""
-    memory = allocate(sum(slab.buffer.nbytes for slab in slabs))
-    offset = 0
-    for slab in slabs:
-        slab.buffer.memory = memory[offset : offset + slab.buffer.nbytes]
-        offset += slab.buffer.nbytes
-    path = _cache_path(slabs)
-    if checksummed.read_into(path, memory):
-        return
-    chunks = list(_chunks(slabs))
-    pool = ThreadPoolExecutor(threads)
-    try:
-        for done, _ in enumerate(pool.map(lambda chunk: _repack_chunk(*chunk), chunks), 1):
-            if progress:
-                progress("Repacking weights", done, len(chunks))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    checksummed.write(path, memory.data)
+    """Give the slabs their bytes. Each weight file has its own cache, whatever is loaded beside it."""
+    packs.remove_unfinished()
+    keys = {slab: _key(slab) for slab in slabs}
+    by_file: dict[FileVersion | None, dict[str, Slab]] = defaultdict(dict)
+    for slab, key in keys.items():
+        by_file[FileVersion.of(slab.parts[0].origin)][key] = slab
+    ready: dict[str, Bytes] = {}
+    missing = {}
+    for version, wanted in by_file.items():
+        ready |= packs.Packs(version).find(wanted, progress) if version else {}
+        if lacking := {key: slab for key, slab in wanted.items() if key not in ready}:
+            missing[version] = lacking
+    if missing:
+        ready |= _repack_missing(missing, threads, progress)
+    for slab, key in keys.items():
+        slab.buffer.memory = ready[key]
 
 
-def _cache_path(slabs: Sequence[Slab]) -> Path:
-    """Named after the tensors' origins and the code that repacks them, so a stale file is never found."""
-    key = xxhash.xxh3_128()
-    for module in quant, layout_module:
-        key.update(Path(str(module.__file__)).read_bytes())
-    for slab in slabs:
-        key.update(ascii([slab.layout, [(part.origin, part.shape) for part in slab.parts]]).encode())
-    return cache_folder() / "weights" / f"{key.hexdigest()}.packed"
+@cache
+def _code_digest() -> str:
+    sources = (Path(str(module.__file__)).read_bytes() for module in (quant, layout_module))
+    return xxhash.xxh3_64_hexdigest(b"".join(sources))
 
 
-def _chunks(slabs: Sequence[Slab]) -> Iterator[tuple[Slab, StoredTensor, int, int, int]]:
+def _key(slab: Slab) -> str:
+    """Covers the tensors' origins and the code that repacks them, so that stale bytes are never found."""
+    parts = [(part.origin, part.shape) for part in slab.parts]
+    return xxhash.xxh3_128_hexdigest(ascii([_code_digest(), slab.layout, parts]).encode())
+
+
+def _sizes(slabs: Mapping[str, Slab]) -> dict[str, int]:
+    return {key: slab.buffer.nbytes for key, slab in slabs.items()}
+
+
+def _repack_missing(
+    missing: Mapping[FileVersion | None, Mapping[str, Slab]], threads: int, progress: Progress | None
+) -> dict[str, Bytes]:
+    """Into memory, from which the cache is written later. What does not fit goes by way of the cache."""
+    slabs = [slab for each in missing.values() for slab in each.values()]
+    fits = sum(slab.buffer.nbytes for slab in slabs) < available_memory()
+    ready: dict[str, Bytes] = {}
+    unwritten = []
+    with closing(_Repacker(slabs, threads, progress)) as repacker:
+        for version, lacking in missing.items():
+            sizes, cached = _sizes(lacking), packs.Packs(version) if version else None
+            if (
+                cached
+                and not fits
+                and cached.add(sizes, (repacker.block([each]) for each in lacking.values()))
+            ):
+                ready |= cached.find(lacking, progress)
+            if not ready.keys() >= lacking.keys():
+                memory = repacker.block([*lacking.values()])
+                ready |= packs.split(memory, sizes)
+                unwritten += [(cached, sizes, memory)] if cached and fits else []
+    for cached, sizes, memory in unwritten:
+        cached.add_in_background(sizes, memory)
+    return ready
+
+
+class _Chunk(NamedTuple):
+    slab: Slab
+    part: StoredTensor
+    start: int
+    stop: int
+    first_tile: int
+
+    def repack_into(self, matrix: Bytes) -> None:
+        stored = self.part.read(self.start, self.stop)
+        repack(self.slab.layout, stored, self.part.columns, matrix, self.slab.tiles, self.first_tile)
+
+
+class _Repacker:
+    """Reports its progress through all of `slabs`."""
+
+    def __init__(self, slabs: Sequence[Slab], threads: int, progress: Progress | None) -> None:
+        self._pool, self._progress = ThreadPoolExecutor(threads), progress
+        self._done, self._total = 0, sum(1 for _ in _chunks(slabs))
+
+    def block(self, slabs: Sequence[Slab]) -> Bytes:
+        """The slabs, end to end."""
+        ends = list(accumulate(slab.buffer.nbytes for slab in slabs))
+        memory = allocate(ends[-1])
+        places = {slab: memory[end - slab.buffer.nbytes : end] for slab, end in zip(slabs, ends, strict=True)}
+        for _ in self._pool.map(lambda chunk: chunk.repack_into(places[chunk.slab]), _chunks(slabs)):
+            self._done = min(self._done + 1, self._total)
+            if self._progress:
+                self._progress("Repacking weights", self._done, self._total)
+        return memory
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+def _chunks(slabs: Sequence[Slab]) -> Iterator[_Chunk]:
     for slab in slabs:
         first_tile = 0
         for part in slab.parts:
             for start, stop in part.chunks(TILE):
-                yield slab, part, start, stop, first_tile
+                yield _Chunk(slab, part, start, stop, first_tile)
                 first_tile += tiles_for(stop - start)
-
-
-def _repack_chunk(slab: Slab, part: StoredTensor, start: int, stop: int, first_tile: int) -> None:
-    repack(slab.layout, part.read(start, stop), part.columns, slab.buffer.bytes, slab.tiles, first_tile)
