@@ -1,7 +1,7 @@
 """Chat templates, rendered as transformers renders them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cache, cached_property
 from typing import Any, NoReturn, TypeAlias
@@ -9,8 +9,8 @@ from typing import Any, NoReturn, TypeAlias
 from jinja2 import Template, TemplateSyntaxError
 
 from forerun.contracts.errors import ModelError, PromptError
+from forerun.text.template.fallbacks import other_forms
 from forerun.text.template.sandbox import LimitError, Sandbox
-from forerun.text.template.schemas import plain_tool
 from forerun.text.template.variables import TemplateVariables
 
 Message: TypeAlias = Mapping[str, Any]
@@ -39,6 +39,8 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     """Unlike Jinja's own filter, this keeps the keys' order and escapes no HTML."""
+    if isinstance(value, Iterator):  # what filters such as `map` give
+        value = list(value)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -104,9 +106,9 @@ class ChatTemplate:
         That, `enable_thinking` and `tools` also reach it under its own names for them.
         """
         template = self._compiled
-        variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        variables |= {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
-            return self._run_with_tools(template, variables, tools)
+            return self._run_in_some_form(template, variables)
         except _RefusalError as refusal:
             problem = f"refuses this conversation: {_one_line(refusal)}"
         except LimitError as limit:
@@ -115,17 +117,22 @@ class ChatTemplate:
             problem = f"fails on this conversation: {_one_line(error)}"
         raise PromptError(f"{self.name}: the chat template {problem}")
 
-    def _run_with_tools(
-        self, template: Template, variables: dict[str, Any], tools: Sequence[Mapping[str, Any]] | None
-    ) -> str:
-        """Where the template fails on the tools as they are given, it gets them with plainer schemas."""
+    def _run_in_some_form(self, template: Template, variables: dict[str, Any]) -> str:
+        """If no form of the conversation renders, the error is that of the one given."""
         try:
-            return self._run(template, self._variables.translate(variables | {"tools": tools}))
-        except Exception as error:
-            if not tools or isinstance(error, LimitError):
-                raise
-        plain = [plain_tool(tool) for tool in tools]
-        return self._run(template, self._variables.translate(variables | {"tools": plain}))
+            return self._run(template, self._variables.translate(variables))
+        except LimitError:
+            raise
+        except Exception:
+            for messages, tools in other_forms(variables["messages"], variables["tools"]):
+                try:
+                    form = variables | {"messages": messages, "tools": tools}
+                    return self._run(template, self._variables.translate(form))
+                except LimitError:
+                    raise
+                except Exception:
+                    continue
+            raise
 
     def _run(self, template: Template, variables: Mapping[str, Any]) -> str:
         return _sandbox().run(template, {"documents": None, "tools": None, **self.tokens, **variables})

@@ -85,8 +85,16 @@ def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return limited
 
 
+class _OwnList(list[Any]):
+    """A list that the template itself wrote, and so may change."""
+
+
 class _AddChecks(NodeTransformer):
-    """Sends every loop and every `~` through a check, since the sandbox has no hook for either."""
+    """Sends every loop, `~` and list through a filter, since the sandbox has no hook for them."""
+
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        self.generic_visit(node)
+        return nodes.Filter(node, "_own", [], [], None, None, lineno=node.lineno)
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
@@ -118,7 +126,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[loopcontrols, _GenerationTag]
         )
         self.filters = {name: _limited(name, each) for name, each in {**self.filters, **filters}.items()}
-        self.filters |= {"_timed": _timed, "_checked": _checked}
+        self.filters |= {"_timed": _timed, "_checked": _checked, "_own": _OwnList}
         self.globals.update(functions)
         del self.globals["lipsum"]
 
@@ -131,6 +139,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return template.render(variables)
         finally:
             _deadline.reset(before)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_own_stack = isinstance(obj, _OwnList) and attr in ("append", "pop")
+        return is_own_stack or super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         owner = getattr(getattr(function, "__wrapped__", function), "__self__", None)

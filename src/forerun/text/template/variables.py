@@ -4,7 +4,6 @@ Templates name these in several ways, and declare nothing. So each is found by r
 conversation with and without it.
 """
 
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -25,13 +24,7 @@ _SWITCHES: dict[str, tuple[Any, Any]] = {
 }
 """Each variable's values for off and on."""
 
-_TOOL_NAMES: dict[str, Callable[[Any], Any]] = {
-    "tools": list,
-    "available_tools": list,
-    "xml_tools": list,
-    "functions": lambda tools: json.dumps(tools, ensure_ascii=False, indent=2),
-}
-"""Each variable, and the form in which it takes the tools."""
+_TOOL_NAMES = ("tools", "available_tools", "xml_tools")
 
 _SAMPLE_TOOL = {
     "type": "function",
@@ -67,7 +60,7 @@ class TemplateVariables:
         own: dict[str, Any] = {}
         tools, thinks, effort = map(variables.get, ("tools", "enable_thinking", "reasoning_effort"))
         if tools and self.tools_name:
-            own[self.tools_name] = _TOOL_NAMES[self.tools_name](tools)
+            own[self.tools_name] = tools
         if isinstance(thinks, bool) and self.switch_name:
             own[self.switch_name] = _SWITCHES[self.switch_name][thinks]
         elif thinks is False and effort is None:  # the nearest thing to off is the least effort
@@ -80,10 +73,8 @@ class TemplateVariables:
 
     @cached_property
     def tools_name(self) -> str | None:
-        for name, form in _TOOL_NAMES.items():
-            if name in self._source and "sample_function" in (
-                self._render({name: form([_SAMPLE_TOOL])}) or ""
-            ):
+        for name in _TOOL_NAMES:
+            if name in self._source and "sample_function" in (self._render({name: [_SAMPLE_TOOL]}) or ""):
                 return name
         return None
 

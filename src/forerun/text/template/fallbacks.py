@@ -1,13 +1,37 @@
-"""Rewrites tools in the plainest JSON Schema, for templates that fail on anything else.
+"""Other forms of the same conversation, for templates that fail on it as it is given.
 
-This changes only what the model reads. A call is still held to the schema that the caller gave.
+These change only what the model reads. A call is still held to the schema that the caller gave.
 """
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+Objects = Sequence[Mapping[str, Any]]
 
-def plain_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+
+def other_forms(messages: Objects, tools: Objects | None) -> Iterator[tuple[Objects, Objects | None]]:
+    """Messages and tools to try in turn. A template that is made for tools may need a list, if only empty."""
+    plain = [_plain_tool(tool) for tool in tools or ()]
+    yield messages, plain
+    if any(message.get("tool_calls") for message in messages):
+        with_text = [_with_text_arguments(message) for message in messages]
+        yield with_text, tools
+        yield with_text, plain
+
+
+def _with_text_arguments(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Older templates paste a call's arguments into the prompt, as the JSON text that OpenAI's API has."""
+    calls = []
+    for call in message.get("tool_calls") or ():
+        function = call.get("function", {})
+        if isinstance(arguments := function.get("arguments"), Mapping):
+            call = {**call, "function": {**function, "arguments": json.dumps(arguments, ensure_ascii=False)}}
+        calls.append(call)
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def _plain_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
     """The tool with a description, and with one type and a description for every value."""
     function = tool.get("function")
     if not isinstance(function, Mapping):
