@@ -118,6 +118,15 @@ def gguf_keys(folder, pre="smollm", padding=0, **keys):
     return metadata | {"tokenizer.chat_template": config["chat_template"]}
 
 
+def with_markers(folder, markers, kind=3, template=None, **keys):
+    """The folder's GGUF keys with more tokens of one type, and a way to look their ids up."""
+    metadata = gguf_keys(folder, **keys)
+    tokens = metadata["tokenizer.ggml.tokens"]
+    tokens += markers
+    metadata["tokenizer.ggml.token_type"] += [kind] * len(markers)
+    return metadata | {"tokenizer.chat_template": template}, tokens.index
+
+
 @cache
 def trained_sentencepiece():
     """A small model with Llama 2's options, made by SentencePiece itself."""

@@ -8,10 +8,11 @@ import pytest
 import tokenizers
 
 from forerun.text import Tokenizer
-from forerun.text.dialects import DEEPSEEK4, DSML, detect_dialect
 from forerun.text.template import ChatTemplate
+from forerun.text.tools import detect_dialect
 from tests.support.tiny import tiny_tokenizer
 
+DSML = "\uff5cDSML\uff5c"
 BOS, EOS, USER, ASSISTANT = (
     f"<\uff5c{name}\uff5c>" for name in ("begin▁of▁sentence", "end▁of▁sentence", "User", "Assistant")
 )
@@ -69,7 +70,7 @@ def test_calls_are_dsml_and_results_share_a_turn(tokenizer):
         f'<{DSML}invoke name="g">\n\n</{DSML}invoke>\n</{DSML}tool_calls>{EOS}'
         f"{USER}<tool_result>1</tool_result>\n\n<tool_result>2</tool_result>{ASSISTANT}<think>"
     )
-    assert detect_dialect(tokenizer.template_source(with_tools=True)) is DEEPSEEK4
+    assert detect_dialect(tokenizer.template_source(with_tools=True)).name == "deepseek4"
 
 
 def test_a_message_cannot_open_a_turn(tokenizer):

@@ -63,6 +63,9 @@ def words(pre, text):
         ("tekken", ["camel", "Case", " HTTPServer", "1", "2", ".\n/", "x"]),
         ("deepseek-v3", ["ab", "你好", "123", "4", " cd", ".ef", "!!\n"]),
         ("joyai-llm", ["ab", "你好", "123", "4"]),
+        ("gpt-4o", ["camel", "Case's", " ", "123", "4", ".\n/", "x"]),
+        ("glm4", ["camelCase", "'s", " ", "123", "4"]),
+        ("refact", ["a", "  ", "1", "2"]),
     ],
 )
 def test_each_family_cuts_words_its_own_way(pre, expected):

@@ -17,6 +17,7 @@ Message: TypeAlias = Mapping[str, Any]
 """A `role` and its `content`, and whatever else the model's template reads, such as `tool_calls`."""
 
 MAX_TEMPLATE_CHARACTERS = 1 << 18
+MAX_REPLY_ENDING = 1024
 
 
 class _RefusalError(Exception):
@@ -75,6 +76,12 @@ class ChatTemplate:
     def has_thinking_switch(self) -> bool:
         """Whether `enable_thinking` changes the prompt."""
         return self._variables.switch_name is not None
+
+    def reply_ending(self) -> str:
+        """What the template writes after the text of a reply that ends the conversation."""
+        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "sample_reply"}]
+        text = self._render_sample({"messages": chat, "add_generation_prompt": False}) or ""
+        return text.partition("sample_reply")[2][:MAX_REPLY_ENDING]
 
     @cached_property
     def _compiled(self) -> Template:

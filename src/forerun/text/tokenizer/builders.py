@@ -22,8 +22,9 @@ def padding_token(token_id: int) -> str:
 
 def check_merges(merges: Merges, ids: Mapping[str, int]) -> None:
     """The library may panic on a merge that leads outside the vocabulary."""
+    known = frozenset(ids)
     for left, right in merges:
-        if left not in ids or right not in ids or left + right not in ids:
+        if left not in known or right not in known or left + right not in known:
             raise ValueError(f"a merge joins {left[:40]!r} and {right[:40]!r}, outside the vocabulary")
 
 
@@ -33,11 +34,12 @@ def derive_merges(ranked: Iterable[str], ids: Mapping[str, int]) -> Merges:
         raise ValueError("there are no tokens")
     if max(map(len, ids)) > MAX_PIECE:
         raise ValueError(f"a token has more than {MAX_PIECE} characters")
+    known = frozenset(ids)
     return [
         (left, right)
         for token in ranked
         for cut in range(1, len(token))
-        if (right := token[cut:]) in ids and (left := token[:cut]) in ids
+        if (right := token[cut:]) in known and (left := token[:cut]) in known
     ]
 
 

@@ -120,6 +120,8 @@ def _vocab_and_merges(path: Path, config: Config) -> tokenizers.Tokenizer:
 
 def _vocab_txt(path: Path, config: Config) -> tokenizers.Tokenizer:
     ids = _numbered(_read(path).removesuffix("\n").split("\n"))
+    if missing := {"[UNK]", "[CLS]", "[SEP]"} - ids.keys():
+        raise KeyError(min(missing))
     codec = builders.wordpiece(ids, "[UNK]", config.get("do_lower_case", True), config.get("strip_accents"))
     specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     codec.add_special_tokens([token for token in specials if token in ids])

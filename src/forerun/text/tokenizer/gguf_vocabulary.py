@@ -24,6 +24,9 @@ _SPELLINGS = {
 }
 """By `tokenizer.ggml.model`."""
 
+_UNSTATED_PRE = {("<|begin_of_text|>", 128000): "llama-bpe", ("<|endoftext|>", 151643): "qwen2"}
+"""Files from before `tokenizer.ggml.pre` existed are known by a token and its id."""
+
 _ROLES = {
     "bos": "bos",
     "eos": "eos",
@@ -107,6 +110,8 @@ def _merges_by_score(keys: _Keys, ids: dict[str, int], types: list[int]) -> Merg
 
 def _pre_tokenizer(keys: _Keys, ids: dict[str, int]) -> PreTokenizer:
     pre = keys.get("pre", "default")
+    if pre == "default":
+        pre = next((name for (token, i), name in _UNSTATED_PRE.items() if ids.get(token) == i), pre)
     if not isinstance(pre, str) or pre not in PRE_TOKENIZERS:
         supported = ", ".join(sorted(PRE_TOKENIZERS))
         raise ModelError(f"{keys.name}: the pre-tokenizer {pre!r} is not supported (supported: {supported})")
@@ -170,7 +175,7 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any], name: str) -> Vocabulary:
     if spelling is Spelling.BYTE_LEVEL:
         recipe = _pre_tokenizer(keys, ids)
         codec = builders.byte_level_bpe(ids, _listed_merges(keys, ids), recipe)
-        kind, space_prefix = f"{kind} ({keys.get('pre')})", False
+        kind, space_prefix = f"{kind} ({keys.get('pre', 'default')})", False
         add_bos = bool(keys.get("add_bos_token", recipe.add_bos))
     elif spelling is Spelling.SENTENCEPIECE:
         by_score = model == "llama"

@@ -52,11 +52,8 @@ class Tokenizer:
         self.size: int = max(codec.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
         """One more than the largest id. A model's embedding table may be longer."""
         self.bos_id: int | None = codec.token_to_id(vocabulary.named.get("bos_token", ""))
-        self.stop_ids = markers.stop_ids(self._controls, vocabulary.end_ids)
-        self.turn_ends = self.stop_ids | markers.boundary_ids(self._controls)
         self._infill = markers.find_infill(self._controls)
         self.can_infill = self._infill is not None
-        self.infill_stop_ids = self.stop_ids | self.named_controls(markers.INFILL_STOPS)
         self._encoder = Encoder(codec, {i: text for text, i in self._controls.items()}, name)
 
     @classmethod
@@ -71,6 +68,23 @@ class Tokenizer:
         cls, path: str | Path, name: str | None = None, chat_template: str | None = None
     ) -> "Tokenizer":
         return cls(read_folder_vocabulary(Path(path)), name or str(path), chat_template)
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The ids that end a reply. A template that closes one with no known stop token adds its own."""
+        known = markers.stop_ids(self._controls, self._vocabulary.end_ids)
+        ending = self._encoder.encode(self.chat_template.reply_ending() if self.chat_template else "")
+        closers = [token for token in ending if token in self.control_ids]
+        return known.union(closers[:1]) if known.isdisjoint(ending) else known
+
+    @cached_property
+    def turn_ends(self) -> frozenset[int]:
+        """The ids that mark where a message of any role ends."""
+        return self.stop_ids | markers.boundary_ids(self._controls)
+
+    @cached_property
+    def infill_stop_ids(self) -> frozenset[int]:
+        return self.stop_ids | self.named_controls(markers.INFILL_STOPS)
 
     def encode(self, text: str, *, bos: bool = True, context: int | None = None) -> list[int]:
         """A raw prompt, in which control tokens count. With `bos`, it starts with one if the model wants."""
