@@ -17,7 +17,7 @@ from forerun.contracts.errors import (
 )
 
 if TYPE_CHECKING:
-    from forerun.generation.reply import Completion
+    from forerun.generation.completion import Completion
     from forerun.llm import LLM, Stream, load
 
 __all__ = [

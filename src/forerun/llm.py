@@ -1,20 +1,21 @@
-"""A loaded model, and the ways to get replies from it."""
+"""The Python interface: a loaded model, and the ways to get replies from it."""
 
+import asyncio
 import weakref
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from queue import Empty
 from typing import Any, Self
 
 from forerun.config.settings import Settings
-from forerun.contracts.errors import PromptError
+from forerun.contracts.errors import CapacityError, ContextError, PromptError
 from forerun.contracts.policy import Policy
 from forerun.contracts.progress import Progress
-from forerun.generation.prompts import Prompt, Tools, encode_prompt
-from forerun.generation.reply import WAKE_SECONDS, Completion, Reply
-from forerun.generation.worker import Worker
-from forerun.loading.drafting import choose_drafters
+from forerun.generation.answer import Answer
+from forerun.generation.arguments import query_from, with_prompt
+from forerun.generation.chat import ChatModel
+from forerun.generation.completion import Completion, Piece
+from forerun.generation.query import Prompt
 from forerun.loading.plan import LoadPlan
 from forerun.text import Tokenizer
 
@@ -33,77 +34,92 @@ def load(model: str | Path | None = None, *, progress: Progress | None = None, *
 class LLM:
     """Made by `load`. Its methods may be called from several threads, whose requests then share steps.
 
-    `options` are the settings that may differ between requests, such as `temperature` and `max_tokens`.
-    `tools` are JSON schemas for the chat template, and `speculate=False` turns drafting off for a request.
+    `options` are the settings that may differ between requests, such as `temperature` and `max_tokens`, and
+    `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`, `thinking_budget`, `logit_bias`, `suffix`,
+    `prompt_logprobs` and `speculate`.
     """
 
     def __init__(self, plan: LoadPlan, progress: Progress | None = None) -> None:
-        self.name: str = plan.source.name
-        self.settings = plan.settings
-        self.context = plan.context
+        self._model = ChatModel(plan, progress, shared=False)
+        self.name = self._model.name
+        self.context = self._model.context
         """The most tokens that a prompt and its reply can have together."""
-        self._source = plan.source
-        self._tokenizer = plan.source.tokenizer if plan.source.has_tokenizer else None
-        self.drafters = plan.drafters
+        self.drafters = self._model.drafters
         """The names of those that are loaded."""
-        loaded = plan.load(progress)
-        self._backend_name = loaded.backend.name
-        self._pool = loaded.engine.runner.pool
-        self._worker = Worker(loaded)
-        self._close = weakref.finalize(self, self._worker.close)
+
+    @property
+    def settings(self) -> Settings:
+        return self._model.settings
+
+    @settings.setter
+    def settings(self, settings: Settings) -> None:
+        self._model.settings = settings
 
     @property
     def has_tokenizer(self) -> bool:
         """Without one, prompts must be token ids."""
-        return self._tokenizer is not None
+        return self._model.has_tokenizer
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._source.tokenizer
+        return self._model.tokenizer
 
-    def generate(
-        self, prompt: Prompt, *, tools: Tools | None = None, speculate: bool = True, **options: Any
-    ) -> Completion:
+    def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """The reply to a user's message, a conversation or token ids."""
-        return self.generate_many([prompt], tools=tools, speculate=speculate, **options)[0]
+        answer = self._prepare(prompt, options)
+        try:
+            return answer.wait(options.get("response_format"))
+        finally:
+            answer.cancel()
 
-    def generate_many(
-        self, prompts: Iterable[Prompt], *, tools: Tools | None = None, speculate: bool = True, **options: Any
-    ) -> list[Completion]:
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Completion:
+        """`generate`, without blocking the event loop. Cancelling the task cancels the request."""
+        answer = await asyncio.to_thread(self._prepare, prompt, options)
+        try:
+            answer.start()
+            await answer.await_chunk()
+            return answer.wait(options.get("response_format"))
+        finally:
+            answer.cancel()
+
+    def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
         """Replies to several prompts at once, in order. Each is what it would have been alone."""
         if isinstance(prompts, str):
             raise PromptError("generate_many takes a list of prompts; for just one, use generate")
-        settings = self.settings.for_request(options)
-        replies = [self._prepare(prompt, settings, tools, speculate) for prompt in prompts]
+        query, answers, completions = query_from(**options), [], []
+        for number, prompt in enumerate(prompts):
+            with _naming(number):
+                answers.append(self._model.prepare(with_prompt(query, prompt)))
         try:
-            for reply in replies:
-                self._worker.start(reply)
-            return [reply.result() for reply in replies]
-        except BaseException:
-            for reply in replies:
-                self._worker.cancel(reply)
-            raise
+            for answer in answers:
+                answer.start()
+            for number, answer in enumerate(answers):
+                with _naming(number):
+                    completions.append(answer.wait(options.get("response_format")))
+            return completions
+        finally:
+            for answer in reversed(answers):  # so that none starts in place of one that was cancelled
+                answer.cancel()
 
-    def stream(
-        self, prompt: Prompt, *, tools: Tools | None = None, speculate: bool = True, **options: Any
-    ) -> "Stream":
+    def stream(self, prompt: Prompt, **options: Any) -> "Stream":
         """Start a reply, and return its text in pieces as they come."""
-        return Stream(self, self._prepare(prompt, self.settings.for_request(options), tools, speculate))
+        return Stream(self, self._prepare(prompt, options), options.get("response_format"))
+
+    def count_tokens(self, prompt: Prompt, **options: Any) -> int:
+        """The `prompt_tokens` that `generate` would report. Far beyond the context, an estimate."""
+        return self._model.count(with_prompt(query_from(**options), prompt))
 
     def configure(self, **options: Any) -> None:
         """Change the defaults for the requests that start from now on."""
-        settings = self.settings.for_request(options)
-        self.policy(settings)
-        self.settings = settings
+        self._model.configure(**options)
 
     def policy(self, settings: Settings | None = None) -> Policy:
         """How a request with these settings speculates, with the backend's defaults filled in."""
-        settings = settings or self.settings
-        return settings.policy(self._backend_name, choose_drafters(settings, self.drafters))
+        return self._model.policy(settings)
 
     def close(self) -> None:
         """Cancel the running requests, stop the threads and free the weights."""
-        self._close()
+        self._model.close()
 
     def __enter__(self) -> Self:
         return self
@@ -111,33 +127,28 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare(self, prompt: Prompt, settings: Settings, tools: Tools | None, speculate: bool) -> Reply:
-        ids = encode_prompt(self._source, prompt, settings, self.context, tools)
-        policy = self.policy(settings if speculate else replace(settings, draft=("none",)))
-        return Reply(ids, settings, self._tokenizer, settings.raw_prompt, policy)
+    def _prepare(self, prompt: Prompt, options: dict[str, Any]) -> Answer:
+        return self._model.prepare(with_prompt(query_from(**options), prompt))
 
 
 class Stream:
     """An iterator over a reply's text. Leaving a loop over it, closing it or dropping it cancels the rest."""
 
-    def __init__(self, llm: LLM, reply: Reply) -> None:
+    def __init__(self, llm: LLM, answer: Answer, response_format: Any = None) -> None:
         self._llm = llm  # keeps the model open
-        self._reply = reply
-        self._ended = False
-        self._cancel = weakref.finalize(self, llm._worker.cancel, reply)
-        llm._worker.start(reply)
+        self._answer, self._response_format = answer, response_format
+        self._read = 0
+        self._completion: Completion | None = None
+        self._cancel = weakref.finalize(self, answer.cancel)
+        answer.start()
 
     def __next__(self) -> str:
-        while not self._ended:
-            try:
-                piece = self._reply.pieces.get(timeout=WAKE_SECONDS)
-            except Empty:
-                continue
-            if piece is not None:
+        while True:
+            self._answer.wait_for_chunk(self._read)
+            if (piece := self._take()) is None:
+                raise StopIteration
+            if piece:
                 return piece
-            self._ended = True
-        self._reply.result()  # raises the engine's error, if that is what ended the reply
-        raise StopIteration
 
     def __iter__(self) -> Iterator[str]:
         try:
@@ -146,9 +157,29 @@ class Stream:
         finally:
             self.close()
 
+    async def __aiter__(self) -> AsyncIterator[str]:
+        try:
+            while True:
+                await self._answer.await_chunk(self._read)
+                if (piece := self._take()) is None:
+                    return
+                if piece:
+                    yield piece
+        finally:
+            self.close()
+
+    def parts(self) -> Iterator[tuple[str, str]]:
+        """The reply as `("reasoning", piece)` and `("text", piece)` pairs, without markup or tool calls."""
+        for update in self._answer.updates():
+            for delta in update.deltas:
+                if delta.text and delta.part.kind != "call":
+                    yield delta.part.kind, delta.text
+
     def result(self) -> Completion:
         """Wait for the end of the reply, and return all of it. After a cancellation, what there was."""
-        return self._reply.result()
+        if self._completion is None:
+            self._completion = self._answer.wait(self._response_format)
+        return self._completion
 
     def close(self) -> None:
         self._cancel()
@@ -158,3 +189,34 @@ class Stream:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _take(self) -> str | None:
+        """The chunk that was waited for. None at the end, unless an error ended the reply."""
+        if self._read == len(self._answer.chunks):
+            self.result()
+            return None
+        text, _, source = self._answer.chunks[self._read]
+        self._read += 1
+        return Piece.of(text, source) if self._answer.job.policy.trace else text
+
+
+class _PlacedContextError(ContextError):
+    place = ""
+
+    def __str__(self) -> str:
+        return self.place + super().__str__()
+
+
+@contextmanager
+def _naming(number: int) -> Iterator[None]:
+    """Makes an error say which of several prompts it is about."""
+    place = f"prompts[{number}]: "
+    try:
+        yield
+    except ContextError as error:
+        placed = _PlacedContextError(error.tokens, error.context)
+        placed.place = place
+        raise placed from None
+    except (PromptError, CapacityError) as error:
+        error.args = (place + str(error),)
+        raise

@@ -34,7 +34,7 @@ class Steps:
             self.count += 1
             if self.count == 3:
                 self.at_third()
-            step(engine)
+            return step(engine)
 
         def watched_cancel(worker, reply):
             cancel(worker, reply)
@@ -151,7 +151,7 @@ def test_logprobs(llm):
         ([1, 288], "token id 288"),
         ([-1], "token id -1"),
         ([1] * 4096, "4096 tokens"),
-        ("x" * 2_000_000, "2000000 characters"),
+        ("x" * 2_000_000, "leaves no room"),
     ],
     ids=range(12),
 )
@@ -213,7 +213,7 @@ def test_a_failing_step_reaches_the_caller(folder, steps):
 @pytest.mark.parametrize("method", ["_watch", "publish", "finish"])
 def test_a_reply_that_fails_leaves_the_others_and_the_model(llm, monkeypatch, method):
     expected, sound = llm.generate("one").tokens, getattr(Reply, method)
-    monkeypatch.setattr(Reply, method, lambda self, x: 1 / 0 if self._ids == [5, 6, 7] else sound(self, x))
+    monkeypatch.setattr(Reply, method, lambda self, x: 1 / 0 if self.job.ids == [5, 6, 7] else sound(self, x))
     neighbour = llm.stream("one")
     with pytest.raises(ZeroDivisionError):
         llm.generate([5, 6, 7])

@@ -38,7 +38,7 @@ class Scripted:
 
         def scripted(query):
             answer = prepare(query)
-            self.prompts.append(model.tokenizer.decode(answer._ids, controls=True))
+            self.prompts.append(model.tokenizer.decode(answer.prompt_ids, controls=True))
             if self.lines:
                 answer.constraint = Script(model.tokenizer, self.lines.pop(0), answer.constraint)
             return answer

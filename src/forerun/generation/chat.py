@@ -1,56 +1,35 @@
-"""The one request that the server's APIs and the agent all come down to, and its answer."""
+"""A loaded model that answers queries. The server, the agent and the Python interface all stand on it."""
 
-import math
-import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from queue import Empty
-from typing import Any, Literal, NamedTuple
+import secrets
+import weakref
+from dataclasses import fields, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
 
+from forerun.cache.pages import PagePool
 from forerun.config.settings import Settings
-from forerun.contracts.errors import ContextError, PromptError, SettingsError
+from forerun.contracts.errors import ContextError, ForerunError, ModelError, PromptError, SettingsError
+from forerun.contracts.policy import Policy
 from forerun.contracts.progress import Progress
-from forerun.engine import Logprob, Request
-from forerun.generation.prompts import encode_prompt
-from forerun.generation.reply import Completion, Reply
-from forerun.llm import LLM
+from forerun.contracts.sampling import Sampling
+from forerun.generation.answer import Answer, Update
+from forerun.generation.prompts import encode_query, with_turns
+from forerun.generation.query import Query
+from forerun.generation.reply import Job
+from forerun.generation.worker import CLOSED, Worker
+from forerun.loading.drafting import choose_drafters
 from forerun.loading.plan import LoadPlan
-from forerun.text.constraint import Constraint, Grammars
-from forerun.text.conversation import Encoded, Turn, encode_turns, is_continued
-from forerun.text.dialects import MARKUP, detect_dialect
-from forerun.text.reader import Delta, Part, ReplyFormat, ReplyReader
-from forerun.text.tools import MAX_SCHEMA_DEPTH, Tool, check_depth
+from forerun.text import Tokenizer
+from forerun.text.tools import MAX_SCHEMA_DEPTH, ReplyFormat, check_depth, detect_dialect, is_continued
 
-WAKE_GAP_SECONDS = 0.05
-"""Text is handed over no more often than this. Each hand-over takes a core from a running step."""
+if TYPE_CHECKING:
+    from forerun.text.tools.constraint import Grammars
 
-MAX_TOOLS = 512
+__all__ = ["Answer", "ChatModel", "Query", "Update", "check_stops"]
+
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 """Stop strings are sought between steps, where everyone waits for it."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Query:
-    turns: Sequence[Turn] = ()
-    prompt: str | Sequence[int] | None = None
-    """Text or ids to continue, in place of `turns`."""
-    tools: Sequence[Tool] = ()
-    allowed: Collection[str] | None = None
-    """The tools that may be called; by default, all. The model is shown all either way."""
-    must_call: bool = False
-    parallel: bool = True
-    schema: Any = None
-    """A JSON schema for the reply's text."""
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    """For the chat template."""
-    options: Mapping[str, Any] = field(default_factory=dict)
-    """Settings for this request. None leaves one as it is."""
-
-
-class Update(NamedTuple):
-    deltas: list[Delta]
-    logprobs: list[Logprob]
 
 
 def check_stops(settings: Settings) -> None:
@@ -58,17 +37,48 @@ def check_stops(settings: Settings) -> None:
         raise SettingsError(f"stop takes at most {MAX_STOPS} texts of {MAX_STOP_LENGTH} characters")
 
 
-class ChatModel(LLM):
-    """A model whose replies are split into reasoning, text and tool calls, and held to grammars."""
+class ChatModel:
+    """Its methods may be called from several threads, whose requests then share steps."""
 
-    def __init__(self, plan: LoadPlan, progress: Progress | None = None) -> None:
-        if plan.settings.raw_prompt:
-            raise SettingsError("--raw-prompt is only for `forerun run`")
-        check_stops(plan.settings)
-        self.dialect = detect_dialect(plan.source.tokenizer.template_source(with_tools=True))
-        # Now, since building it holds Python's lock for long enough to stall every request.
-        self._grammars = Grammars(plan.source.tokenizer, plan.source.architecture.vocab_size)
-        super().__init__(plan, progress)
+    def __init__(self, plan: LoadPlan, progress: Progress | None = None, *, shared: bool = True) -> None:
+        """A `shared` model answers others' chats: it needs a tokenizer, and no request may stall the rest."""
+        source = plan.source
+        self.name: str = source.name
+        self._shared, self._vocab_size = shared, source.architecture.vocab_size
+        self._tokenizer = tokenizer = source.tokenizer if shared or source.has_tokenizer else None
+        self.settings = plan.settings.with_model_defaults(tokenizer.sampling_defaults if tokenizer else {})
+        self.dialect = detect_dialect(tokenizer.template_source(with_tools=True) if tokenizer else "")
+        if shared:
+            if self.settings.raw_prompt:
+                raise SettingsError("--raw-prompt is only for `forerun run`")
+            check_stops(self.settings)
+            _ = self._grammars  # now, since building it holds Python's lock for long enough to stall a request
+        self.context = plan.context
+        """The most tokens that a prompt and its reply can have together."""
+        self.drafters = plan.drafters
+        """The names of those that are loaded."""
+        loaded = plan.load(progress)
+        self._plan: LoadPlan | None = plan
+        self._pool: PagePool | None = loaded.engine.runner.pool
+        self._backend_name = loaded.backend.name
+        self._worker = Worker(loaded)
+        self._close = weakref.finalize(self, self._worker.close)
+
+    @property
+    def plan(self) -> LoadPlan:
+        if self._plan is None:
+            raise ForerunError(CLOSED)
+        return self._plan
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None and self._plan is None:
+            raise ModelError(f"{self.name} has no tokenizer")
+        return self._tokenizer or self.plan.source.tokenizer  # which says what is missing
 
     @property
     def is_running(self) -> bool:
@@ -76,26 +86,44 @@ class ChatModel(LLM):
 
     def pages(self) -> tuple[int, int]:
         """Those that requests hold, and all."""
-        return self._pool.size - self._pool.available, self._pool.size
+        pool = self._pool
+        return (pool.size - pool.available, pool.size) if pool else (0, 0)
+
+    def configure(self, **options: Any) -> None:
+        """Change the defaults for the requests that start from now on."""
+        settings = self.settings.for_request(options)
+        self.policy(settings)
+        self.settings = settings
+
+    def policy(self, settings: Settings | None = None) -> Policy:
+        """How a request with these settings speculates, with the backend's defaults filled in."""
+        settings = settings or self.settings
+        return settings.policy(self._backend_name, choose_drafters(settings, self.drafters))
 
     def count(self, query: Query) -> int:
         """The prompt's tokens. Far beyond the context, an estimate."""
+        settings = self._settings_for(query)
+        query = with_turns(query, settings.raw_prompt)
         try:
-            return len(self._encode(query, self.settings.for_request(query.options)).ids)
+            return len(encode_query(self.plan.source, self.dialect, query, settings, self.context).ids)
         except ContextError as overflow:
             return overflow.tokens
 
-    def prepare(self, query: Query) -> "Answer":
+    def prepare(self, query: Query) -> Answer:
         """All the work and all the refusals that come before the engine."""
-        settings = self.settings.for_request(query.options)
-        check_stops(settings)
-        tools = _callable_tools(query)
+        self._worker.check_process()
+        settings = self._settings_for(query)
+        if self._shared:
+            check_stops(settings)
+        query = with_turns(query, settings.raw_prompt)
+        tools = query.callable_tools()
         check_depth(query.schema, MAX_SCHEMA_DEPTH, "the schema")
-        continuing = query.prompt is not None or is_continued(query.turns)
         if is_continued(query.turns) and (query.must_call or query.schema is not None):
             raise PromptError("a final assistant message cannot be continued under a schema or a forced call")
+        sampling = _sampling(settings, query.biases(self._vocab_size))
+        policy = self.policy(settings if query.speculate else replace(settings, draft=("none",)))
 
-        ids, thinking = self._encode(query, settings)
+        ids, thinking = encode_query(self.plan.source, self.dialect, query, settings, self.context)
         shape = ReplyFormat(
             dialect=self.dialect,
             thinking=thinking,
@@ -104,118 +132,53 @@ class ChatModel(LLM):
             parallel=query.parallel,
             schema=query.schema,
         )
-        if constraint := self._grammars.constrain(shape):
-            settings = replace(settings, ignore_eos=False)
-        return Answer(self, ids, settings, continuing, shape, constraint)
-
-    def _encode(self, query: Query, settings: Settings) -> Encoded:
-        if query.prompt is not None:
-            if isinstance(query.prompt, str):
-                self.tokenizer.refuse_overlong(query.prompt, self.context)
-            raw = replace(settings, raw_prompt=True)
-            return Encoded(encode_prompt(self._source, query.prompt, raw, self.context), "no")
-        turns = list(query.turns)
-        if settings.system is not None and turns and turns[0].role != "system":
-            turns.insert(0, Turn("system", settings.system))
-        variables = {**settings.template_variables, **query.variables}
-        ids, thinking = encode_turns(
-            self.tokenizer, self.dialect, turns, query.tools, variables, self.context
+        constraint = self._grammars.constrain(shape) if tools or query.schema is not None else None
+        job = Job(
+            ids=ids,
+            settings=settings,
+            sampling=sampling,
+            policy=policy,
+            shape=shape,
+            stop_ids=frozenset() if settings.ignore_eos and not constraint else self._stop_ids(query),
+            continuing=settings.raw_prompt or query.prompt is not None or is_continued(query.turns),
+            score_prompt=query.prompt_logprobs,
+            thinking_budget=query.thinking_budget,
         )
-        return Encoded(encode_prompt(self._source, ids, settings, self.context), thinking)
+        return Answer(job, self._tokenizer, constraint, self._worker)
+
+    def close(self) -> None:
+        """Cancel the running requests, stop the threads and free the weights."""
+        self._close()
+        self._plan = self._pool = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from forerun.text.tools.constraint import Grammars  # its library is slow to import
+
+        return Grammars(self.tokenizer, self._vocab_size)
+
+    def _settings_for(self, query: Query) -> Settings:
+        limit = query.options.get("max_tokens")
+        if limit == 0 and type(limit) is int:  # which is no use as a default, so the setting refuses it
+            return replace(self.settings.for_request({**query.options, "max_tokens": None}), max_tokens=0)
+        return self.settings.for_request(query.options)
+
+    def _stop_ids(self, query: Query) -> frozenset[int]:
+        if self._tokenizer is None:
+            return frozenset()
+        return self._tokenizer.stop_ids if query.suffix is None else self._tokenizer.infill_stop_ids
 
 
-def _callable_tools(query: Query) -> list[Tool]:
-    names = [tool.name for tool in query.tools]
-    if len(names) > MAX_TOOLS:
-        raise PromptError(f"there are {len(names)} tools, but the limit is {MAX_TOOLS}")
-    if len(set(names)) < len(names):
-        raise PromptError(f"two tools are named {next(name for name in names if names.count(name) > 1)}")
-    if unknown := set(query.allowed or ()) - set(names):
-        raise PromptError(f"tool_choice names {min(unknown)!r:.140}, which is not among the tools")
-    tools = [tool for tool in query.tools if query.allowed is None or tool.name in query.allowed]
-    if query.must_call and not tools:
-        raise PromptError("tool_choice requires a call, but there is no tool to call")
-    return tools
-
-
-class Answer(Reply):
-    """A reply for a caller that does not wait: it is woken, and then asks what is new."""
-
-    def __init__(
-        self,
-        model: ChatModel,
-        ids: list[int],
-        settings: Settings,
-        continuing: bool,
-        shape: ReplyFormat,
-        constraint: Constraint | None,
-    ) -> None:
-        super().__init__(ids, settings, model.tokenizer, continuing, model.policy(settings))
-        self.tokenizer = model.tokenizer
-        self.prompt_tokens = len(ids)
-        self.constraint = constraint
-        self.completion: Completion | None = None
-        """Set by the last `poll`."""
-        self._detokenizer = model.tokenizer.detokenizer(continuing=continuing, shown=MARKUP)
-        self._worker = model._worker
-        self._reader = ReplyReader(shape)
-        self._wake: Callable[[], object] = lambda: None
-        self._logprobs: list[Logprob] = []
-        self._polled = 0
-        self._woken = -math.inf
-
-    def start(self, wake: Callable[[], object]) -> None:
-        """`wake` is called on the engine's thread, whenever there is something to `poll`."""
-        self._wake = wake
-        self._worker.start(self)
-
-    def cancel(self) -> None:
-        self._worker.cancel(self)
-
-    def poll(self) -> Update:
-        """What is new. Raises the error that ended the reply, if one did."""
-        pieces: list[str | None] = []
-        try:
-            while True:
-                pieces.append(self.pieces.get_nowait())
-        except Empty:
-            pass
-        if ended := None in pieces:
-            self.completion = self.result()
-            if self.constraint:
-                self.constraint.check()
-        logprobs = self._logprobs[self._polled :]
-        self._polled += len(logprobs)
-        return Update(self._reader.push("".join(filter(None, pieces)), last=ended), logprobs)
-
-    @property
-    def parts(self) -> list[Part]:
-        return self._reader.parts
-
-    def text(self, kind: str = "text") -> str:
-        return "".join(part.text for part in self.parts if part.kind == kind)
-
-    @property
-    def stop_string(self) -> str | None:
-        return self._stops.met
-
-    @property
-    def ending(self) -> Literal["stop", "length", "tool_calls"]:
-        """`length` for whatever was cut short, a call by a stop string too."""
-        calls = [part.whole for part in self.parts if part.kind == "call"]
-        if self.result().finish_reason != "stop" or not all(calls):
-            return "length"
-        return "tool_calls" if calls else "stop"
-
-    # The rest runs on the engine's thread.
-
-    def publish(self, request: Request) -> None:
-        self._logprobs = request.logprobs
-        super().publish(request)
-        if not self.pieces.empty() and (now := time.monotonic()) >= self._woken + WAKE_GAP_SECONDS:
-            self._woken = now
-            self._wake()
-
-    def end(self, outcome: Completion | BaseException) -> None:
-        super().end(outcome)
-        self._wake()
+def _sampling(settings: Settings, biases: tuple[tuple[int, float], ...]) -> Sampling:
+    chosen = {each.name: getattr(settings, each.name) for each in fields(Sampling) if each.name != "logit_bias"}
+    if settings.seed is None:
+        chosen["seed"] = secrets.randbits(32)
+    if biases:
+        chosen["logit_bias"] = biases
+    return Sampling(**chosen)

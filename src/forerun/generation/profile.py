@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from forerun.contracts.profile import OpCost, Timing
 from forerun.engine import Request
+from forerun.engine.step import Step as EngineStep
 from forerun.loading.plan import Loaded
 
 PARTS = ("encode", "draft", "execute", "read")
@@ -84,29 +85,26 @@ class Profile:
         self.prompt, self.reply = Stage(), Stage()
 
 
-def _standing(request: Request) -> tuple[int, int, int]:
-    return request.stats.prefill_tokens, request.stats.proposed, len(request.output)
-
-
-def profiled_step(loaded: Loaded, profiles: Mapping[Request, Profile]) -> None:
+def profiled_step(loaded: Loaded, profiles: Mapping[Request, Profile]) -> EngineStep:
     """One step of the engine, which goes into the profiles of those requests that it moves on."""
-    before = [*map(_standing, profiles)]
     calls: list[tuple[Timing, float]] = []  # with the time at which the backend had done its sums
     loaded.backend.profile(lambda timing: calls.append((timing, time.perf_counter())))
     try:
         started = time.perf_counter()
-        loaded.engine.step()
+        step = loaded.engine.step()
         ended = time.perf_counter()
     finally:
         loaded.backend.profile(None)
     if not calls:
-        return
+        return step
     *drafting, (model, summed) = calls  # drafters run first, and only buffer afterwards
     encode = model.started - started - sum(end - timing.started for timing, end in drafting)
     draft = sum(timing.finished - timing.started for timing, _ in drafting)
     times = encode, draft, model.finished - model.started, ended - summed, ended - started
-    for (request, profile), old in zip(profiles.items(), before, strict=True):
-        prefilled, drafts, tokens = (now - then for now, then in zip(_standing(request), old, strict=True))
-        if prefilled or tokens:
-            stage = profile.prompt if prefilled else profile.reply
-            stage.add(Step(drafts, tokens, *times), [timing for timing, _ in calls])
+    for outcome in step.outcomes:
+        request, rows, tokens, verdict = outcome
+        if request in profiles and (tokens or (rows and outcome.is_prefill)):
+            stage = profiles[request].prompt if outcome.is_prefill else profiles[request].reply
+            drafts = verdict.proposal.length if verdict else 0
+            stage.add(Step(drafts, len(tokens), *times), [timing for timing, _ in calls])
+    return step

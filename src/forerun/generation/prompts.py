@@ -1,29 +1,84 @@
 """From what a caller gives as a prompt to token ids."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any
 
 from forerun.config.settings import Settings
 from forerun.contracts.errors import ContextError, PromptError
+from forerun.generation.query import Prompt, Query
 from forerun.loading.source import Source
-from forerun.text import Message
+from forerun.text.tools import Call, Dialect, Encoded, Turn, encode_turns
+from forerun.text.tools.conversation import thinking_after
 
-Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
-"""A user's message (or, with `raw_prompt`, text to continue), a conversation, or token ids."""
-
-Tools: TypeAlias = Sequence[Mapping[str, Any]]
-
-MAX_CHARACTERS_A_TOKEN = 256
-"""Text with more than this for each token of context is refused without the wait for tokenizing it."""
+_ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
 
 
-def _check_length(characters: int, context: int) -> None:
-    if characters > context * MAX_CHARACTERS_A_TOKEN:
-        raise PromptError(
-            f"the prompt has {characters} characters, far more than a context of {context} tokens holds; "
-            "shorten it or raise the context (--ctx)"
-        )
+def encode_prompt(source: Source, prompt: Prompt, settings: Settings, context: int) -> list[int]:
+    """Never cuts a prompt: one that leaves no room for a reply is an error."""
+    items = _items(prompt)
+    if isinstance(prompt, str) and settings.raw_prompt:
+        ids = source.tokenizer.encode(prompt, context=context)
+    elif all(isinstance(item, Mapping) for item in items):
+        messages = [_plain_message(message, number) for number, message in enumerate(items, 1)]
+        if settings.system is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": settings.system})
+        ids = source.tokenizer.encode_chat(messages, context=context, **settings.template_variables)
+    elif all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, items))):
+        ids = [*map(int, items)]
+    else:
+        raise PromptError(f"a prompt is text, a list of messages or a list of token ids, not {prompt!r:.60}")
+    return _checked(ids, source, context)
+
+
+def encode_query(source: Source, dialect: Dialect, query: Query, settings: Settings, context: int) -> Encoded:
+    """`query` has been through `with_turns`."""
+    if query.suffix is not None:
+        if not isinstance(query.prompt, str) or not isinstance(query.suffix, str):
+            raise PromptError("a suffix and its prompt must both be text")
+        ids = source.tokenizer.encode_infill(query.prompt, query.suffix, context)
+        return Encoded(_checked(ids, source, context), "no")
+    if query.prompt is not None:
+        return Encoded(encode_prompt(source, query.prompt, replace(settings, raw_prompt=True), context), "no")
+    if query.chat is not None:
+        ids = encode_prompt(source, query.chat, settings, context)
+        if settings.raw_prompt or not source.has_tokenizer:
+            return Encoded(ids, "no")
+        return Encoded(ids, thinking_after(source.tokenizer, dialect, ids, bool(query.tools)))
+    turns = list(query.turns)
+    if settings.system is not None and turns and turns[0].role != "system":
+        turns.insert(0, Turn("system", settings.system))
+    variables = {**settings.template_variables, **query.variables}
+    encoded = encode_turns(source.tokenizer, dialect, turns, query.tools, variables, context)
+    _checked(encoded.ids, source, context)
+    return encoded
+
+
+def with_turns(query: Query, raw: bool) -> Query:
+    """A `chat` that has tools or calls becomes turns, which any template can be made to show."""
+    if query.chat is None or (raw and isinstance(query.chat, str)):
+        return query
+    items = _items(query.chat)
+    if not all(isinstance(item, Mapping) for item in items):
+        return replace(query, chat=items) if items != [None] else query
+    if not query.tools and not any(item.get("tool_calls") for item in items):
+        return replace(query, chat=items)
+    turns = [_turn(_plain_message(message, number), number) for number, message in enumerate(items, 1)]
+    return replace(query, chat=None, turns=turns)
+
+
+def _items(prompt: Prompt) -> list[Any]:
+    """Its messages or ids."""
+    if isinstance(prompt, str):
+        items: list[Any] = [{"role": "user", "content": prompt}] if prompt else []
+    elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping):
+        items = list(prompt)
+    else:
+        items = [None]
+    if not items:
+        raise PromptError("the prompt is empty")
+    return items
 
 
 def _plain_message(message: Mapping[str, Any], number: int) -> dict[str, Any]:
@@ -41,37 +96,31 @@ def _plain_message(message: Mapping[str, Any], number: int) -> dict[str, Any]:
     return {**message, "role": message["role"].strip().lower(), "content": content}
 
 
-def _encode_chat(
-    source: Source, given: Sequence[Message], settings: Settings, tools: Tools | None, context: int
-) -> list[int]:
-    messages = [_plain_message(message, number) for number, message in enumerate(given, 1)]
-    if settings.system is not None and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": settings.system})
-    _check_length(sum(len(message["content"]) for message in messages), context)
-    return source.tokenizer.encode_chat(messages, tools=tools, **settings.template_variables)
+def _turn(message: Mapping[str, Any], number: int) -> Turn:
+    role: Any = _ROLES.get(message["role"], message["role"])
+    calls = message.get("tool_calls") or ()
+    if not isinstance(calls, Sequence):
+        raise PromptError(f'the "tool_calls" of message {number} must be a list')
+    return Turn(
+        role,
+        message["content"],
+        reasoning=str(message.get("reasoning_content") or ""),
+        calls=[_call(call, number) for call in calls],
+        call_id=str(message.get("tool_call_id") or ""),
+    )
 
 
-def encode_prompt(
-    source: Source, prompt: Prompt, settings: Settings, context: int, tools: Tools | None = None
-) -> list[int]:
-    """Never cuts a prompt: one that leaves no room for a reply is an error."""
-    listed = isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes | Mapping)
-    items: list[Any] = list(prompt) if listed else [None]
-    if prompt == "" if isinstance(prompt, str) else not items:
-        raise PromptError("the prompt is empty")
+def _call(given: Any, number: int) -> Call:
+    """One of `Completion.tool_calls`, or a call in OpenAI's form."""
+    if isinstance(given, Call):
+        return given
+    function = given.get("function", given) if isinstance(given, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise PromptError(f'a tool call in message {number} has no "name"')
+    return Call.parse(str(given.get("id") or ""), function["name"], function.get("arguments") or {})
 
-    if isinstance(prompt, str) and settings.raw_prompt:
-        _check_length(len(prompt), context)
-        ids = source.tokenizer.encode(prompt)
-    elif isinstance(prompt, str):
-        ids = _encode_chat(source, [{"role": "user", "content": prompt}], settings, tools, context)
-    elif all(isinstance(item, Mapping) for item in items):
-        ids = _encode_chat(source, items, settings, tools, context)
-    elif all(isinstance(item, Integral) and not isinstance(item, bool) for item in items):
-        ids = [int(item) for item in items]
-    else:
-        raise PromptError(f"a prompt is text, a list of messages or a list of token ids, not {prompt!r:.60}")
 
+def _checked(ids: list[int], source: Source, context: int) -> list[int]:
     size = source.architecture.vocab_size
     if not ids:
         raise PromptError(f"the prompt comes to no tokens in {source.name}")

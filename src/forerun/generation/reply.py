@@ -1,148 +1,102 @@
-"""One request on its way through the engine, and what it comes to."""
+"""One request on its way through the engine: the part that runs on the engine's thread."""
 
-import secrets
 import threading
-from dataclasses import dataclass, fields
-from itertools import chain, repeat
-from queue import SimpleQueue
-from typing import TYPE_CHECKING
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 from forerun.config.settings import Settings
 from forerun.contracts.policy import Policy
 from forerun.contracts.sampling import Sampling
-from forerun.engine import Cycle, Engine, Logprob, Request
-from forerun.engine.statistics import Stats
+from forerun.engine import Engine, Logprob, Request
+from forerun.generation.completion import Completion
 from forerun.generation.profile import Profile
+from forerun.generation.thought import ThinkingBudget, Thought
 from forerun.text import StopStrings, Tokenizer
+from forerun.text.tools import MARKUP, ReplyFormat
+from forerun.text.tools.dialects import END_THINK, THINK
 
 if TYPE_CHECKING:
-    from forerun.text.constraint import Constraint
+    from forerun.text.tools.constraint import Constraint
+
+__all__ = ["WAKE_SECONDS", "Chunk", "Completion", "Job", "Reply"]
 
 WAKE_SECONDS = 0.25
 """Callers wait in slices of this, because Ctrl-C does not interrupt a wait on every system."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Completion:
-    """A finished reply."""
+class Job:
+    """A query that has been checked and encoded."""
+
+    ids: list[int]
+    settings: Settings
+    sampling: Sampling
+    policy: Policy
+    shape: ReplyFormat
+    stop_ids: Collection[int]
+    continuing: bool
+    """Whether the reply goes on from the prompt's text, so that a leading space is a real one."""
+    score_prompt: bool
+    thinking_budget: int | None
+
+
+class Chunk(NamedTuple):
+    """The text of one step or, in a `verbose` reply, of one token."""
 
     text: str
-    """Without control tokens, and cut before any stop string. Empty if the model has no tokenizer."""
-    tokens: list[int]
-    """The generated ids, with the one that ended the reply."""
-    prompt_tokens: int
-    finish_reason: str
-    """`stop` (end of turn, or a stop string), `length` (`max_tokens`, or a full context) or `cancelled`."""
-    seed: int
-    """Giving this seed again gives this reply again."""
-    logprobs: list[Logprob] | None
-    """For each token, if asked for: its id, its log-probability, and the likeliest `(id, logprob)` pairs."""
-    stats: Stats
-    cycles: list[Cycle] | None
-    """With `verbose`: each cycle's draft, how much of it was verified and accepted, and its tokens."""
-    profile: Profile | None = None
-    """With `profile`: where the time of its steps went."""
+    marked: str
+    """With the control tokens that mark thoughts and calls spelled out."""
+    source: str = ""
 
 
-class Piece(str):
-    """Text from a `verbose` stream."""
-
-    source: str
-    """The drafter that guessed it; empty for the model's own."""
-
-
-def _sampling(settings: Settings) -> Sampling:
-    chosen = {each.name: getattr(settings, each.name) for each in fields(Sampling)}
-    if settings.seed is None:
-        chosen["seed"] = secrets.randbits(32)
-    return Sampling(**chosen)
+class _Fragment(NamedTuple):
+    text: str
+    token: int
+    """Its place in the reply."""
+    is_markup: bool
 
 
 class Reply:
-    """Written by the engine's thread. The caller's thread reads `pieces`, or waits for `result`."""
+    """The caller's thread reads `chunks`, or waits for `result`."""
 
-    def __init__(
-        self,
-        ids: list[int],
-        settings: Settings,
-        tokenizer: Tokenizer | None,
-        continuing: bool,
-        policy: Policy,
-    ) -> None:
-        self.pieces: SimpleQueue[str | None] = SimpleQueue()
-        """New text after each cycle that made any, and None at the end."""
-        self.constraint: Constraint | None = None
-        self.profile = Profile() if settings.profile else None
-        self._ids = ids
-        self._max_tokens = settings.max_tokens
-        self._sampling = _sampling(settings)
-        self._policy = policy
-        self._turn_ends = tokenizer.turn_ends if tokenizer else frozenset()
-        self._stop_ids = tokenizer.stop_ids if tokenizer and not settings.ignore_eos else frozenset()
-        self._detokenizer = tokenizer.detokenizer(continuing=continuing) if tokenizer else None
-        self._stops = StopStrings(settings.stop)
-        self._text: list[str] = []
-        self._sent = 0
+    def __init__(self, job: Job, tokenizer: Tokenizer | None, constraint: "Constraint | None") -> None:
+        self.job, self.constraint = job, constraint
+        self.chunks: list[Chunk] = []
+        self.logprobs: list[Logprob] = []
+        self.prompt_logprobs: list[Logprob] = []
+        """For each token of the prompt but the first. They are all there before the reply's first token."""
+        self.drawn = 0
+        """The reply's tokens so far."""
+        self.profile = Profile() if job.settings.profile else None
+        self._tokenizer = tokenizer
+        self._detokenizer = tokenizer.detokenizer(continuing=job.continuing) if tokenizer else None
+        self._markup = tokenizer.named_controls(MARKUP) if tokenizer else frozenset()
+        self._thought = Thought(job.shape.thinking, THINK, END_THINK)
+        self._budget: ThinkingBudget | None = None
+        self._stops = StopStrings(job.settings.stop)
+        self._held: deque[_Fragment] = deque()  # they may yet turn out to begin a stop string
+        self._fresh: list[_Fragment] = []
         self._sources, self._traced = [""], 0  # for each token, and the cycles that they cover
+        self._wake: Callable[[], object] = lambda: None
+        self._wake_gap = self._next_wake = 0.0
+        self._announced = 0
         self._done = threading.Event()
         self._outcome: Completion | BaseException
 
-    def submit(self, engine: Engine) -> Request:
-        return engine.submit(
-            self._ids,
-            self._sampling,
-            max_tokens=self._max_tokens,
-            stop_tokens=self._stop_ids,
-            watch=self._watch,
-            policy=self._policy,
-            grammar=self.constraint,
-            turn_ends=self._turn_ends,
-        )
+    @property
+    def ended(self) -> bool:
+        return self._done.is_set()
 
-    def _watch(self, token: int) -> bool:
-        if self._detokenizer:
-            self._text.append(self._stops.push(self._detokenizer.push(token)))
-        stuck = self.constraint is not None and not self.constraint.advance(token)
-        return stuck or self._stops.met is not None
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.met
 
-    def publish(self, request: Request) -> None:
-        texts, start, self._sent = self._text[self._sent :], self._sent, len(self._text)
-        if not self._policy.trace:
-            if text := "".join(texts):
-                self.pieces.put(text)
-            return
-        for cycle in request.cycles[self._traced :]:
-            guessed = cycle.proposal.draft.sources[: cycle.accepted]
-            self._sources += [*guessed, ""][: len(cycle.tokens)]
-        self._traced = len(request.cycles)
-        for text, source in zip(texts, chain(self._sources[start:], repeat("")), strict=False):
-            if piece := Piece(text):
-                piece.source = source
-                self.pieces.put(piece)
-
-    def finish(self, request: Request) -> None:
-        assert request.finish_reason
-        if self._detokenizer:
-            self._text += [self._stops.push(self._detokenizer.flush()), self._stops.flush()]
-        self.publish(request)
-        self.end(
-            Completion(
-                text="".join(self._text),
-                tokens=list(request.output),
-                prompt_tokens=len(self._ids),
-                finish_reason=request.finish_reason,
-                seed=self._sampling.seed,
-                logprobs=None if self._sampling.logprobs is None else list(request.logprobs),
-                stats=request.stats,
-                cycles=request.cycles if self._policy.trace else None,
-                profile=self.profile,
-            )
-        )
-
-    def end(self, outcome: Completion | BaseException) -> None:
-        self._outcome = outcome
-        self._done.set()
-        self.pieces.put(None)
+    def listen(self, wake: Callable[[], object], gap: float = 0.0) -> None:
+        """`wake` is called on the engine's thread at the end, and for new text at most every `gap` seconds."""
+        self._wake, self._wake_gap = wake, gap
 
     def result(self) -> Completion:
         while not self._done.wait(WAKE_SECONDS):
@@ -150,3 +104,96 @@ class Reply:
         if isinstance(self._outcome, BaseException):
             raise self._outcome
         return self._outcome
+
+    # The rest runs on the engine's thread.
+
+    def submit(self, engine: Engine) -> Request:
+        job, tokenizer = self.job, self._tokenizer
+        if tokenizer and job.thinking_budget is not None and job.shape.thinking != "no":
+            self._budget = ThinkingBudget(job.thinking_budget, self._thought, tokenizer, self.constraint)
+        request = engine.submit(
+            job.ids,
+            job.sampling,
+            max_tokens=job.settings.max_tokens,
+            stop_tokens=job.stop_ids,
+            watch=self._watch,
+            policy=job.policy,
+            grammar=self._budget or self.constraint,
+            turn_ends=tokenizer.turn_ends if tokenizer else frozenset(),
+            score_prompt=job.score_prompt,
+        )
+        self.logprobs, self.prompt_logprobs = request.logprobs, request.prompt_logprobs
+        return request
+
+    def _watch(self, token: int) -> bool:
+        if self._budget:
+            self._budget.advance(token)
+        if self._detokenizer and (text := self._detokenizer.push(token)):
+            self._add(text)
+        if self._tokenizer and token in self._markup:
+            self._add(self._tokenizer.token_text(token), is_markup=True)
+        self.drawn += 1
+        stuck = self.constraint is not None and not self.constraint.advance(token)
+        return stuck or self._stops.met is not None
+
+    def _add(self, text: str, is_markup: bool = False) -> None:
+        """Stop strings are sought only in the answer."""
+        self._held.append(_Fragment(text, self.drawn, is_markup))
+        thought, answer = self._thought.split(text)
+        self._release(thought + len(self._stops.push(answer)))
+
+    def _release(self, characters: int) -> None:
+        while characters:
+            fragment = self._held.popleft()
+            if len(fragment.text) > characters:
+                self._held.appendleft(fragment._replace(text=fragment.text[characters:]))
+                fragment = fragment._replace(text=fragment.text[:characters])
+            self._fresh.append(fragment)
+            characters -= len(fragment.text)
+
+    def publish(self, request: Request) -> None:
+        """Hand over what the last step has added."""
+        fresh, self._fresh = self._fresh, []
+        if self.job.policy.trace:
+            for cycle in request.cycles[self._traced :]:
+                guessed = cycle.proposal.draft.sources[: cycle.accepted]
+                self._sources += [*guessed, ""][: len(cycle.tokens)]
+            self._traced = len(request.cycles)
+            for text, token, is_markup in fresh:
+                source = self._sources[token] if token < len(self._sources) else ""
+                self.chunks.append(Chunk("" if is_markup else text, text, source))
+        elif fresh:
+            text = marked = "".join([fragment.text for fragment in fresh])
+            if self._markup:
+                text = "".join([fragment.text for fragment in fresh if not fragment.is_markup])
+            self.chunks.append(Chunk(text, marked))
+        if len(self.chunks) > self._announced and (now := time.monotonic()) >= self._next_wake:
+            self._announced, self._next_wake = len(self.chunks), now + self._wake_gap
+            self._wake()
+
+    def finish(self, request: Request) -> None:
+        assert request.finish_reason
+        if self._detokenizer and (text := self._detokenizer.flush()):
+            self._add(text)
+        self._release(len(self._stops.push(self._thought.flush()) + self._stops.flush()))
+        self.publish(request)
+        job, self.drawn = self.job, len(request.output)
+        self.end(
+            Completion(
+                text="".join(chunk.text for chunk in self.chunks),
+                tokens=list(request.output),
+                prompt_tokens=len(job.ids),
+                finish_reason=request.finish_reason,
+                seed=job.sampling.seed,
+                logprobs=None if job.sampling.logprobs is None else list(request.logprobs),
+                stats=request.stats,
+                cycles=request.cycles if job.policy.trace else None,
+                profile=self.profile,
+                prompt_logprobs=request.prompt_logprobs if job.score_prompt else None,
+            )
+        )
+
+    def end(self, outcome: Completion | BaseException) -> None:
+        self._outcome = outcome
+        self._done.set()
+        self._wake()

@@ -4,23 +4,29 @@ Python raises KeyboardInterrupt only in the main thread, so none can land inside
 number of threads share steps, since they all come through one queue.
 """
 
+import os
 import threading
 from queue import SimpleQueue
 from typing import Literal
 
 from forerun.contracts.errors import ForerunError
 from forerun.engine import Request
-from forerun.generation.profile import profiled_step
+from forerun.generation.profile import Profile, profiled_step
 from forerun.generation.reply import Reply
 from forerun.loading.plan import Loaded
+
+CLOSED = "the model is closed"
 
 
 class Worker:
     def __init__(self, loaded: Loaded) -> None:
         self._orders: SimpleQueue[tuple[Literal["start", "cancel"], Reply] | None] = SimpleQueue()
-        self._running: dict[Reply, Request] = {}
+        self._requests: dict[Reply, Request] = {}
+        self._replies: dict[Request, Reply] = {}
+        self._profiles: dict[Request, Profile] = {}
         self._gate = threading.RLock()  # no reply is queued once `_refusal` is set
         self._refusal: str | None = None
+        self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, args=(loaded,), name="forerun-engine", daemon=True)
         self._thread.start()
 
@@ -28,7 +34,16 @@ class Worker:
     def is_running(self) -> bool:
         return self._refusal is None
 
+    def check_process(self) -> None:
+        """A forked child has a copy of the queue, but not the thread that empties it."""
+        if os.getpid() != self._process:
+            raise ForerunError(
+                "the model was loaded before this process was forked, and its threads stayed with the parent; "
+                "load it in the child process"
+            )
+
     def start(self, reply: Reply) -> None:
+        self.check_process()
         with self._gate:
             if self._refusal:
                 raise ForerunError(self._refusal)
@@ -36,12 +51,15 @@ class Worker:
 
     def cancel(self, reply: Reply) -> None:
         """Takes no lock, so a finalizer may call it at any moment."""
-        self._orders.put(("cancel", reply))
+        if not reply.ended:
+            self._orders.put(("cancel", reply))
 
     def close(self) -> None:
         """Cancel what is running, and wait for the backend to be closed."""
+        if os.getpid() != self._process:
+            return
         with self._gate:
-            self._refusal = "the model is closed"
+            self._refusal = CLOSED
             self._orders.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
@@ -49,62 +67,65 @@ class Worker:
     def _run(self, loaded: Loaded) -> None:
         try:
             while self._take_orders(loaded):
-                if self._running:
-                    self._step(loaded)
-                    self._report(loaded)
-            for request in self._running.values():
+                step = profiled_step(loaded, self._profiles) if self._profiles else loaded.engine.step()
+                for outcome in step.outcomes:
+                    self._report(loaded, outcome.request)
+            for request in list(self._replies):
                 loaded.engine.cancel(request)
-            self._report(loaded)
+                self._report(loaded, request)
         except BaseException as failure:
             self._fail(failure)
         finally:
             loaded.engine.close()
             loaded.backend.close()
 
-    def _step(self, loaded: Loaded) -> None:
-        if profiles := {request: reply.profile for reply, request in self._running.items() if reply.profile}:
-            profiled_step(loaded, profiles)
-        else:
-            loaded.engine.step()
-
     def _take_orders(self, loaded: Loaded) -> bool:
         """Waits for one if nothing is running. False when it is time to close."""
-        while not self._running or not self._orders.empty():
+        while not self._replies or not self._orders.empty():
             order = self._orders.get()
             if order is None:
                 return False
             action, reply = order
             if action == "start":
-                try:
-                    self._running[reply] = reply.submit(loaded.engine)
-                except Exception as refusal:
-                    reply.end(refusal)
-            elif reply in self._running:
-                loaded.engine.cancel(self._running[reply])
-            if reply in self._running and self._running[reply].finish_reason:
-                self._report(loaded)
+                self._submit(loaded, reply)
+            elif request := self._requests.get(reply):
+                loaded.engine.cancel(request)
+                self._report(loaded, request)
         return True
 
-    def _report(self, loaded: Loaded) -> None:
-        for reply, request in list(self._running.items()):
-            try:
-                if request.error:
-                    reply.end(request.error)
-                elif request.finish_reason:
-                    reply.finish(request)
-                else:
-                    reply.publish(request)
-            except Exception as failure:
-                loaded.engine.cancel(request)
-                reply.end(failure)
-            if request.finish_reason:
-                del self._running[reply]
+    def _submit(self, loaded: Loaded, reply: Reply) -> None:
+        try:
+            request = reply.submit(loaded.engine)
+        except Exception as refusal:
+            reply.end(refusal)
+            return
+        self._requests[reply], self._replies[request] = request, reply
+        if reply.profile:
+            self._profiles[request] = reply.profile
+
+    def _report(self, loaded: Loaded, request: Request) -> None:
+        reply = self._replies[request]
+        try:
+            if request.error:
+                reply.end(request.error)
+            elif request.finish_reason:
+                reply.finish(request)
+            else:
+                reply.publish(request)
+        except Exception as failure:
+            loaded.engine.cancel(request)
+            reply.end(failure)
+        if request.finish_reason:
+            del self._replies[request], self._requests[reply]
+            self._profiles.pop(request, None)
 
     def _fail(self, failure: BaseException) -> None:
         """A fault that the engine cannot lay on one request leaves it in no known state."""
         with self._gate:
             self._refusal = f"the engine stopped after an error ({failure!r}); load the model again"
-        waiting = list(self._running)
+        waiting = list(self._requests)
+        for held in self._requests, self._replies, self._profiles:
+            held.clear()
         while not self._orders.empty():
             if (order := self._orders.get()) and order[0] == "start":
                 waiting.append(order[1])
