@@ -1,8 +1,11 @@
+import asyncio
 import gc
+import os
 import signal
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -161,8 +164,11 @@ def test_bad_prompts_are_refused_at_once(llm, prompt, message):
 
 
 def test_one_bad_prompt_starts_none(llm, steps):
-    with pytest.raises(forerun.ContextError):
+    with pytest.raises(forerun.ContextError, match=r"^prompts\[1\]: the prompt has") as refusal:
         llm.generate_many(["fine", "x" * 5000])
+    assert refusal.value.tokens == llm.count_tokens("x" * 5000) > refusal.value.context
+    with pytest.raises(forerun.PromptError, match=r"^prompts\[2\]: the prompt is empty"):
+        llm.generate_many(["fine", "fine", ""])
     assert steps.requests == []
 
 
@@ -180,6 +186,83 @@ def test_abandoning_a_stream_cancels_its_request(llm, steps, way):
         assert stream.result().finish_reason == "cancelled"
     llm.generate("next")
     assert steps.requests[0].finish_reason == "cancelled"
+
+
+def test_cancelling_a_task_cancels_its_request(llm, steps):
+    async def abandon():
+        task = asyncio.create_task(llm.agenerate("Hello", max_tokens=3000))
+        await asyncio.to_thread(steps.held.wait, 30)
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(abandon())
+    llm.generate("next")
+    assert steps.requests[0].finish_reason == "cancelled"
+
+
+def test_only_the_replies_that_a_step_moved_are_visited(llm, steps, monkeypatch):
+    visits, publish = [], Reply.publish
+    monkeypatch.setattr(Reply, "publish", lambda *arguments: visits.append(publish(*arguments)))
+    steps.at_third = lambda: None
+    llm.generate_many([[5, 6]] * 200, max_tokens=2, speculate=False)
+    assert len(visits) == 400
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenized(llm, monkeypatch, raw):
+    class Counting:
+        characters = 0
+
+        def __getattr__(self, name):
+            return getattr(codec, name)
+
+        def encode_batch(self, texts, **options):
+            self.characters += sum(map(len, texts))
+            return codec.encode_batch(texts, **options)
+
+    codec = llm.tokenizer._encoder._codec
+    monkeypatch.setattr(llm.tokenizer._encoder, "_codec", counting := Counting())
+    with pytest.raises(forerun.ContextError):
+        llm.generate("word " * 200_000, raw_prompt=raw)
+    assert 0 < counting.characters < 100_000
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_told_to_load_its_own_model(llm):
+    if not (child := os.fork()):
+        signal.alarm(30)
+        try:
+            llm.generate("Hello")
+        except forerun.ForerunError as error:
+            llm.close()
+            os._exit(0 if "load it in the child" in str(error) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert llm.generate("Hello").tokens
+
+
+def test_closing_frees_the_weights_without_the_garbage_collector(folder, monkeypatch):
+    watched, build = {}, Engine.__init__
+
+    def watching(engine, backend, model, **options):
+        build(engine, backend, model, **options)
+        held = {"engine": engine, "backend": backend, "model": model, "K/V": engine.runner.state}
+        watched.update({name: weakref.ref(each) for name, each in held.items()})
+
+    monkeypatch.setattr(Engine, "__init__", watching)
+    gc.disable()
+    try:
+        llm = forerun.load(folder, max_tokens=8)
+        watched["files"] = weakref.ref(llm._model.plan.source.checkpoint)
+        stream = llm.stream("Hello")
+        reply = stream.result()
+        llm.close()
+        assert [name for name, alive in watched.items() if alive()] == []
+    finally:
+        gc.enable()
+    assert llm.tokenizer.decode(reply.tokens) == "".join(stream)
 
 
 def test_ctrl_c_cancels_the_request_and_spares_the_engine(llm, monkeypatch):

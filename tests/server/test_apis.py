@@ -9,6 +9,7 @@ from anthropic import BadRequestError
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from forerun.generation.chat import Query
 from tests.support.chats import CLOCK, TEMPLATES, WEATHER, WEATHER_SCHEMA, spelled
 from tests.support.serving import events
 
@@ -257,12 +258,12 @@ def test_streams_hold_back_what_is_unfinished_and_escape_line_separators(server)
 @pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 def test_logprobs_are_those_of_the_python_interface(server, stream):
     options = {"seed": 5, "max_tokens": 20}
-    expected = server.model.generate(HI, logprobs=2, **options).logprobs
+    expected = server.model.prepare(Query(chat=HI, options={"logprobs": 2, **options})).wait().logprobs
     entries = chat(server, stream, logprobs=True, top_logprobs=2, **options).choices[0].logprobs.content
     assert [each.logprob for each in entries] == [each.logprob for each in expected]
     assert [top.logprob for top in entries[3].top_logprobs] == [logprob for _, logprob in expected[3].top]
 
-    raw = server.model.generate("Once", raw_prompt=True, logprobs=1, **options)
+    raw = server.model.prepare(Query(prompt="Once", options={"logprobs": 1, **options})).wait()
     reply = server.openai.completions.create(
         model="any", prompt=["Once"], logprobs=1, stream=stream, **options
     )

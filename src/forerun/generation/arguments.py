@@ -45,7 +45,9 @@ def query_from(
 
 def with_prompt(query: Query, prompt: Prompt) -> Query:
     if prompt is None or (query.suffix is not None and not isinstance(prompt, str)):
-        wanted = "text, a list of messages or a list of token ids" if prompt is None else "text, with a suffix"
+        wanted = (
+            "text, a list of messages or a list of token ids" if prompt is None else "text, with a suffix"
+        )
         raise PromptError(f"a prompt is {wanted}, not {prompt!r:.60}")
     if query.suffix is not None and isinstance(prompt, str):
         return replace(query, prompt=prompt)

@@ -52,7 +52,9 @@ class ChatModel:
             if self.settings.raw_prompt:
                 raise SettingsError("--raw-prompt is only for `forerun run`")
             check_stops(self.settings)
-            _ = self._grammars  # now, since building it holds Python's lock for long enough to stall a request
+            _ = (
+                self._grammars
+            )  # now, since building it holds Python's lock for long enough to stall a request
         self.context = plan.context
         """The most tokens that a prompt and its reply can have together."""
         self.drafters = plan.drafters
@@ -176,7 +178,9 @@ class ChatModel:
 
 
 def _sampling(settings: Settings, biases: tuple[tuple[int, float], ...]) -> Sampling:
-    chosen = {each.name: getattr(settings, each.name) for each in fields(Sampling) if each.name != "logit_bias"}
+    chosen = {
+        each.name: getattr(settings, each.name) for each in fields(Sampling) if each.name != "logit_bias"
+    }
     if settings.seed is None:
         chosen["seed"] = secrets.randbits(32)
     if biases:

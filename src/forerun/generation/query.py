@@ -63,10 +63,14 @@ class Query:
     def biases(self, vocab_size: int) -> tuple[tuple[int, float], ...]:
         """`logit_bias`, as the sampler takes it."""
         if not isinstance(self.logit_bias, Mapping):
-            raise SettingsError(f"logit_bias maps token ids to numbers, and cannot be {self.logit_bias!r:.60}")
+            raise SettingsError(
+                f"logit_bias maps token ids to numbers, and cannot be {self.logit_bias!r:.60}"
+            )
         for token, bias in self.logit_bias.items():
             if not (_is_whole(token) and 0 <= token < vocab_size):
-                raise SettingsError(f"logit_bias names {token!r:.40}, but token ids are 0 to {vocab_size - 1}")
+                raise SettingsError(
+                    f"logit_bias names {token!r:.40}, but token ids are 0 to {vocab_size - 1}"
+                )
             if not isinstance(bias, Real):
                 raise SettingsError(f"logit_bias must give token {token} a number, not {bias!r:.40}")
         return tuple(sorted((int(token), bias) for token, bias in self.logit_bias.items()))

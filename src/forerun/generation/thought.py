@@ -9,9 +9,20 @@ from numpy.typing import NDArray
 
 from forerun.engine.request import Grammar, only
 from forerun.text import Tokenizer
+from forerun.text.tools import Dialect
+from forerun.text.tools.dialects import END_THINK, THINK
 
 _ANY: NDArray[np.int32] = np.zeros(0, np.int32)
 """The mask that allows every token."""
+
+
+def thinking_after(
+    tokenizer: Tokenizer, dialect: Dialect, ids: Sequence[int], with_tools: bool
+) -> Literal["no", "maybe", "open"]:
+    ending = tokenizer.decode(ids[-16:], controls=True).rstrip()
+    if ending.endswith(END_THINK) or END_THINK not in tokenizer.template_source(with_tools):
+        return "no"
+    return "open" if ending.endswith(THINK) else "maybe"
 
 
 class Thought:
