@@ -35,8 +35,8 @@ class LLM:
     """Made by `load`. Its methods may be called from several threads, whose requests then share steps.
 
     `options` are the settings that may differ between requests, such as `temperature` and `max_tokens`, and
-    `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`, `thinking_budget`, `logit_bias`, `suffix`,
-    `prompt_logprobs` and `speculate`.
+    `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`, `thinking_budget`, `logit_bias`,
+    `suffix`, `prompt_logprobs` and `speculate`.
     """
 
     def __init__(self, plan: LoadPlan, progress: Progress | None = None) -> None:

@@ -14,6 +14,7 @@ import forerun
 from forerun.engine import Engine
 from forerun.generation.reply import Reply
 from forerun.generation.worker import Worker
+from forerun.text.tokenizer.encoder import Encoder
 
 PROMPTS = ["one", "two two two two two", [{"role": "user", "content": "three"}], [5, 6, 7]]
 
@@ -210,21 +211,13 @@ def test_only_the_replies_that_a_step_moved_are_visited(llm, steps, monkeypatch)
 
 @pytest.mark.parametrize("raw", [False, True])
 def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenized(llm, monkeypatch, raw):
-    class Counting:
-        characters = 0
-
-        def __getattr__(self, name):
-            return getattr(codec, name)
-
-        def encode_batch(self, texts, **options):
-            self.characters += sum(map(len, texts))
-            return codec.encode_batch(texts, **options)
-
-    codec = llm.tokenizer._encoder._codec
-    monkeypatch.setattr(llm.tokenizer._encoder, "_codec", counting := Counting())
+    lengths, run = [], Encoder._run
+    monkeypatch.setattr(
+        Encoder, "_run", lambda self, text, *a, **k: lengths.append(len(text)) or run(self, text, *a, **k)
+    )
     with pytest.raises(forerun.ContextError):
         llm.generate("word " * 200_000, raw_prompt=raw)
-    assert 0 < counting.characters < 100_000
+    assert 0 < sum(lengths) < 100_000
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

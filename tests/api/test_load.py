@@ -102,12 +102,12 @@ def test_a_model_without_a_tokenizer_runs_on_ids(tmp_path):
 
 
 def test_thinking_and_tools_reach_the_template(tmp_path):
-    template = "{{ raise_exception(enable_thinking ~ ' ' ~ tools | tojson) }}"
+    template = "{{ raise_exception(enable_thinking ~ ' ' ~ tools | tojson) }}<tool_call>{{ tool_calls }}"
     (tiny_folder("llama", tmp_path) / "tokenizer_config.json").write_text(
         json.dumps({"chat_template": template})
     )
-    with forerun.load(tmp_path) as llm, pytest.raises(forerun.PromptError, match=r'False \[{"a": 1}\]'):
-        llm.generate("Hello", think=False, tools=[{"a": 1}])
+    with forerun.load(tmp_path) as llm, pytest.raises(forerun.PromptError, match=r'False \[{.*"name": "a"'):
+        llm.generate("Hello", think=False, tools=[{"title": "a", "type": "object"}])
 
 
 def test_the_manuals_python_examples_run(folder, monkeypatch, capsys):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from forerun.text.tools.constraint import Constraint
 
 WAKE_GAP_SECONDS = 0.05
-"""Text is handed to an event loop no more often than this. Each hand-over takes a core from a running step."""
+"""Text is handed to an event loop at most this often. Each hand-over takes a core from a running step."""
 
 
 class Update(NamedTuple):

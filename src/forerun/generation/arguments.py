@@ -55,8 +55,14 @@ def with_prompt(query: Query, prompt: Prompt) -> Query:
 
 
 def _tool(given: Any, number: int) -> Tool:
-    """OpenAI's form, the function inside it alone, or Anthropic's form."""
+    """OpenAI's form, the function inside it alone, Anthropic's form, or an object's schema with a title."""
     function = given.get("function", given) if isinstance(given, Mapping) else None
+    if isinstance(function, Mapping) and "title" in function and "name" not in function:
+        function = {
+            "name": function["title"],
+            "description": function.get("description"),
+            "parameters": given,
+        }
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise PromptError(f'tool {number} must be a dict such as {{"name": ..., "parameters": {{...}}}}')
     parameters = function.get("parameters") or function.get("input_schema") or {}

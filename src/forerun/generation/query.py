@@ -23,7 +23,7 @@ class Query:
     suffix: str | None = None
     """The text that is to follow the reply, which then fills the gap after `prompt`."""
     chat: Prompt | None = None
-    """A prompt as Python's callers give it, in place of `turns`. Its messages reach the template unchanged."""
+    """A prompt as Python gives it, in place of `turns`. Its messages reach the template unchanged."""
     tools: Sequence[Tool] = ()
     allowed: Collection[str] | None = None
     """The tools that may be called; by default, all. The model is shown all either way."""

@@ -95,7 +95,7 @@ class Reply:
         return self._stops.met
 
     def listen(self, wake: Callable[[], object], gap: float = 0.0) -> None:
-        """`wake` is called on the engine's thread at the end, and for new text at most every `gap` seconds."""
+        """`wake` is called on the engine's thread at the end, and for new text `gap` seconds apart."""
         self._wake, self._wake_gap = wake, gap
 
     def result(self) -> Completion:

@@ -38,7 +38,7 @@ class Worker:
         """A forked child has a copy of the queue, but not the thread that empties it."""
         if os.getpid() != self._process:
             raise ForerunError(
-                "the model was loaded before this process was forked, and its threads stayed with the parent; "
+                "the model was loaded before this process was forked, and its threads are the parent's; "
                 "load it in the child process"
             )
 
