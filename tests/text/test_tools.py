@@ -13,11 +13,10 @@ from hypothesis import strategies as st
 
 from forerun.contracts.errors import PromptError
 from forerun.text import Tokenizer
-from forerun.text.tools import Tool
+from forerun.text.tools import Call, ReplyFormat, ReplyReader, Tool, Turn, encode_turns
 from forerun.text.tools.constraint import Grammars
-from forerun.text.tools.conversation import Call, Turn, encode_turns
-from forerun.text.tools.dialects import DEEPSEEK4, LLAMA3, MARKUP, QWEN3, QWEN35, SMOLLM2, detect_dialect
-from forerun.text.tools.reader import ReplyFormat, ReplyReader
+from forerun.text.tools.dialects import DEEPSEEK4, LLAMA3, MARKUP, QWEN3, QWEN35, detect_dialect
+from forerun.text.tools.dialects import FALLBACK as SMOLLM2
 from tests.support.chats import CLOCK, DSML, TEMPLATES, WEATHER, WEATHER_SCHEMA, chat_folder, spelled
 from tests.support.vocabularies import gguf_keys, sentencepiece_keys, smollm_folder
 

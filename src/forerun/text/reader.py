@@ -1,5 +1,5 @@
 """Moved to `forerun.text.tools`."""
 
-from forerun.text.tools.reader import Delta, Part, ReplyFormat, ReplyReader
+from forerun.text.tools import Delta, Part, ReplyFormat, ReplyReader
 
 __all__ = ["Delta", "Part", "ReplyFormat", "ReplyReader"]

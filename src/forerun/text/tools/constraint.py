@@ -1,53 +1,18 @@
-"""Holds a reply to a grammar, with one token mask for each row of a draft."""
+"""Holds a reply to its format, with one token mask for each row of a draft."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from numpy.typing import NDArray
+from llguidance import LLTokenizer, TokenizerWrapper
 
 from forerun.contracts.errors import ModelError, PromptError
-from forerun.text.tokenizer import Tokenizer
-from forerun.text.tools.dialects import MARKUP, PYTHON_TAG
+from forerun.text import Tokenizer
+from forerun.text.tools.dialects import detect_dialect
 from forerun.text.tools.grammar import write_grammar
-from forerun.text.tools.reader import ReplyFormat
-
-
-class _Spelling:
-    """A vocabulary, in the form that llguidance asks for."""
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        self.eos_token_id = min(tokenizer.stop_ids)
-        self.tokens = [tokenizer.piece(token) for token in range(size)]
-        hidden = (tokenizer.control_ids - tokenizer.named_controls(MARKUP)) | tokenizer.stop_ids
-        self.special_token_ids = [i for i, piece in enumerate(self.tokens) if i in hidden or not piece]
-        self._tokenizer = tokenizer
-        self._ids = {piece: i for i, piece in enumerate(self.tokens) if piece and i not in hidden}
-        self._longest = max(map(len, self._ids))
-        self._encode = lru_cache(4096)(self._spell)
-
-    def __call__(self, text: bytes) -> list[int]:
-        """Called for text that the grammar forces, so that the model sees it as it was trained to."""
-        return self._encode(text)
-
-    def _spell(self, text: bytes) -> list[int]:
-        ids = self._tokenizer.encode(text.decode(errors="replace"), bos=False)
-        pieces = [self._tokenizer.piece(token) for token in ids]
-        if b"".join(pieces) == text and all(piece in self._ids for piece in pieces):
-            return ids
-        # The tokenizer added a space, normalised the text, or found a control token in it.
-        ids = []
-        while text:
-            cuts = range(min(len(text), self._longest), 0, -1)
-            cut = next((cut for cut in cuts if text[:cut] in self._ids), 0)
-            if not cut:
-                break
-            ids.append(self._ids[text[:cut]])
-            text = text[cut:]
-        return ids
+from forerun.text.tools.matcher import Mask, Matcher, allows
+from forerun.text.tools.reply_format import ReplyFormat, markup_of
+from forerun.text.tools.thought import Thought
+from forerun.text.tools.vocabulary import Vocabulary
 
 
 class Grammars:
@@ -55,73 +20,87 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self._stop_ids = frozenset(token for token in tokenizer.stop_ids if token < size)
-        self._python_tag = min(tokenizer.named_controls([PYTHON_TAG]), default=None)
-        self._vocabulary: LLTokenizer | None = None
-        if self._stop_ids:
-            spelling = TokenizerWrapper(_Spelling(tokenizer, size))
-            self._vocabulary = LLTokenizer(spelling, eos_token=sorted(self._stop_ids))
         self._words = -(-size // 32)
+        if self._stop_ids:
+            markup = markup_of(detect_dialect(tokenizer.template_source(with_tools=True)))
+            self._vocabulary = Vocabulary(tokenizer, size, markup)
+            self._trie = LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=sorted(self._stop_ids))
 
     def constrain(self, shape: ReplyFormat) -> "Constraint | None":
-        grammar = write_grammar(shape, self._python_tag)
-        if grammar is None:
+        """None if any reply will do."""
+        grammar = write_grammar(shape)
+        if grammar is None and (shape.thinking_budget is None or shape.thinking == "no"):
             return None
-        if self._vocabulary is None:
+        if not self._stop_ids:
             raise ModelError("the model has no token that ends a turn, so it cannot follow a grammar")
-        limits = LLParserLimits(verbose_errors=False)
-        constraint = Constraint(
-            LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits), self._words, self._stop_ids
-        )
+        usual = write_grammar(shape, flexible=False) if shape.tools else None
+        matcher, guide = (Matcher(self._trie, each) if each else None for each in (grammar, usual))
+        thought = Thought(shape, self._vocabulary, matcher)
+        constraint = Constraint(matcher, guide, thought, self._words, self._stop_ids)
         constraint.masks(())
         constraint.check()
         return constraint
 
 
 class Constraint:
-    """One reply's place in its grammar. Not thread-safe."""
+    """One reply's place in its format. Not thread-safe.
 
-    def __init__(self, matcher: LLMatcher, words: int, stop_ids: frozenset[int]) -> None:
-        self._start = matcher.deep_copy()
-        self._matcher = matcher
+    `guide` follows the grammar of the usual spelling, for as long as the reply does, and only gives drafts.
+    """
+
+    def __init__(
+        self,
+        matcher: Matcher | None,
+        guide: Matcher | None,
+        thought: Thought,
+        words: int,
+        stop_ids: frozenset[int],
+    ) -> None:
+        self._matcher, self._guide, self._thought = matcher, guide, thought
         self._words, self._stop_ids = words, stop_ids
-        self._taken: list[int] = []
 
-    def masks(self, draft: Sequence[int]) -> NDArray[np.int32]:
+    def masks(self, draft: Sequence[int]) -> list[Mask]:
         """The tokens allowed next, and after each token of the draft for as long as it is allowed itself.
 
-        `[1 + those tokens, words]`: token `t` is bit `t % 32` of word `t // 32`. Nothing is advanced.
+        An empty mask allows every token. Nothing is advanced.
         """
-        matcher = self._matcher
-        rows = [self._mask()]
-        if matcher.is_error():
-            return rows[0][None]
-        for token in draft:
-            if token in self._stop_ids or not int(rows[-1][token // 32]) >> token % 32 & 1:
+        rows = self._matcher.masks(draft) if self._matcher else [np.zeros(0, np.int32)] * (1 + len(draft))
+        if not rows:
+            return [self._only(self._stop_ids)]
+        thought, state = self._thought, self._thought.state
+        for count, row in enumerate(rows):
+            if state.thinking == "no":
                 break
-            matcher.consume_token(token)
-            row = self._mask()
-            if matcher.is_error():
-                break
-            rows.append(row)
-        if matcher.is_error() or not (len(rows) == 1 or matcher.rollback(len(rows) - 1)):
-            # Errors are final, and one on a path that is only guessed must not end the reply.
-            self._matcher = self._start.deep_copy()
-            self._matcher.consume_tokens(self._taken)
-        return np.stack(rows)
+            if (closing := thought.closing(state)) and (not len(row) or allows(row, closing[0])):
+                rows[count] = self._only(closing[:1])
+                if closing[0] not in draft[count : count + 1]:
+                    return rows[: count + 1]
+            elif thought.may_end(state, draft[:count]):
+                rows[count] = row | self._only(self._stop_ids)
+            if count < len(draft):
+                state = thought.after(state, draft[count])
+        return rows
 
     def forced(self) -> list[int]:
-        """The tokens that must come next."""
-        return self._matcher.compute_ff_tokens()
+        """A draft: the tokens that must come next, or that do in the usual spelling of a call."""
+        drafts = (each.forced() for each in (self._guide, self._matcher) if each)
+        return self._thought.closing(self._thought.state) or next(filter(None, drafts), [])
 
     def advance(self, token: int) -> bool:
-        """False if the grammar can go no further: see `check`."""
-        self._taken.append(token)
-        return self._matcher.consume_token(token)
+        """False if the reply can go no further: see `check`."""
+        if token in self._stop_ids and self._thought.may_end(self._thought.state, ()):
+            return True
+        self._thought.advance(token)
+        if self._guide and not self._guide.advance(token):
+            self._guide = None
+        return self._matcher is None or self._matcher.advance(token)
 
     def check(self) -> None:
-        if self._matcher.is_error():
-            problem = self._matcher.get_error().strip().splitlines()[0][:300]
-            raise PromptError(f"the schema cannot be enforced: {problem}")
+        if self._matcher and self._matcher.problem:
+            raise PromptError(f"the schema cannot be enforced: {self._matcher.problem}")
 
-    def _mask(self) -> NDArray[np.int32]:
-        return np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: self._words]
+    def _only(self, tokens: Iterable[int]) -> Mask:
+        mask = np.zeros(self._words, np.uint32)
+        for token in tokens:
+            mask[token // 32] |= np.uint32(1 << token % 32)
+        return mask.view(np.int32)

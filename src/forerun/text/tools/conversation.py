@@ -1,64 +1,37 @@
-"""Fits a conversation, as clients send it, to what a model's chat template can take."""
+"""Fits a conversation to what a model's chat template can take, and encodes it."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import count, groupby
+from typing import Any, NamedTuple
 
 from forerun.contracts.errors import ContextError, PromptError
-from forerun.text.tools.dialects import END_THINK, THINK, Dialect
-from forerun.text.tools.tool import Tool, parse_json
-
-if TYPE_CHECKING:
-    from forerun.text.tokenizer import Tokenizer
-
-TOOLS_PROMPT = """\
-You can call functions. These are the tools you have access to:
-<tools>{tools}</tools>
-
-To call one or more of them, reply with nothing but a list in this format:
-<tool_call>[{{"name": "function_name", "arguments": {{"argument": "value"}}}}]</tool_call>
-When no call is needed, answer in plain text."""
+from forerun.text import Markup, Tokenizer
+from forerun.text.tools.dialect import Dialect
+from forerun.text.tools.reply_format import ThinkingState
+from forerun.text.tools.spelling import usual
+from forerun.text.tools.tool import Tool
+from forerun.text.tools.turns import Call, Turn, is_continued
 
 _RESERVED = {"self", "messages", "tools", "add_generation_prompt", "prefill", "context"}
-
-
-class Call(NamedTuple):
-    id: str
-    name: str
-    arguments: Mapping[str, Any]
-
-    @classmethod
-    def parse(cls, id: str, name: str, arguments: str | Mapping[str, Any]) -> "Call":
-        """Templates need a mapping. Broken JSON is no error: a cut-off call stays in a history."""
-        try:
-            value = parse_json(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
-        except ValueError:
-            value = None
-        return cls(id, name, value if isinstance(value, Mapping) else {"invalid_json": arguments})
-
-
-@dataclass(frozen=True)
-class Turn:
-    role: Literal["system", "user", "assistant", "tool"]
-    text: str = ""
-    reasoning: str = field(default="", kw_only=True)
-    calls: Sequence[Call] = field(default=(), kw_only=True)
-    call_id: str = field(default="", kw_only=True)
-    """The call that a tool's turn answers."""
+_EXAMPLE = Call("", "function_name", {"argument": "value"})
 
 
 class Encoded(NamedTuple):
     ids: list[int]
-    thinking: Literal["no", "maybe", "open"]
+    thinking: ThinkingState
 
 
 def _dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _joined(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
+def _joined(texts: Iterable[str]) -> str:
+    """As paragraphs. Markup stays markup."""
+    parts = [part for text in texts if text for part in ("\n\n", text)][1:]
+    return "".join(parts) if all(type(part) is str for part in parts) else Markup.concat(*parts)
 
 
 def _merged(turns: Sequence[Turn]) -> list[Turn]:
@@ -66,76 +39,125 @@ def _merged(turns: Sequence[Turn]) -> list[Turn]:
 
     A late system turn stays where it is, as the user's: moving it to the top would void the cached prefix.
     """
+    leading = next((at for at, turn in enumerate(turns) if turn.role != "system"), len(turns))
+    late = (replace(turn, role="user") if turn.role == "system" else turn for turn in turns[leading:])
     merged: list[Turn] = []
-    for turn in turns:
-        if turn.role == "system" and merged and merged[-1].role != "system":
-            turn = replace(turn, role="user")
-        if merged and merged[-1].role == turn.role != "tool":
-            last = merged.pop()
-            text, reasoning = _joined(last.text, turn.text), _joined(last.reasoning, turn.reasoning)
-            turn = Turn(turn.role, text, reasoning=reasoning, calls=[*last.calls, *turn.calls])
-        merged.append(turn)
+    for role, group in groupby([*turns[:leading], *late], lambda turn: turn.role):
+        run = list(group)
+        if role == "tool" or len(run) == 1:
+            merged += run
+        else:
+            text, reasoning = _joined(turn.text for turn in run), _joined(turn.reasoning for turn in run)
+            merged.append(
+                Turn(role, text, reasoning=reasoning, calls=[call for turn in run for call in turn.calls])
+            )
     return merged
 
 
-def _results_in_call_order(turns: Sequence[Turn], singly: bool) -> Iterator[Turn]:
-    """Models see no ids, so only order ties a result to its call. `singly` gives each call its own turn."""
-    at = 0
+def _paired(turns: Sequence[Turn], singly: bool) -> Iterator[Turn]:
+    """Puts results in the order of their calls, which is all that ties them for most models.
+
+    Each pair gets a new id, as Mistral's templates want one: nine letters and digits. `singly` gives each
+    call its own turn.
+    """
+    ids, at = (f"call{number % 100_000:05}" for number in count()), 0
     while at < len(turns):
         turn, results = turns[at], []
         at += 1
-        while turn.calls and at < len(turns) and turns[at].role == "tool":
+        if not turn.calls:
+            yield replace(turn, call_id=next(ids)) if turn.role == "tool" else turn
+            continue
+        while at < len(turns) and turns[at].role == "tool":
             results.append(turns[at])
             at += 1
         places = {call.id: place for place, call in enumerate(turn.calls)}
-        results.sort(key=lambda result: places.get(result.call_id, len(places)))
-        if singly and len(turn.calls) > 1:
-            for place, call in enumerate(turn.calls):
+        results.sort(key=lambda result: places.get(result.call_id, len(turn.calls)))
+        calls = [call._replace(id=next(ids)) for call in turn.calls]
+        for order, result in enumerate(results):
+            place = places.get(result.call_id, order) if len(places) == len(calls) else order
+            results[order] = replace(result, call_id=calls[place].id if place < len(calls) else next(ids))
+        if singly:
+            for place, call in enumerate(calls):
                 yield Turn("assistant", calls=[call]) if place else replace(turn, calls=[call])
                 yield from results[place : place + 1]
-            yield from results[len(turn.calls) :]
+            yield from results[len(calls) :]
         else:
-            yield from (turn, *results)
+            yield from (replace(turn, calls=calls), *results)
 
 
-def _spelled_out(turns: Sequence[Turn], tools: Sequence[Tool], dialect: Dialect) -> Iterator[Turn]:
-    """Tools, calls and results as plain turns, for a template that knows none of them."""
-    if tools:
-        listed = Turn("system", TOOLS_PROMPT.format(tools=_dump([tool.described() for tool in tools])))
-        own = int(turns[0].role == "system")
-        turns = [*turns[:own], listed, *turns[own:]]
+def _spelled(calls: Sequence[Call], dialect: Dialect) -> str:
+    """As the model writes them, in a dialect whose arguments are JSON."""
+    parts: list[str] = []
+    for call in calls:
+        lead = dialect.between[0] if parts else "".join(dialect.starts[0])
+        parts += [Markup(usual(lead)), call.name, Markup(usual(dialect.heads[0])), _dump(call.arguments)]
+    return Markup.concat(*parts, Markup(usual(dialect.ends[0])))
+
+
+def _with_tools_listed(turns: Sequence[Turn], tools: Sequence[Tool], dialect: Dialect) -> list[Turn]:
+    fillings = {
+        "$tools": _dump([tool.described() for tool in tools]),
+        "$example": _spelled([_EXAMPLE], dialect),
+    }
+    pieces = re.split(r"(\$tools|\$example)", dialect.tools_prompt)
+    listed = Turn("system", Markup.concat(*(fillings.get(piece) or Markup(piece) for piece in pieces)))
+    own = int(turns[0].role == "system")
+    return [*turns[:own], listed, *turns[own:]]
+
+
+def _spelled_out(turn: Turn, dialect: Dialect) -> Turn:
+    """With its calls or its result as text, where the template does not write them."""
+    if turn.role == "tool" and dialect.result_prefix is not None:
+        return Turn("user", dialect.result_prefix + turn.text)
+    if turn.calls and dialect.spells_calls:
+        return replace(turn, text=_joined([turn.text, _spelled(turn.calls, dialect)]), calls=())
+    if turn.calls and dialect.preamble_is_thought:
+        return replace(turn, text="", reasoning=_joined([turn.reasoning, turn.text]))
+    return turn
+
+
+def _messages(turns: Sequence[Turn], dialect: Dialect) -> list[dict[str, Any]]:
+    names = {call.id: call.name for turn in turns for call in turn.calls}
+    messages = []
     for turn in turns:
+        message: dict[str, Any] = {"role": turn.role, "content": turn.text}
+        if turn.reasoning:
+            message["reasoning_content"] = turn.reasoning
+        if turn.calls:
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in turn.calls
+            ]
         if turn.role == "tool":
-            yield Turn("user", f"The call returned:\n{turn.text}")  # in tags, small models only echo it
-        elif turn.calls:
-            calls = (dialect.heads_of(c.name)[0] + _dump(c.arguments) + dialect.tail for c in turn.calls)
-            spelled = dialect.opener + dialect.lead + (dialect.between or "").join(calls) + dialect.closer
-            yield replace(turn, text=_joined(turn.text, spelled), calls=())
-        else:
-            yield turn
+            message["tool_call_id"] = turn.call_id
+            if turn.call_id in names:
+                message["name"] = names[turn.call_id]
+        messages.append(message)
+    if dialect.adapt:
+        dialect.adapt(messages)
+    return messages
 
 
-def _message(turn: Turn) -> dict[str, Any]:
-    message: dict[str, Any] = {"role": turn.role, "content": turn.text}
-    if turn.reasoning:
-        message["reasoning_content"] = turn.reasoning
-    if turn.calls:
-        message["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in turn.calls
-        ]
-    if turn.role == "tool":
-        message["tool_call_id"] = turn.call_id
-    return message
-
-
-def is_continued(turns: Sequence[Turn]) -> bool:
-    """A conversation that ends in the assistant's words asks for the rest of them."""
-    return bool(turns) and turns[-1].role == "assistant" and bool(turns[-1].text) and not turns[-1].calls
+def thinking_after(
+    tokenizer: Tokenizer, dialect: Dialect, ids: Sequence[int], with_tools: bool
+) -> ThinkingState:
+    """Where a prompt leaves the model's thought."""
+    thinking, answer = dialect.thinking, dialect.answer
+    ending = tokenizer.decode(ids[-64:], controls=True).rstrip()
+    if thinking.close not in tokenizer.template_source(with_tools):
+        return "no"
+    if ending.endswith(tuple(usual(each).strip() for each in thinking.opens)):
+        return "open"
+    answering = usual(answer.opens[0]) if answer.restart else thinking.close
+    return "no" if ending.endswith(answering) else "maybe"
 
 
 def encode_turns(
-    tokenizer: "Tokenizer",
+    tokenizer: Tokenizer,
     dialect: Dialect,
     turns: Sequence[Turn],
     tools: Sequence[Tool] = (),
@@ -153,15 +175,20 @@ def encode_turns(
         raise PromptError("there are no messages to answer")
     if prefill:
         variables["enable_thinking"] = False
-    turns = list(_results_in_call_order(turns, singly=dialect.between is None))
-    if not dialect.templated:
-        turns, tools = _merged(list(_spelled_out(turns, tools, dialect))), ()
+        if dialect.answer.restart:
+            prefill = Markup.concat(Markup(usual(dialect.answer.opens[0])), prefill)
+    turns = [_spelled_out(turn, dialect) for turn in _paired(turns, singly=not dialect.between)]
+    if tools and dialect.spells_calls:
+        template = tokenizer.template(with_tools=True)
+        if dialect.result_prefix is not None or not (template and template.shows_tools):
+            turns, tools = _with_tools_listed(turns, tools, dialect), ()
+    if dialect.spells_calls:
+        turns = _merged(turns)
 
     def encode(turns: Sequence[Turn]) -> list[int]:
         described = [tool.described() for tool in tools] or None
-        return tokenizer.encode_chat(
-            [*map(_message, turns)], tools=described, prefill=prefill, context=context, **variables
-        )
+        messages = _messages(turns, dialect)
+        return tokenizer.encode_chat(messages, tools=described, prefill=prefill, context=context, **variables)
 
     try:
         ids = encode(turns)
@@ -169,8 +196,4 @@ def encode_turns(
         if turns[0].role != "system" or isinstance(error, ContextError):
             raise
         ids = encode(_merged([replace(turns[0], role="user"), *turns[1:]]))  # some templates have no system
-
-    ending = tokenizer.decode(ids[-16:], controls=True).rstrip()
-    if prefill or ending.endswith(END_THINK) or END_THINK not in tokenizer.template_source(bool(tools)):
-        return Encoded(ids, "no")
-    return Encoded(ids, "open" if ending.endswith(THINK) else "maybe")
+    return Encoded(ids, "no" if prefill else thinking_after(tokenizer, dialect, ids, bool(tools)))

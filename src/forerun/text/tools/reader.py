@@ -1,43 +1,22 @@
 """Splits a reply, as it arrives, into reasoning, text and tool calls."""
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from forerun.text.tools.dialects import (
-    DSML_END_PARAMETER,
-    DSML_PARAMETER,
-    END_PARAMETER,
-    END_THINK,
-    PARAMETER,
-    THINK,
-    Dialect,
-)
-from forerun.text.tools.scanner import Scanner, Wait
+from forerun.text.tools.arguments import read_arguments
+from forerun.text.tools.reply_format import ReplyFormat
+from forerun.text.tools.scanner import Emit, Scanner, Wait
+from forerun.text.tools.spelling import Spellings
 from forerun.text.tools.tool import Tool, parse_json
 
 Kind: TypeAlias = Literal["reasoning", "text", "call"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReplyFormat:
-    """What a reply may hold."""
-
-    dialect: Dialect
-    thinking: Literal["no", "maybe", "open"] = "no"
-    """`maybe`: the model may open a thought itself. `open`: the prompt has opened one."""
-    tools: Sequence[Tool] = ()
-    must_call: bool = False
-    parallel: bool = True
-    schema: Any = None
-    """A JSON schema that a reply without calls follows."""
-
-
 @dataclass
 class Part:
-    """A reply is at most one thought, then at most one text, then any calls."""
+    """A reply is usually a thought, a text and calls, or some of these, in that order."""
 
     kind: Kind
     name: str = ""
@@ -60,41 +39,46 @@ class Delta(NamedTuple):
     text: str
 
 
-def _escaped(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)[1:-1]
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return parse_json(text)
-    except ValueError:
-        return text
-
-
 class ReplyReader:
-    """It expects the spelling that `grammar.py` enforces. Any other is passed on as text."""
+    """It knows every spelling that the grammar allows. Any other is passed on as text."""
 
     def __init__(self, shape: ReplyFormat) -> None:
         self.parts: list[Part] = []
-        self._shape = shape
+        self.in_thought = shape.thinking == "open"
+        self.answer_at: int | None = None
+        """Where the reply's text or calls begin, once that is known: past a thought and any markup."""
+        self.settled = 0
+        """The answer does not begin before this."""
+        self.thought_calls: str | None = None
+        """The text of the calls that an unclosed thought ran into."""
+        self._shape, self._dialect = shape, shape.dialect
+        self._tools = {tool.name: tool for tool in shape.tools}
+        self._beginnings = {name[:end] for name in self._tools for end in range(1, len(name) + 1)}
         self._scanner = Scanner()
         self._fresh: dict[int, list[str]] = {}
+        self._say, self._think = partial(self._add, "text"), partial(self._add, "reasoning")
         self._reading = self._read()
+        next(self._reading, None)
 
     def push(self, text: str, last: bool = False) -> list[Delta]:
         """Text that may yet turn out to be markup is held back until `last`."""
         self._scanner.characters += text
         self._scanner.ended = last
         next(self._reading, None)
+        if self.in_thought:
+            self.settled = len(self._scanner.characters)
         deltas = [Delta(n, self.parts[n], "".join(pieces)) for n, pieces in self._fresh.items()]
         self._fresh.clear()
         for delta in deltas:
-            delta.part.text += delta.text
+            grown, delta.part.text = delta.part.text, ""  # with one reference, a string grows in place
+            grown += delta.text
+            delta.part.text = grown
         return deltas
 
-    def _open(self, part: Part) -> None:
+    def _open(self, part: Part) -> Emit:
         self._fresh[len(self.parts)] = []
         self.parts.append(part)
+        return partial(self._add, part.kind)
 
     def _add(self, kind: Kind, text: str) -> None:
         if text:
@@ -103,97 +87,133 @@ class ReplyReader:
             self._fresh.setdefault(len(self.parts) - 1, []).append(text)
 
     def _read(self) -> Wait[None]:
-        scanner, shape, say = self._scanner, self._shape, partial(self._add, "text")
-        if shape.thinking == "open" or (shape.thinking == "maybe" and (yield from scanner.accept(THINK))):
-            yield from scanner.spaces()
-            yield from scanner.until(END_THINK, partial(self._add, "reasoning"), trim=True)
-            yield from scanner.spaces()
-        if shape.tools:
-            opener = shape.dialect.opener
-            if shape.schema is not None or not opener:  # JSON may hold the opener, in a string
-                opened = yield from scanner.accept(opener)
-            else:
-                opened = yield from scanner.until(opener, say, trim=True)
-            start = scanner.at
-            if opened and (yield from self._read_calls()):
-                return
-            scanner.at = start
-            say(opener if opened else "")
-        yield from scanner.until(None, say)
-
-    def _read_calls(self) -> Wait[bool]:
-        """False if what follows the opener is no call. One that ends before its name is dropped."""
-        scanner, dialect = self._scanner, self._shape.dialect
-        yield from scanner.accept(dialect.lead)
-        start = scanner.at
-        tool = yield from self._read_head()
-        if tool is None:
-            rest = "".join(scanner.characters[start:])
-            heads = (head for each in self._shape.tools for head in dialect.heads_of(each.name))
-            return bool(dialect.opener) and scanner.ended and any(head.startswith(rest) for head in heads)
-        while tool:
-            self._open(call := Part("call", tool.name))
-            if dialect.arguments != "json":
-                call.whole = yield from self._read_elements(tool)
-            else:
-                start = scanner.at
-                yield from scanner.bracketed(partial(self._add, "call"))
-                call.whole = isinstance(_json_or_text("".join(scanner.characters[start : scanner.at])), dict)
-            if dialect.between is None or not (yield from scanner.accept(dialect.tail + dialect.between)):
+        scanner, state, opens = self._scanner, self._shape.thinking, self._dialect.thinking.opens
+        if state == "open" or (state == "maybe" and (yield from scanner.accept(opens))):
+            yield from self._read_thought()
+        headed = state != "no"
+        while True:
+            if headed and self._dialect.answer.restart and (yield from scanner.accept(opens)):
+                yield from self._read_thought()
+            elif not (yield from self._read_message(headed)):
                 break
-            tool = yield from self._read_head()
-        return True
+            headed = True
+        yield from scanner.until((), self._say)
 
-    def _read_head(self) -> Wait[Tool | None]:
-        for tool in self._shape.tools:
-            if (yield from self._scanner.accept(*self._shape.dialect.heads_of(tool.name))):
-                return tool
-        return None
-
-    def _read_elements(self, tool: Tool) -> Wait[bool]:
-        """Turn an element for each argument into one JSON object."""
-        scanner, dialect, write = self._scanner, self._shape.dialect, partial(self._add, "call")
-        dsml = dialect.arguments == "dsml"
-        write("{")
-        comma = ""
+    def _read_thought(self) -> Wait[None]:
+        scanner = self._scanner
+        self.in_thought = True
         yield from scanner.spaces()
-        while (yield from scanner.accept(DSML_PARAMETER if dsml else PARAMETER)):
-            letters: list[str] = []
-            if not (yield from scanner.until('" string=' if dsml else ">", letters.append)):
-                return False
-            key = "".join(letters)
-            write(f'{comma}"{_escaped(key)}": ')
-            if not (yield from (self._read_flagged() if dsml else self._read_bare(tool, key))):
-                return False
-            comma = ", "
+        # A scanner of its own keeps a call that is only quoted from reaching past the thought's end.
+        inner = Scanner()
+        calls = self._read_calls_in_thought(inner)
+
+        def feed(text: str) -> None:
+            inner.characters += text
+            next(calls, None)
+
+        closed = yield from scanner.until(
+            (self._dialect.thinking.close,), feed if self._shape.openers else self._think
+        )
+        self.in_thought, inner.ended = not closed, True
+        feed("")
+        if closed:
+            yield from scanner.literal(self._dialect.answer.restart)
             yield from scanner.spaces()
+
+    def _read_calls_in_thought(self, scanner: Scanner) -> Wait[None]:
+        """Calls in a thought count only if they are well formed and end the reply, with the thought open."""
+        while found := (yield from scanner.until(self._shape.openers, self._think)):
+            held: dict[int, tuple[Part, list[str]]] = {}
+
+            def hold(part: Part, held: dict[int, tuple[Part, list[str]]] = held) -> Emit:
+                return held.setdefault(id(part), (part, []))[1].append
+
+            if (yield from self._read_calls(scanner, self._shape.leads(found.mark), hold)):
+                end = scanner.at
+                yield from scanner.spaces()
+                if not (yield from scanner.peek()) and self.in_thought:
+                    self.thought_calls = scanner.since(found.start)
+                    for part, pieces in held.values():
+                        self._open(part)("".join(pieces))
+                    return
+                scanner.at = end
+            self._think(found.gap + scanner.since(found.start))
+
+    def _read_message(self, headed: bool) -> Wait[bool]:
+        """Text, calls or both. True if another message follows."""
+        scanner, shape, answer = self._scanner, self._shape, self._dialect.answer
         start = scanner.at
-        whole = yield from scanner.accept(dialect.tail.partition("\n")[0])
-        scanner.at = start
-        write("}" * whole)
-        return whole
-
-    def _read_bare(self, tool: Tool, key: str) -> Wait[bool]:
-        yield from self._scanner.accept("\n")
-        convert = None if tool.types(key) == {"string"} else partial(tool.typed, key)
-        return (yield from self._read_value(("\n" + END_PARAMETER, END_PARAMETER), convert))
-
-    def _read_flagged(self) -> Wait[bool]:
-        string = yield from self._scanner.accept('"true">')
-        if not string and not (yield from self._scanner.accept('"false">')):
-            return False
-        return (yield from self._read_value((DSML_END_PARAMETER,), None if string else _json_or_text))
-
-    def _read_value(self, ends: Sequence[str], convert: Callable[[str], Any] | None) -> Wait[bool]:
-        """A string flows as it comes. A value that must be converted is held until its end."""
-        scanner, write, value = self._scanner, partial(self._add, "call"), ""
-        write("" if convert else '"')
-        while not (yield from scanner.accept(*ends)):
-            if not (character := (yield from scanner.take())):
+        wrapped = (
+            headed and (answer.restart or shape.schema is None) and (yield from scanner.accept(answer.opens))
+        )
+        if self.answer_at is None:
+            self.answer_at = scanner.at
+        if not wrapped and (headed or not answer.restart or shape.must_call):
+            # JSON may hold an opener in a string, so under a schema calls come only at the start.
+            leads = shape.leads("") if shape.schema is None else tuple(map("".join, shape.starts))
+            if (yield from self._read_final_calls(leads)):
                 return False
-            if convert:
-                value += character
+            scanner.at = start
+        closes = (answer.close,) if wrapped or answer.restart else ()
+        return shape.schema is None and (yield from self._read_text(closes))
+
+    def _read_text(self, closes: Spellings) -> Wait[bool]:
+        scanner, thinking, restart = self._scanner, self._dialect.thinking, self._dialect.answer.restart
+        thoughts = (*thinking.opens, thinking.close) if thinking.anywhere else ()
+        while found := (yield from scanner.until((*self._shape.openers, *closes, *thoughts), self._say)):
+            if found.mark in closes:
+                if restart:
+                    yield from scanner.literal(restart)
+                    return True
+            elif found.mark in thoughts:
+                self._say(found.gap)
+                if found.mark != thinking.close:
+                    yield from self._read_thought()
+            elif (yield from self._read_final_calls(self._shape.leads(found.mark))):
+                break
+            elif scanner.ran_out:  # the reply was cut off before the tool's name
+                scanner.at = len(scanner.characters)
             else:
-                write(_escaped(character))
-        write(json.dumps(convert(value), ensure_ascii=False) if convert else '"')
+                self._say(found.gap + scanner.since(found.start))
+        return False
+
+    def _read_final_calls(self, leads: Spellings) -> Wait[bool]:
+        """False if no call begins here."""
+        scanner, count = self._scanner, len(self.parts)
+        scanner.ran_out = False
+        yield from self._read_calls(scanner, leads, self._open)
+        if len(self.parts) == count:
+            return False
+        if scanner.ran_out:  # what is left is the start of more markup
+            scanner.at = len(scanner.characters)
+        yield from scanner.spaces()
         return True
+
+    def _read_calls(self, scanner: Scanner, leads: Spellings, begin: Callable[[Part], Emit]) -> Wait[bool]:
+        """Whether there were calls, all whole, and the markup that ends them."""
+        tool = yield from self._read_head(scanner, leads)
+        if tool is None:
+            return False
+        while tool:
+            call = Part("call", tool.name)
+            call.whole = yield from read_arguments(scanner, self._dialect.arguments, tool, begin(call))
+            if not call.whole:
+                return False
+            tool = yield from self._read_head(scanner, self._dialect.between)
+        return (yield from scanner.accept(self._dialect.ends)) is not None
+
+    def _read_head(self, scanner: Scanner, leads: Spellings) -> Wait[Tool | None]:
+        start = scanner.at
+        for lead in leads:
+            if (yield from scanner.accept((lead,))) is None:
+                continue
+            name, named = "", scanner.at
+            while (character := (yield from scanner.take())) and name + character in self._beginnings:
+                name += character
+            for end in range(len(name), 0, -1):
+                scanner.at = named + end
+                tool = self._tools.get(name[:end])
+                if tool and (yield from scanner.accept(self._dialect.heads, tool.name)) is not None:
+                    return tool
+            scanner.at = start
+        return None

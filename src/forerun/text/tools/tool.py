@@ -1,13 +1,16 @@
-"""Tools that a model may call, and what their JSON schemas say about each argument."""
+"""Tools that a model may call, and the JSON that describes and calls them."""
 
 import json
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
 
 from forerun.contracts.errors import PromptError
+from forerun.text.tools.free_text import lark_pattern
+from forerun.text.tools.schema import Resolved, resolve
 
 Schema: TypeAlias = Mapping[str, Any]
 
@@ -15,9 +18,6 @@ MAX_SCHEMA_DEPTH = 32
 """Levels of lists and objects in a schema's JSON."""
 
 _NAME = re.compile(r'[^\x00-\x20"\\<>]{1,128}')
-_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_ANY = frozenset({*_TYPES.values(), "null"})
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 def check_depth(value: Any, limit: int, what: str) -> None:
@@ -44,8 +44,8 @@ def parse_json(text: str | bytes) -> Any:
         raise ValueError("it is nested too deeply") from None
 
 
-def _type_of(value: Any) -> str:
-    return _TYPES.get(type(value), "null")
+def _input(schema: Schema) -> Schema:
+    return {"type": "object", "properties": {"input": schema}, "required": ["input"]}
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ class Tool:
     parameters: Schema = field(default_factory=dict)
     strict: bool = False
     """Calls must follow the schema even when the model is free not to call."""
+    pattern: str = field(default="", kw_only=True)
+    """Of a free-text tool, what its `input` is held to. The model is shown the grammar instead."""
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
@@ -63,53 +65,30 @@ class Tool:
             )
         check_depth(self.parameters, MAX_SCHEMA_DEPTH, f"the schema of the tool {self.name}")
 
+    @classmethod
+    def free_text(
+        cls,
+        name: str,
+        description: str = "",
+        syntax: Literal["text", "regex", "lark"] = "text",
+        definition: str = "",
+    ) -> "Tool":
+        """A tool whose one argument, `input`, is a text. `definition` is a grammar for it."""
+        if syntax == "text":
+            return cls(name, description, _input({"type": "string"}))
+        kind = "regular expression" if syntax == "regex" else "Lark grammar"
+        description = f"{description}\n\nThe input must match this {kind}:\n{definition}".lstrip()
+        pattern = definition if syntax == "regex" else lark_pattern(definition)
+        whole = "" if pattern is None else f"^(?:{pattern})$"
+        return cls(name, description, _input({"type": "string"}), pattern=whole)
+
     def described(self) -> dict[str, Any]:
         """As chat templates expect it."""
         parameters = self.parameters or {"type": "object", "properties": {}}
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
 
-    @property
-    def properties(self) -> dict[str, Any]:
-        found = self.parameters.get("properties")
-        return found if isinstance(found, dict) else {}
-
-    def requires(self, key: str) -> bool:
-        required = self.parameters.get("required")
-        return isinstance(required, list) and key in required
-
-    def types(self, key: str) -> frozenset[str]:
-        """The JSON types that an argument may have."""
-        found: set[str] = set()
-        pending, followed = [self.properties.get(key)], set()
-        while pending:
-            schema = pending.pop()
-            if not isinstance(schema, dict):
-                return _ANY
-            if kind := schema.get("type"):
-                found.update(map(str, kind if isinstance(kind, list) else [kind]))
-            elif isinstance(choices := [schema["const"]] if "const" in schema else schema.get("enum"), list):
-                found.update(map(_type_of, choices))
-            elif isinstance(parts := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"), list):
-                pending += parts
-            elif not isinstance(reference := schema.get("$ref"), str):
-                return _ANY
-            elif reference not in followed:
-                followed.add(reference)
-                pending.append(self._resolve(reference))
-        return frozenset(found | {"integer"} if "number" in found else found)
-
-    def typed(self, key: str, text: str) -> Any:
-        """The value of an argument that was written bare. What fits none of its types is a string."""
-        try:
-            value = parse_json(_PYTHON_WORDS.get(text.strip(), text))
-        except ValueError:
-            return text
-        kind = "integer" if isinstance(value, float) and value.is_integer() else _type_of(value)
-        return value if kind != "string" and kind in self.types(key) else text
-
-    def _resolve(self, reference: str) -> Any:
-        schema: Any = self.parameters
-        for step in reference.split("/")[1:]:
-            schema = schema.get(step) if isinstance(schema, dict) else None
-        return schema
+    @cached_property
+    def resolved(self) -> Resolved:
+        schema = _input({"type": "string", "pattern": self.pattern}) if self.pattern else self.parameters
+        return resolve(schema or {"properties": {}}, arguments=True)

@@ -1,103 +1,46 @@
-"""How each family of models spells tool calls. The reader and the grammar both follow these rows."""
+"""The dialects, and the choice among them by what a model's chat template writes."""
 
-from dataclasses import dataclass
-from typing import Literal
+from forerun.text.tools.dialect import Dialect
+from forerun.text.tools.dialects.deepseek import DEEPSEEK4, DEEPSEEK31, DEEPSEEK32, DEEPSEEK_R1
+from forerun.text.tools.dialects.fallback import FALLBACK
+from forerun.text.tools.dialects.gemma4 import GEMMA4
+from forerun.text.tools.dialects.glm import GLM45, GLM47
+from forerun.text.tools.dialects.granite import GRANITE
+from forerun.text.tools.dialects.harmony import HARMONY
+from forerun.text.tools.dialects.hermes import QWEN3, SMOLLM3
+from forerun.text.tools.dialects.llama3 import LLAMA3
+from forerun.text.tools.dialects.mistral import MISTRAL, MISTRAL_LIST, MISTRAL_THINKING
+from forerun.text.tools.dialects.muse import MUSE
+from forerun.text.tools.dialects.phi4 import PHI4
+from forerun.text.tools.dialects.qwen35 import QWEN35
 
-DSML = "\uff5cDSML\uff5c"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Dialect:
-    """Calls are `opener lead call (between call)* closer`, and a call is `head arguments tail`."""
-
-    name: str
-    opener: str
-    """Empty if a call is a whole reply, known only by its head."""
-    lead: str = ""
-    heads: tuple[str, ...]
-    """The usual one first. NAME stands for the tool's name."""
-    arguments: Literal["json", "tagged", "dsml"] = "json"
-    """One JSON object; or an element for each, with a bare value; or one that also says if it is a string."""
-    tail: str
-    between: str | None
-    """None if a reply has at most one call."""
-    closer: str = ""
-    templated: bool = True
-    """The model's chat template writes tools, calls and results. Otherwise `conversation.py` does."""
-
-    def heads_of(self, tool: str) -> list[str]:
-        return [head.replace("NAME", tool) for head in self.heads]
-
-
-QWEN3 = Dialect(
-    name="qwen3",
-    opener="<tool_call>",
-    heads=('\n{"name": "NAME", "arguments": ',),
-    tail="}\n</tool_call>",
-    between="\n<tool_call>",
+DIALECTS = (
+    DEEPSEEK32,
+    DEEPSEEK4,
+    DEEPSEEK_R1,
+    DEEPSEEK31,
+    MUSE,
+    HARMONY,
+    GEMMA4,
+    MISTRAL_THINKING,
+    MISTRAL,
+    MISTRAL_LIST,
+    GLM47,
+    GLM45,
+    QWEN35,
+    QWEN3,
+    SMOLLM3,
+    GRANITE,
+    PHI4,
+    LLAMA3,
+    FALLBACK,
 )
-QWEN35 = Dialect(
-    name="qwen3.5",
-    opener="<tool_call>",
-    heads=("\n<function=NAME>\n",),
-    arguments="tagged",
-    tail="</function>\n</tool_call>",
-    between="\n<tool_call>",
-)
-LLAMA3 = Dialect(
-    name="llama3",
-    opener="",
-    heads=(
-        '{"name": "NAME", "parameters": ',
-        '{"type": "function", "name": "NAME", "parameters": ',
-        '{"name":"NAME","parameters":',
-    ),
-    tail="}",
-    between=None,
-)
-DEEPSEEK4 = Dialect(
-    name="deepseek4",
-    opener=f"<{DSML}tool_calls>",
-    heads=(f'\n<{DSML}invoke name="NAME">\n',),
-    arguments="dsml",
-    tail=f"</{DSML}invoke>",
-    between="",
-    closer=f"\n</{DSML}tool_calls>",
-)
-SMOLLM2 = Dialect(
-    name="smollm2",
-    opener="<tool_call>",
-    lead="[",
-    heads=('{"name": "NAME", "arguments": ',),
-    tail="}",
-    between=", ",
-    closer="]</tool_call>",
-    templated=False,
-)
-
-PARAMETER = "<parameter="
-END_PARAMETER = "</parameter>"
-DSML_PARAMETER = f'<{DSML}parameter name="'
-DSML_STRING, DSML_JSON = '" string="true">', '" string="false">'
-DSML_END_PARAMETER = f"</{DSML}parameter>"
-THINK = "<think>"
-END_THINK = "</think>"
-
-MARKUP = (THINK, END_THINK, "<tool_call>", "</tool_call>", DSML)
-"""A reader must see these even where a vocabulary makes control tokens of them."""
-
-PYTHON_TAG = "<|python_tag|>"
-"""A control token that Llama 3 may put before a call."""
+"""Where a template has the marks of two, the more particular comes first."""
 
 
 def detect_dialect(template: str) -> Dialect:
-    """SmolLM2's is also for every model whose template knows no tools, or spells them in another way."""
-    if DSML in template and "function_calls" not in template:  # the latter is V3.2's
-        return DEEPSEEK4
-    if "<function=" in template and PARAMETER in template and "<tool_call>" in template:
-        return QWEN35
-    if "<tool_call>" in template and "tool_calls" in template:
-        return QWEN3
-    if "<|start_header_id|>ipython" in template:
-        return LLAMA3
-    return SMOLLM2
+    return next(dialect for dialect in DIALECTS if all(mark in template for mark in dialect.marks))
+
+
+THINK, END_THINK = "<think>", "</think>"
+MARKUP = (THINK, END_THINK, "<tool_call>", "</tool_call>", "\uff5cDSML\uff5c")

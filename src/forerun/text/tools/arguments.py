@@ -1,0 +1,146 @@
+"""Reads a call's arguments in any dialect, and writes them as JSON while they arrive."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from forerun.text.tools.dialect import Elements, Notation
+from forerun.text.tools.scanner import Emit, Scanner, Wait
+from forerun.text.tools.schema import ANY, Node, Object, admits
+from forerun.text.tools.schema.nodes import NOTHING, kind_of
+from forerun.text.tools.tool import Tool, parse_json
+
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+def read_arguments(scanner: Scanner, syntax: Notation | Elements, tool: Tool, emit: Emit) -> Wait[bool]:
+    """Whether they came to their end, and make a JSON object."""
+    written: list[str] = []
+
+    def write(text: str) -> None:
+        written.append(text)
+        emit(text)
+
+    if isinstance(syntax, Elements):
+        yield from _read_elements(scanner, syntax, tool, write)
+    elif (yield from scanner.peek()) == "{":
+        yield from (
+            _read_quoted(scanner, syntax.quote, write) if syntax.quote else _read_json(scanner, write)
+        )
+    return isinstance(_json_or_text("".join(written)), dict)
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return parse_json(_PYTHON_WORDS.get(text.strip(), text))
+    except ValueError:
+        return text
+
+
+def _read_json(scanner: Scanner, write: Emit) -> Wait[None]:
+    depth, quoted = 0, False
+    while character := (yield from scanner.take()):
+        write(character)
+        if character == "\\":
+            write((yield from scanner.take()))
+        elif character == '"':
+            quoted = not quoted
+        elif not quoted:
+            depth += (character in "{[") - (character in "}]")
+            if not depth:
+                return
+
+
+def _read_quoted(scanner: Scanner, quote: str, write: Emit) -> Wait[None]:
+    """Like JSON, but with bare keys, and strings between two of `quote`."""
+    brackets: list[str] = []
+    is_key = False
+    while character := (yield from scanner.peek()):
+        if (yield from scanner.literal(quote)):
+            write('"')
+            if not (found := (yield from scanner.until((quote,), lambda text: write(_dump(text)[1:-1])))):
+                return
+            write(_dump(found.gap)[1:])
+        elif character in "{[]},:":
+            scanner.at += 1
+            write(character + " " * (character in ",:"))
+            if character in "{[":
+                brackets.append(character)
+            elif character in "]}":
+                brackets.pop()
+            if not brackets:
+                return
+            is_key = character in "{," and brackets[-1] == "{"
+        else:
+            start = scanner.at
+            scanner.at += 1
+            while (yield from scanner.peek()) not in "{[]},:<":  # the end of the text is in any string
+                scanner.at += 1
+            word = scanner.since(start).strip()
+            write(_dump(word) if is_key else _PYTHON_WORDS.get(word, word))
+        yield from scanner.spaces()
+
+
+def typed(node: Node, text: str) -> Any:
+    """The value of an argument that was written bare. What fits none of its types is a string."""
+    value = _json_or_text(text)
+    if isinstance(value, str):
+        return text
+    if node is NOTHING:  # a key that the schema does not list
+        return value
+    fits = admits(node, value) if "string" in node.kinds else kind_of(value) in node.kinds
+    return value if fits else text
+
+
+def _typed_together(root: Node, texts: dict[str, str]) -> dict[str, Any]:
+    """Where the arguments have several forms, the type of one may depend on another that comes later."""
+    forms: Iterable[Object] = [each for each in root.variants if isinstance(each, Object)]
+    for form in forms:
+        arguments = {key: typed(form.member(key), text) for key, text in texts.items()}
+        if admits(Node([form]), arguments):
+            return arguments
+    return {
+        key: typed(Node([one for form in forms for one in form.member(key).variants]), text)
+        for key, text in texts.items()
+    }
+
+
+def _read_elements(scanner: Scanner, syntax: Elements, tool: Tool, write: Emit) -> Wait[None]:
+    """A string flows as it comes. A value that must be converted is held until its end."""
+    root = ANY if syntax.json_key_close else tool.resolved.root
+    forms = [each for each in root.variants if isinstance(each, Object)]
+    key_closes = tuple(filter(None, (syntax.key_close, syntax.json_key_close)))
+    joints = syntax.joints(syntax.value_close)
+    held: dict[str, str] = {}
+    write("{")
+    if (joint := (yield from scanner.accept(syntax.joints()))) is None:
+        return
+    more, comma = joint == syntax.joints()[0], ""
+    while more:
+        letters: list[str] = []
+        if not (closed := (yield from scanner.until(key_closes, letters.append))):
+            return
+        key, letters = "".join(letters) + closed.gap, []
+        yield from scanner.literal(syntax.frame)
+        node = forms[0].member(key)
+        is_string = closed.mark == syntax.key_close if syntax.json_key_close else node.kinds == {"string"}
+        flows = is_string and len(forms) == 1
+        if len(forms) == 1:
+            write(f"{comma}{_dump(key)}: " + '"' * flows)
+        emit: Emit = (lambda text: write(_dump(text)[1:-1])) if flows else letters.append
+        if not (found := (yield from scanner.until(joints, emit))):
+            return
+        emit(found.gap.removesuffix(syntax.frame))
+        text = "".join(letters)
+        if len(forms) > 1:
+            held[key] = text
+        else:
+            write(
+                '"' if flows else _dump(_json_or_text(text) if syntax.json_key_close else typed(node, text))
+            )
+        more, comma = found.mark == joints[0], ", "
+    write(_dump(_typed_together(root, held))[1:])
