@@ -4,6 +4,7 @@ import json
 import os
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from tests.support.converted import CONVERTED, converted_path
 from tests.support.files import refused, write_gguf
 from tests.support.logits import model_logits
 from tests.support.tiny import FAMILIES, tiny_checkpoint, tiny_folder
+from tools import fuzz_gguf
 
 SMALL = {"hidden_size": 8, "intermediate_size": 2, "vocab_size": 4, "num_hidden_layers": 1}
 
@@ -83,6 +85,11 @@ def test_mutated_gguf_headers(tmp_path):
             run(open_checkpoint(path))
 
     check()
+
+
+def test_a_short_run_of_the_header_fuzzer(tmp_path):
+    outcomes = fuzz_gguf.outcomes(fuzz_gguf.small_models(), 0, tmp_path / "case.gguf")
+    assert {*islice(outcomes, 300)} == {"opened", "refused"}
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json"])

@@ -68,16 +68,17 @@ def test_type_numbers_are_ggufs():
 @pytest.mark.parametrize("alignment", [8, 32, 4096])
 def test_rows_of_every_type_are_read_from_many_threads(tmp_path, alignment):
     random = np.random.default_rng(0)
-    data = {kind: random.integers(0, 256, (5, TYPES[kind].row_bytes(512)), np.uint8) for kind in TYPES}
+    kinds = [kind for kind in TYPES if kind != "Q2_0"]  # which the gguf package cannot write
+    data = {kind: random.integers(0, 256, (5, TYPES[kind].row_bytes(512)), np.uint8) for kind in kinds}
     tensors = {kind: (kind, rows) for kind, rows in data.items()}
     found = open_checkpoint(
         write_gguf(tmp_path / "m.gguf", tensors, {"general.alignment": alignment})
     ).tensors
     assert {kind: (tensor.kind, tensor.shape) for kind, tensor in found.items()} == {
-        k: (k, (5, 512)) for k in TYPES
+        k: (k, (5, 512)) for k in kinds
     }
     with ThreadPoolExecutor(4) as pool:
-        for kind, rows in zip(TYPES, pool.map(lambda kind: found[kind].read(1, 4), TYPES), strict=True):
+        for kind, rows in zip(kinds, pool.map(lambda kind: found[kind].read(1, 4), kinds), strict=True):
             np.testing.assert_array_equal(rows, data[kind][1:4])
     with pytest.raises(IndexError):
         found["F32"].read(4, 6)

@@ -11,7 +11,9 @@ from forerun.weights.quant import BASIC_TYPES, TYPES, dequantize
 from forerun.weights.stored import StoredTensor
 from tests.support.extras import factors_of
 
-QUANTIZED = [kind for kind, layout in TYPES.items() if layout.unpack]
+NEWER_THAN_THE_PACKAGE = ("Q1_0", "Q2_0")
+KNOWN = [kind for kind in TYPES if kind not in NEWER_THAN_THE_PACKAGE]
+QUANTIZED = [kind for kind in KNOWN if TYPES[kind].unpack]
 
 
 def random_blocks(kind, count):
@@ -37,7 +39,7 @@ def rebuild(layout, data):
     return (scale[..., None] * (codes - layout.zero) + np.asarray(minimum)[..., None]).reshape(len(codes), -1)
 
 
-@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("kind", KNOWN)
 def test_block_sizes_are_ggufs(kind):
     assert (TYPES[kind].block, TYPES[kind].block_bytes) == gguf.GGML_QUANT_SIZES[
         gguf.GGMLQuantizationType[kind]
@@ -50,6 +52,21 @@ def test_unpacked_blocks_give_exactly_ggufs_values(kind):
     assert len(data) > 400
     expected = gguf.dequantize(data, gguf.GGMLQuantizationType[kind])
     np.testing.assert_array_equal(rebuild(layout, data), expected)
+    np.testing.assert_array_equal(dequantize(kind, data), expected)
+
+
+@pytest.mark.parametrize(("kind", "block", "levels"), [("Q1_0", 128, (-1, 1)), ("Q2_0", 64, (-1, 0, 1, 2))])
+def test_types_of_one_scale_and_a_run_of_fields(kind, block, levels):
+    """An F16 scale, then 128 bits, of which the first weight has the lowest."""
+    data, bits = random_blocks(kind, 50), 128 // block
+    expected = [
+        [
+            levels[int.from_bytes(each[2:].tobytes(), "little") >> bits * n & len(levels) - 1]
+            for n in range(block)
+        ]
+        for each in data
+    ] * data[:, :2].copy().view(np.float16).astype(np.float32)
+    np.testing.assert_array_equal(rebuild(TYPES[kind], data), expected)
     np.testing.assert_array_equal(dequantize(kind, data), expected)
 
 

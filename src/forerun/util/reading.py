@@ -6,10 +6,15 @@ from typing import BinaryIO
 
 from forerun.contracts.errors import ForerunError
 
+_PIECE = 1 << 20
+"""Read at a time, since a read allocates all that it asks for. A shorter piece is the last."""
+
 
 def read_stream(stream: BinaryIO, name: str, limit: int, error: type[ForerunError]) -> str:
     """At most `limit` bytes as text with `\\n` line endings. Anything else raises `error`."""
-    data = stream.read(limit + 1)
+    data = bytearray()
+    while len(data) <= limit and not len(data) % _PIECE and (piece := stream.read(_PIECE)):
+        data += piece
     if len(data) > limit:
         raise error(f"{name} is larger than the limit of {limit >> 20} MiB")
     try:

@@ -10,7 +10,7 @@ from typing import Any
 from forerun.contracts.errors import ModelError
 from forerun.weights.checkpoint import Checkpoint, Vet
 from forerun.weights.disk import DISK, MAX_TENSORS, RAW_BYTES, Entry, Files, WeightFile, quoted
-from forerun.weights.scaled import with_scales_applied
+from forerun.weights.prequantized import read_scheme
 from forerun.weights.stored import StoredTensor
 
 CONFIG = "config.json"
@@ -37,19 +37,13 @@ def open_folder(folder: Path, vet: Vet | None = None, files: Files = DISK) -> Ch
         if twice := tensors.keys() & part.keys():
             raise ModelError(f"{folder / name}: tensor {quoted(min(twice))} is also in another shard")
         tensors |= part
-    tensors = with_scales_applied(tensors, folder)
+    tensors = read_scheme(config, str(folder)).apply(tensors, folder)
     return Checkpoint(folder.resolve().name, folder, "safetensors", config, tensors)
 
 
 def read_config(folder: Path, name: str, vet: Vet | None = None) -> dict[str, Any]:
     config = read_json(folder / CONFIG)
-    if scheme := config.get("quantization_config") or config.get("quantization"):
-        method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-        if method != "fp8":
-            raise ModelError(
-                f"{name}: weights that are already quantized{f' with {quoted(method)}' if method else ''} "
-                "are not supported; use the original model, or a GGUF of it"
-            )
+    read_scheme(config, name)
     if vet:
         vet(config, name)
     return config

@@ -145,6 +145,14 @@ def _tq2_0(b: Bytes) -> Blocks:
     return Blocks(_fields(b[:, :64], 2, 32), b[:, 64:], np.ones((len(b), 8), np.uint8))
 
 
+def _q1_0(b: Bytes) -> Blocks:
+    return Blocks(2 * _fields(b[:, 2:], 1, 1), np.tile(b[:, :2], 4))
+
+
+def _q2_0(b: Bytes) -> Blocks:
+    return Blocks(_fields(b[:, 2:], 2, 1), np.tile(b[:, :2], 2))
+
+
 @cache
 def grid(kind: str) -> Bytes:
     """`[entries, 4 or 8]`: each weight's rank among the few values that the type's grid has."""
@@ -259,6 +267,8 @@ EXTRA_TYPES: dict[str, WeightType] = {
     "IQ1_M": WeightType(256, 56, 3, _iq1_m, group=16, subbits=4, codebook=_IQ1, unit=1 / 8),
     "TQ1_0": WeightType(256, 54, 2, _tq1_0, subbits=2, codebook=(-1, 0, 1)),
     "TQ2_0": WeightType(256, 66, 2, _tq2_0, subbits=2, codebook=(-1, 0, 1, 2)),
+    "Q1_0": WeightType(128, 18, 2, _q1_0, codebook=(-1, 0, 1)),
+    "Q2_0": WeightType(64, 18, 2, _q2_0, codebook=(-1, 0, 1, 2)),
     "MXFP4": WeightType(32, 17, 4, _mxfp4, codebook=FP4_CODEBOOK, unit=1 / 2, exponents=True),
     "NVFP4": WeightType(64, 36, 4, _nvfp4, group=16, codebook=FP4_CODEBOOK, unit=1 / 2),
 }
@@ -275,6 +285,10 @@ def dequantize(kind: str, rows: Bytes) -> NDArray[np.float32]:
         return np.ascontiguousarray(rows).view(np.float16).astype(np.float32)
     if kind == "BF16":
         return (np.ascontiguousarray(rows).view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    if (unpack := TYPES[kind].unpack) and kind in ("Q1_0", "Q2_0"):  # which the gguf package lacks
+        codes, factors, _ = unpack(rows.reshape(-1, TYPES[kind].block_bytes))
+        scales = np.ascontiguousarray(factors[:, :2]).view(np.float16)
+        return ((codes.astype(np.float32) - 1) * scales).astype(np.float32).reshape(len(rows), -1)
     import gguf  # slow to import, and a warm start reads only float vectors
 
     return np.asarray(
