@@ -7,7 +7,7 @@ from typing import Any
 
 from rich import progress as bars
 from rich.console import Console
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
 from forerun.contracts.progress import Progress
 

@@ -111,7 +111,8 @@ class Packs:
     def find(self, keys: Iterable[str], progress: Progress | None) -> dict[str, Bytes]:
         """Those of the matrices that are cached and whole, mapped."""
         self.wait()
-        wanted, found = {*keys}, {}
+        wanted = {*keys}
+        found: dict[str, Bytes] = {}
         for path in sorted(self._cache.folder.glob("*.index")):
             index = _Index.read(path)
             if not index or index.fingerprint != self._fingerprint:

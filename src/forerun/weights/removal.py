@@ -71,7 +71,7 @@ def plan_removal(name: str) -> Removal:
     ]
     program = _PROGRAMS.get(model.source)
     kept = program and f"the weights belong to {program} and stay; remove them there"
-    return Removal(model.name, (*dict.fromkeys(paths),), drafter and drafter.name, kept)
+    return Removal(model.name, (*dict.fromkeys(paths),), drafter.name if drafter else None, kept)
 
 
 def plan_leftovers() -> Removal:
