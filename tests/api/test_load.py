@@ -8,7 +8,9 @@ import pytest
 import forerun
 from forerun.config.settings import ROWS, Settings
 from forerun.loading.plan import LoadPlan
+from forerun.scheduling import learnt
 from forerun.util import memory
+from forerun.weights.model_cache import ModelCache
 from tests.support.converted import converted_path
 from tests.support.tiny import tiny_folder
 
@@ -127,3 +129,20 @@ def test_the_manual_lists_every_setting():
     for name, row in ROWS.items():
         line = "".join(line for line in lines if line.startswith(f"| `{name}`"))
         assert set(row.flags) <= set(re.findall(r"`(-[^` ]+)", line)), name
+
+
+def test_what_the_scheduler_learnt_is_read_at_the_next_start_unless_damaged(tmp_path, monkeypatch):
+    folder, restored = tiny_folder("llama", tmp_path), []
+    monkeypatch.setattr(learnt, "restore", lambda scheduler, data: restored.append(data))
+
+    def files_after(wanted):
+        with forerun.load(folder, backend="reference", scheduler_cache=wanted) as llm:
+            llm.generate([5, 6], max_tokens=6, ignore_eos=True)
+        return [*ModelCache(folder / "model.safetensors").folder.glob("*.learnt")]
+
+    assert not files_after(False)
+    [file] = files_after(True)
+    saved = file.read_bytes()
+    assert not restored and files_after(True) == [file] and saved.endswith(restored.pop())
+    file.write_bytes(saved[:-9])
+    assert files_after(True) and not restored

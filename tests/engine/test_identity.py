@@ -80,6 +80,15 @@ def test_each_drafter_over_512_tokens(backend, new_engine, plain, name, kind):
     assert (0 if kind == "lookup" else 200) < request.stats.accepted_draft < request.stats.proposed
 
 
+def test_drafts_from_another_requests_reply(new_engine, plain):
+    engine = new_engine(drafters=[LookupDrafter(history=4096)])
+    answer(engine, PROMPT, replace(SAMPLED, seed=8), 40, policy=EVERYTHING)
+    answer(engine, PROMPT, SAMPLED, 40, policy=EVERYTHING)
+    request = answer(engine, PROMPT, SAMPLED, 60, policy=EVERYTHING)
+    assert outcome(request) == outcome(plain("sampled"), 60)
+    assert request.stats.accepted_draft > 30
+
+
 @pytest.mark.parametrize("wrong_at", range(8))
 def test_a_rejection_at_each_position(new_engine, plain, wrong_at):
     drafter = Oracle(plain("sampled").tokens, lambda position, k: k == wrong_at)

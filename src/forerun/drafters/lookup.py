@@ -1,7 +1,8 @@
 """Prompt lookup: guess that the text goes on as it did where it last looked like this.
 
-Earlier places that end like the sequence vote on its next token. How often such a vote wins is learned from
-every generated token, drafted or not, by the length of the match and by how united the vote was.
+Earlier places that end like the sequence vote on its next token: those in its own text, and those in the
+model's earlier replies. How often such a vote wins is learned from every generated token, drafted or not, by
+the length of the match, by where it is, and by how united the vote was.
 """
 
 from collections import defaultdict
@@ -10,6 +11,7 @@ from itertools import pairwise
 from typing import TypeAlias
 
 from forerun.contracts.drafter import Decoding, Draft, Drafter, Hint
+from forerun.drafters.history import CONTEXT, END, History
 
 LONGEST = 24  # a longer match says no more
 RECENT = 8  # occurrences of a token, or of a pair, that may start a match
@@ -24,11 +26,11 @@ MEMORY = 0.99  # of each situation's counts, at each new one
 
 Matches: TypeAlias = dict[int, int]
 """For each place whose preceding tokens equal the sequence's last ones, how many do, up to LONGEST.
-Longest first."""
+Roughly longest first. Negative places are in the history."""
 
-SITUATIONS = [(length, unity) for length in range(len(PRIOR)) for unity in range(4) for _ in range(2)]
+SITUATIONS = [(length, unity) for length in range(len(PRIOR)) for unity in range(4) for _ in range(3)]
 """A vote's situation is its place here: by the length class of the best match, the vote's unity, and whether
-that match is in the prompt.
+that match is in the reply, the prompt or the history.
 
 Unity is 0: outvoted by all others together; 1: a majority; 2: a single voter; 3: several, and nearly all.
 """
@@ -52,12 +54,13 @@ class _Record:
 class _Index:
     """One sequence's tokens, indexed when a guess is wanted."""
 
-    def __init__(self, sequence: Decoding, record: _Record) -> None:
+    def __init__(self, sequence: Decoding, record: _Record, history: History) -> None:
+        self.history = history
         self.tokens, self.record, self.prompt_length = sequence.tokens, record, sequence.prompt_length
         self.after: dict[int | tuple[int, int], list[int]] = defaultdict(list)
         self.after[self.tokens[0]].append(1)
         self._length = 1
-        self._hint = _Hint(self, {}, self.tokens[0])
+        self._hint = _Hint(self, {}, END, self.tokens[0])
 
     def hint(self) -> "_Hint":
         """For the token after the last. The hints along a draft that came true are not worked out again."""
@@ -68,7 +71,7 @@ class _Index:
             for place, pair in enumerate(pairwise(tokens[:skipped]), 2):
                 after[pair[1]].append(place)
                 after[pair].append(place)
-            self._hint, self._length = _Hint(self, {}, tokens[skipped - 1]), skipped
+            self._hint, self._length = _Hint(self, {}, END, tokens[skipped - 1]), skipped
         hint, start = self._hint, self._length
         unknown = set()  # tokens with places that those hints did not know
         previous = tokens[start - 1]
@@ -97,23 +100,24 @@ class _Index:
 class _Hint:
     """A `contracts.drafter.Hint`: the vote of the matches at one place on a path."""
 
-    __slots__ = ("_index", "_previous", "chance", "following", "matches", "situation", "token")
+    __slots__ = ("_before", "_index", "_previous", "chance", "following", "matches", "situation", "token")
 
-    def __init__(self, index: _Index, matches: Matches, previous: int) -> None:
-        self._index, self.matches, self._previous = index, matches, previous
+    def __init__(self, index: _Index, matches: Matches, before: int, previous: int) -> None:
+        """`before` and `previous` are the path's last two tokens."""
+        self._index, self.matches, self._before, self._previous = index, matches, before, previous
         self.following: dict[int, _Hint] = {}
         self.token: int | None = None
         self.chance, self.situation = 0.0, 0
         if not matches:
             return
-        tokens = index.tokens
+        tokens, old = index.tokens, index.history.tokens
         if len(matches) == 1:
             [(place, length)] = matches.items()
-            self.token, unity = tokens[place], 2
+            self.token, unity = tokens[place] if place >= 0 else old[place], 2
         else:
             weights: dict[int, int] = {}
             for place, length in matches.items():
-                token = tokens[place]
+                token = tokens[place] if place >= 0 else old[place]
                 weights[token] = weights[token] + WEIGHT[length] if token in weights else WEIGHT[length]
             most = total = 0
             for token, weight in weights.items():
@@ -121,16 +125,18 @@ class _Hint:
                 if weight > most:
                     self.token, most = token, weight
             for place in matches:
-                if tokens[place] == self.token:
+                if (tokens[place] if place >= 0 else old[place]) == self.token:
                     break
             length, share = matches[place], most / total
             unity = 0 if share <= 0.5 else 1 if share < 0.85 else 2 if most < 1.125 * WEIGHT[length] else 3
-        self.situation = 8 * LENGTH_CLASS[length] + 2 * unity + (place < index.prompt_length)
+        if self.token == END:  # a newer reply has been written over the place
+            self.token = None
+        self.situation = 12 * LENGTH_CLASS[length] + 3 * unity + (place < index.prompt_length) + (place < 0)
         self.chance = index.record.chances[self.situation]
 
     def after(self, token: int) -> "_Hint":
         if token not in self.following:
-            self.following[token] = _Hint(self._index, self._extended(token), token)
+            self.following[token] = _Hint(self._index, self._extended(token), self._previous, token)
         return self.following[token]
 
     def anew(self, token: int) -> "_Hint":
@@ -138,17 +144,24 @@ class _Hint:
         known, matches = self.following.get(token), self._extended(token)
         if known and [*known.matches.items()] == [*matches.items()]:
             return known
-        return _Hint(self._index, matches, token)
+        return _Hint(self._index, matches, self._previous, token)
 
     def _extended(self, token: int) -> Matches:
         """The matches once `token` has come. One token alone counts only if no pair matches."""
-        tokens, after = self._index.tokens, self._index.after
-        longer, end, settled = {}, len(tokens), False
+        tokens, after, history = self._index.tokens, self._index.after, self._index.history
+        longer, end, settled, old = {}, len(tokens), False, history.tokens
         for place, length in self.matches.items():
-            if tokens[place] == token and place + 1 < end:  # nothing follows the end yet
+            if (
+                tokens[place] == token and place + 1 < end  # nothing follows the end yet
+                if place >= 0
+                else old[place] == token and old[place + 1] != END
+            ):
                 longer[place + 1] = length + (length < LONGEST)
                 settled = settled or length >= SETTLED
         if not settled and len(longer) < VOTERS - RECENT:
+            for place in history.places((self._before, self._previous, token)) if history.added else ():
+                if place not in longer:
+                    longer[place] = CONTEXT
             for place in after.get((self._previous, token), ())[: -RECENT - 1 : -1]:
                 if place not in longer and place < end:
                     longer[place] = 2
@@ -162,13 +175,14 @@ class LookupDrafter(Drafter):
     name = "lookup"
     pace = "free"
 
-    def __init__(self) -> None:
-        self._record = _Record()
+    def __init__(self, history: int = 0) -> None:
+        """`history` is how many tokens of earlier replies to draw on."""
+        self._record, self._history = _Record(), History(history)
         self._indexes: dict[Decoding, _Index] = {}
 
     def observe(self, sequence: Decoding) -> None:
         if sequence not in self._indexes:
-            self._indexes[sequence] = _Index(sequence, self._record)
+            self._indexes[sequence] = _Index(sequence, self._record, self._history)
 
     def run_deferred(self) -> None:
         for index in self._indexes.values():
@@ -197,3 +211,4 @@ class LookupDrafter(Drafter):
     def forget(self, sequence: Decoding) -> None:
         if index := self._indexes.pop(sequence, None):
             index.close()
+            self._history.add(sequence.tokens, sequence.prompt_length)

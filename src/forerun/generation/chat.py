@@ -16,6 +16,7 @@ from forerun.generation.answer import Answer, Update
 from forerun.generation.prompts import encode_query, with_turns
 from forerun.generation.query import Query
 from forerun.generation.reply import Job
+from forerun.generation.scheduler_cache import SchedulerCache
 from forerun.generation.worker import CLOSED, Worker
 from forerun.loading.drafting import choose_drafters
 from forerun.loading.plan import LoadPlan
@@ -63,7 +64,7 @@ class ChatModel:
         self._plan: LoadPlan | None = plan
         self._pool: PagePool | None = loaded.engine.runner.pool
         self._backend_name = loaded.backend.name
-        self._worker = Worker(loaded)
+        self._worker = Worker(loaded, SchedulerCache.open(plan, loaded))
         self._close = weakref.finalize(self, self._worker.close)
 
     @property

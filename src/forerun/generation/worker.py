@@ -13,13 +13,15 @@ from forerun.contracts.errors import ForerunError
 from forerun.engine import Request
 from forerun.generation.profile import Profile, profiled_step
 from forerun.generation.reply import Reply
+from forerun.generation.scheduler_cache import SchedulerCache
 from forerun.loading.plan import Loaded
 
 CLOSED = "the model is closed"
 
 
 class Worker:
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: Loaded, scheduler_cache: SchedulerCache | None) -> None:
+        self._scheduler_cache = scheduler_cache
         self._orders: SimpleQueue[tuple[Literal["start", "cancel"], Reply] | None] = SimpleQueue()
         self._requests: dict[Reply, Request] = {}
         self._replies: dict[Request, Reply] = {}
@@ -70,12 +72,17 @@ class Worker:
                 step = profiled_step(loaded, self._profiles) if self._profiles else loaded.engine.step()
                 for outcome in step.outcomes:
                     self._report(loaded, outcome.request)
+                if self._scheduler_cache and not self._replies:
+                    self._scheduler_cache.save_if_due()
             for request in list(self._replies):
                 loaded.engine.cancel(request)
                 self._report(loaded, request)
+            if self._scheduler_cache:
+                self._scheduler_cache.save()
         except BaseException as failure:
             self._fail(failure)
         finally:
+            self._scheduler_cache = None
             loaded.engine.close()
             loaded.backend.close()
 

@@ -1,7 +1,7 @@
 """Correcting the probabilities that drafters claim, by how their drafts turn out."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import exp, log
 
 from forerun.contracts.drafter import Draft
@@ -34,6 +34,14 @@ class Calibration:
         """Drop what luck with one text has taught. Distrust stays, so a bad drafter is tried once."""
         self._shift, self._slope = min(self._shift, 0.0), min(self._slope, 1.0)
         self._covariance = max(self._covariance[0], VARIANCE[0] / 3), 0.0, self._covariance[2]
+
+    def state(self) -> list[float]:
+        return [self._shift, self._slope, *self._covariance, self._outcomes]
+
+    def restore(self, state: Sequence[float]) -> None:
+        self._shift, self._slope, a, b, c, outcomes = state
+        self._covariance, self._outcomes = (a, b, c), int(outcomes)
+        self.drop_optimism()
 
     def learn(self, claimed: float, right: bool) -> None:
         x = log_odds(claimed)
@@ -87,6 +95,13 @@ class Calibrations:
     def drop_optimism(self) -> None:
         for calibration in self._by_source.values():
             calibration.drop_optimism()
+
+    def state(self) -> dict[str, list[float]]:
+        return {source: calibration.state() for source, calibration in self._by_source.items()}
+
+    def restore(self, state: Mapping[str, Sequence[float]]) -> None:
+        for source, own in state.items():
+            self._by_source[source].restore(own)
 
     def settle(self, draft: Draft, actual: Sequence[int]) -> None:
         """Learn from the tokens that really came, up to the first wrong guess."""

@@ -7,12 +7,14 @@ rise between each pair of knots.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 KNOTS = (1, 2, 4, 5, 8, 9, 12, 13, 16, 17, 24, 32, 64, 128, 256, 512)
 """Kernels work on tiles of rows, so the row after a multiple of four may cost far more than the next."""
 
+LEVEL_SPREAD = 10.0  # so wide that the first step alone sets the level
 RISE_SPREAD = 0.03
 STAIR_SPREAD = 0.1
 STEEPNESS_SPREAD = 0.3  # of the exponent in `rows ** exponent`: machines differ in all their rises at once
@@ -45,7 +47,7 @@ class CostCurve:
         costs = [max(read + 0.035 * (rows - 1), 0.09 * rows) for rows, read in zip(KNOTS, reads, strict=True)]
         self._mean = np.where(_IS_WIDE, WIDE_EXPONENT * _WIDTHS, [0.0, *np.diff(np.log(costs))])
         spreads = [STAIR_SPREAD if knot in (4, 8, 12, 16) else RISE_SPREAD for knot in KNOTS[:-1]]
-        self._covariance = np.diag(np.where(_IS_WIDE, WIDE_SPREAD, [10.0, *spreads])) ** 2
+        self._covariance = np.diag(np.where(_IS_WIDE, WIDE_SPREAD, [LEVEL_SPREAD, *spreads])) ** 2
         self._covariance += STEEPNESS_SPREAD**2 * np.outer(_WIDTHS, _WIDTHS)
         self._relative: list[float] = np.exp(_FEATURES[:, 1:] @ self._mean[1:]).tolist()
         self._waiting: list[tuple[int, float]] = []
@@ -89,6 +91,21 @@ class CostCurve:
         if self._waiting and self._waiting[-1][0] > WIDE:
             self._learn()
 
+    def state(self) -> dict[str, Any]:
+        """The rises, for `restore`. The level is the machine's speed of the moment, and is measured anew."""
+        self._learn()
+        covariance = self._covariance[1:, 1:].tolist()
+        return {"rises": self._mean[1:].tolist(), "covariance": covariance, "widest": self.widest}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Before any step is recorded."""
+        self._mean[1:], self._covariance[1:, 1:] = state["rises"], state["covariance"]
+        self.widest = state["widest"]
+        self._tabulate()
+
+    def _tabulate(self) -> None:
+        self._relative = np.exp(_FEATURES[:, 1:] @ np.maximum(self._mean[1:], LEAST_RISE)).tolist()
+
     def _learn(self) -> None:
         if not self._waiting:
             return
@@ -102,6 +119,6 @@ class CostCurve:
             self._mean += shared * (surprise / variance)
             self._covariance -= shared[:, None] * (shared / variance)
         self._waiting.clear()
-        self._relative = np.exp(_FEATURES[:, 1:] @ np.maximum(self._mean[1:], LEAST_RISE)).tolist()
+        self._tabulate()
         # By way of the last step's size: the level alone may be offset by rises that are below the least.
         self._step_seconds = math.exp(features @ self._mean) / self.steps(rows)
