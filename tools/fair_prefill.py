@@ -13,7 +13,7 @@ import forerun
 
 GREETINGS = ("Hi", "Hello", "Hey")
 FIRST, INTERVAL = 0.05, 0.25
-"""When the first greeting is sent, and the pause after each reply, as shares of the long prompt's time alone."""
+"""When the first greeting is sent, and the pause after each reply, as shares of the long prompt's time."""
 
 
 def timed(llm: forerun.LLM, prompt: str | list[int], **options: int) -> tuple[float, forerun.Completion]:
@@ -39,7 +39,9 @@ def main() -> None:
         for number, greeting in enumerate(GREETINGS):
             time.sleep(alone * (INTERVAL if number else FIRST))
             seconds, reply = timed(llm, greeting)
-            print(f"{greeting}: {seconds:.2f} s for {len(reply.tokens)} tokens, {seconds / alone:.3f} of that")
+            print(
+                f"{greeting}: {seconds:.2f} s for {len(reply.tokens)} tokens, {seconds / alone:.3f} of that"
+            )
         long.result()
         print(f"{options.tokens} tokens beside them: {time.perf_counter() - start:.2f} s")
 

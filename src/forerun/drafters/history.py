@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 CONTEXT = 3
-"""The tokens that must match for a place to be found. Over many replies, a pair comes up too often by chance."""
+"""The tokens that must match for a place to be found. Over many replies, pairs match by chance."""
 
 CANDIDATES = 4
 """The most recent places that are looked at for one context."""

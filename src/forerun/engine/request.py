@@ -50,13 +50,16 @@ class Grammar(Protocol):
     """Limits which tokens may be drawn. Whoever owns it advances it, from the request's `watch`."""
 
     def masks(self, draft: Sequence[int]) -> Iterable[NDArray[np.int32]]:
-        """A mask for the next token, and for the one after each draft token as far as those are allowed."""
+        """A mask for the next token, and for the one after each draft token as far as those are allowed.
+
+        An empty mask allows every token.
+        """
 
     def forced(self) -> Sequence[int]:
         """The tokens that must come next."""
 
 
-def only(token: int) -> NDArray[np.int32]:
+def _only(token: int) -> NDArray[np.int32]:
     """The mask that allows this token and no other."""
     mask = np.zeros(token // 32 + 1, np.uint32)
     mask[-1] = 1 << token % 32
@@ -114,7 +117,7 @@ class Request(Decoding):
 
     def scoring_path(self, end: int) -> Path:
         """The draws that score the prompt as far as token `end`: each has no choice but the true token."""
-        masks = [*map(only, self.tokens[len(self.prompt_logprobs) + 1 : end + 1])]
+        masks = [*map(_only, self.tokens[len(self.prompt_logprobs) + 1 : end + 1])]
         sampling = Sampling(logprobs=self.sampling.logprobs or 0)
         return Path(sampling, self.tokens[:end], end, (), len(masks), masks)
 

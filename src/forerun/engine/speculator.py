@@ -16,7 +16,7 @@ from forerun.scheduling.curve import CostCurve
 from forerun.scheduling.threshold import ThresholdScheduler
 
 FORCED = "grammar"
-"""The source of a draft that is simply what the grammar demands."""
+"""The source of a draft that is the text that the grammar expects."""
 
 NOTHING = Proposal()
 

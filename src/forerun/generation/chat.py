@@ -127,25 +127,30 @@ class ChatModel:
         policy = self.policy(settings if query.speculate else replace(settings, draft=("none",)))
 
         ids, thinking = encode_query(self.plan.source, self.dialect, query, settings, self.context)
+        is_raw = settings.raw_prompt or query.prompt is not None
         shape = ReplyFormat(
-            dialect=self.dialect,
+            dialect=ReplyFormat().dialect
+            if is_raw and not tools
+            else self.dialect,  # raw text has no channels
             thinking=thinking,
             tools=tools,
             must_call=query.must_call,
             parallel=query.parallel,
             schema=query.schema,
+            thinking_budget=query.thinking_budget,
         )
-        constraint = self._grammars.constrain(shape) if tools or query.schema is not None else None
+        has_grammar = bool(tools) or query.schema is not None
+        has_budget = query.thinking_budget is not None and thinking != "no"
+        constraint = self._grammars.constrain(shape) if has_grammar or has_budget else None
         job = Job(
             ids=ids,
             settings=settings,
             sampling=sampling,
             policy=policy,
             shape=shape,
-            stop_ids=frozenset() if settings.ignore_eos and not constraint else self._stop_ids(query),
-            continuing=settings.raw_prompt or query.prompt is not None or is_continued(query.turns),
+            stop_ids=frozenset() if settings.ignore_eos and not has_grammar else self._stop_ids(query),
+            continuing=is_raw or is_continued(query.turns),
             score_prompt=query.prompt_logprobs,
-            thinking_budget=query.thinking_budget,
         )
         return Answer(job, self._tokenizer, constraint, self._worker)
 

@@ -8,9 +8,8 @@ from typing import Any
 from forerun.config.settings import Settings
 from forerun.contracts.errors import ContextError, PromptError
 from forerun.generation.query import Prompt, Query
-from forerun.generation.thought import thinking_after
 from forerun.loading.source import Source
-from forerun.text.tools import Call, Dialect, Encoded, Turn, encode_turns
+from forerun.text.tools import Call, Dialect, Encoded, Turn, encode_turns, thinking_after
 
 _ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
 

@@ -13,10 +13,8 @@ from forerun.contracts.sampling import Sampling
 from forerun.engine import Engine, Logprob, Request
 from forerun.generation.completion import Completion
 from forerun.generation.profile import Profile
-from forerun.generation.thought import ThinkingBudget, Thought
-from forerun.text import StopStrings, Tokenizer
-from forerun.text.tools import MARKUP, ReplyFormat
-from forerun.text.tools.dialects import END_THINK, THINK
+from forerun.text import Tokenizer
+from forerun.text.tools import AnswerStops, ReplyFormat
 
 if TYPE_CHECKING:
     from forerun.text.tools.constraint import Constraint
@@ -40,7 +38,6 @@ class Job:
     continuing: bool
     """Whether the reply goes on from the prompt's text, so that a leading space is a real one."""
     score_prompt: bool
-    thinking_budget: int | None
 
 
 class Chunk(NamedTuple):
@@ -73,10 +70,8 @@ class Reply:
         self.profile = Profile() if job.settings.profile else None
         self._tokenizer = tokenizer
         self._detokenizer = tokenizer.detokenizer(continuing=job.continuing) if tokenizer else None
-        self._markup = tokenizer.named_controls(MARKUP) if tokenizer else frozenset()
-        self._thought = Thought(job.shape.thinking, THINK, END_THINK)
-        self._budget: ThinkingBudget | None = None
-        self._stops = StopStrings(job.settings.stop)
+        self._markup = tokenizer.named_controls(job.shape.markup) if tokenizer else frozenset()
+        self._stops = AnswerStops(job.shape, job.settings.stop)
         self._held: deque[_Fragment] = deque()  # they may yet turn out to begin a stop string
         self._fresh: list[_Fragment] = []
         self._sources, self._traced = [""], 0  # for each token, and the cycles that they cover
@@ -109,8 +104,6 @@ class Reply:
 
     def submit(self, engine: Engine) -> Request:
         job, tokenizer = self.job, self._tokenizer
-        if tokenizer and job.thinking_budget is not None and job.shape.thinking != "no":
-            self._budget = ThinkingBudget(job.thinking_budget, self._thought, tokenizer, self.constraint)
         request = engine.submit(
             job.ids,
             job.sampling,
@@ -118,7 +111,7 @@ class Reply:
             stop_tokens=job.stop_ids,
             watch=self._watch,
             policy=job.policy,
-            grammar=self._budget or self.constraint,
+            grammar=self.constraint,
             turn_ends=tokenizer.turn_ends if tokenizer else frozenset(),
             score_prompt=job.score_prompt,
         )
@@ -126,8 +119,6 @@ class Reply:
         return request
 
     def _watch(self, token: int) -> bool:
-        if self._budget:
-            self._budget.advance(token)
         if self._detokenizer and (text := self._detokenizer.push(token)):
             self._add(text)
         if self._tokenizer and token in self._markup:
@@ -137,10 +128,8 @@ class Reply:
         return stuck or self._stops.met is not None
 
     def _add(self, text: str, is_markup: bool = False) -> None:
-        """Stop strings are sought only in the answer."""
         self._held.append(_Fragment(text, self.drawn, is_markup))
-        thought, answer = self._thought.split(text)
-        self._release(thought + len(self._stops.push(answer)))
+        self._release(len(self._stops.push(text)))
 
     def _release(self, characters: int) -> None:
         while characters:
@@ -175,7 +164,7 @@ class Reply:
         assert request.finish_reason
         if self._detokenizer and (text := self._detokenizer.flush()):
             self._add(text)
-        self._release(len(self._stops.push(self._thought.flush()) + self._stops.flush()))
+        self._release(len(self._stops.flush()))
         self.publish(request)
         job, self.drawn = self.job, len(request.output)
         self.end(

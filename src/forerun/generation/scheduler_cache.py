@@ -29,11 +29,17 @@ class SchedulerCache:
 
     @classmethod
     def open(cls, plan: LoadPlan, loaded: Loaded) -> "SchedulerCache | None":
-        """The file lies with the model's other caches, and is named for all that decides what a step costs."""
+        """The file lies with the model's other caches, and is named for all that decides a step's cost."""
         settings, checkpoint = plan.settings, plan.source.checkpoint
         if not settings.scheduler_cache or not plan.drafters:
             return None
-        setup = loaded.backend.describe(), checkpoint.quant, plan.drafters, settings.draft_model, plan.rollback
+        setup = (
+            loaded.backend.describe(),
+            checkpoint.quant,
+            plan.drafters,
+            settings.draft_model,
+            plan.rollback,
+        )
         cache = ModelCache(weight_paths(checkpoint.path)[0])
         with suppress(OSError):
             cache.create()
