@@ -17,7 +17,7 @@ from forerun.agent.history import Conversation
 from forerun.agent.window import shrink
 from forerun.cli import _execute
 from forerun.generation import chat
-from forerun.text.conversation import Call, Turn
+from forerun.text.tools import Call, Turn
 from tests.support.chats import TEMPLATES, chat_folder, spelled
 from tests.support.command import Terminal
 from tests.support.scripted import Scripted
@@ -210,8 +210,8 @@ def test_a_full_context_drops_old_results_but_the_file_keeps_them(agent, root):
     assert next(Conversation.saved(root)).turns[-1].text == "Yes."
 
 
-@given(st.lists(st.integers(-1, 2), max_size=12), st.integers(0, 3000))
-def test_what_is_left_of_a_conversation_is_still_one(steps, target):
+@given(st.lists(st.integers(-1, 2), max_size=12), st.integers(300, 4500))
+def test_what_is_left_of_a_conversation_is_still_one(steps, limit):
     turns = [Turn("system", "s"), Turn("user", "u" * 50)]
     for number, calls in enumerate(steps):
         made = [Call(f"{number}.{k}", "f", {}) for k in range(calls)]
@@ -221,12 +221,12 @@ def test_what_is_left_of_a_conversation_is_still_one(steps, target):
     def count(turns):
         return sum(len(turn.text) for turn in turns)
 
-    kept = shrink(turns, count, target, target + 300)
-    assert count(kept) <= target + 300
+    kept = shrink(turns, count, limit)
+    assert count(kept) <= limit
     assert [turn.role for turn in kept[:2]] == ["system", "user"]
     assert [turn for turn in turns if turn.role == "user"][-1] in kept
     assert [c.id for turn in kept for c in turn.calls] == [t.call_id for t in kept if t.role == "tool"]
-    assert kept == turns or count(turns) > target
+    assert kept == turns or count(turns) > limit * 2 // 3
 
 
 def test_on_a_terminal(folders, root):

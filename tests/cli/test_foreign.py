@@ -1,7 +1,8 @@
-"""Command lines that were written for ds4 or lucebox either work or say what to do."""
+"""Command lines that were written for other engines either work or say what to do."""
 
 import json
 import re
+import shlex
 
 import pytest
 import typer
@@ -9,10 +10,19 @@ import typer
 import forerun
 from forerun.cli import _execute, app
 from forerun.cli.foreign import ADVICE
+from forerun.config.compat import AUTOMATIC, PHRASES, SPELLINGS
 from forerun.generation.chat import Query
-from forerun.text.conversation import Turn
+from forerun.text.tools import Turn
 from tests.support.chats import chat_model
 from tests.support.tiny import tiny_folder
+
+
+@pytest.fixture(autouse=True, scope="module")
+def commands_built_once():
+    command = typer.main.get_command(app)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(typer.main, "get_command", lambda app: command)
+        yield
 
 
 def refusal(capsys, *arguments):
@@ -44,14 +54,71 @@ def test_advice_names_only_flags_that_exist():
     [
         ("run --mtp", "use --draft mtp"),
         ("run --mtp --temp 0", "use --draft mtp"),
-        ("run -p Hi --mtp --dspark", "must be a file, a folder or owner/repo, not '--dspark'"),
-        ("serve model.gguf", "a model goes after -m"),
+        ("run -p Hi --mtp --dspark", "use --draft mtp"),
+        ("run -p Hi --draft-model --dspark", "must be a file, a folder or owner/repo, not '--dspark'"),
+        ("run model.gguf -mm vision.gguf", "Forerun has no -mm"),
+        ("run -p Why is it so", "in quotes"),
+        ("run --resume trip -p Hi", "takes no prompt"),
+        ("run m Hi --json-schema {oops", "--json-schema is not JSON"),
+        ("run m Hi --format yaml", "cannot read yaml"),
+        ("create mine", "no Modelfiles"),
+        ("-x", "a command comes first"),
+        ("--nope", "No such option"),
+        ("-m model.gguf", "a command comes first"),
         ("serve --draft drafts/dflash.gguf", "a file goes to --draft-model"),
         ("run -p --quality --tempp 1", "No such option"),
     ],
 )
 def test_flags_that_take_something_else_here(capsys, line, advice):
     assert advice in refusal(capsys, *line.split())
+
+
+def parsed(line):
+    name, *arguments = shlex.split(line)
+    return typer.main.get_command(app).commands[name].make_context(name, arguments).params
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("run --max-tokens 5 --temperature 0 --context=64", "run -n 5 --temp 0 -c 64"),
+        ("run -hf a/b:Q8_0 --ctx-size=64 --n-predict 5 -s 1", "run -m a/b:Q8_0 -c 64 -n 5 --seed 1"),
+        (
+            "run -md d -f p -r a -r b -no-cnv",
+            "run --draft-model d --prompt-file p --stop a --stop b --raw-prompt",
+        ),
+        ("run -n -1 -c 0 --seed -1 --threads=-1 --top-k 0", "run --top-k 0"),
+        ("run -fa on -b 512 --jinja -fa m -cnv Hi", "run m Hi"),
+        ("run -rea off", "run --nothink"),
+        ("run m --think=false --nowordwrap --hidethinking", "run m --nothink --plain --hide-thinking"),
+        ("run m --format json", """run m --json-schema '{"type": "object"}'"""),
+        ("serve -np 4 --system-prompt -hf", "serve --sequences 4 --system=-hf"),
+        ("run -n5 -c64 -sys x", "run -n 5 -c 64 --system x"),
+    ],
+)
+def test_other_spellings_mean_the_same(theirs, ours):
+    assert parsed(theirs) == parsed(ours)
+
+
+def test_what_only_looks_like_another_engines_flag_is_kept():
+    assert parsed("run -p --jinja")["prompt"] == "--jinja"
+    assert list(parsed("run m -- -fa -ctk")["words"]) == ["-fa", "-ctk"]
+    assert list(parsed("run m --think false")["words"]) == ["false"]
+
+
+def test_a_needless_flag_is_not_dropped_in_silence(capsys):
+    parsed("run --jinja -ub 512")
+    assert "ignoring --jinja, -ub" in capsys.readouterr().err
+
+
+def test_spellings_lead_to_flags_that_exist():
+    own = flags_of("run", "serve")
+    assert {*SPELLINGS.values(), *AUTOMATIC, *(words[0] for words in PHRASES.values() if words)} <= own
+    assert not own & SPELLINGS.keys()
+
+
+def test_a_prompt_is_not_taken_for_a_model(capsys):
+    assert "the first argument names a model" in refusal(capsys, "run", "Why is the sky blue?")
 
 
 def test_think_max_reaches_the_template_unless_a_request_says_otherwise(tmp_path):

@@ -116,7 +116,7 @@ def test_no_network(tmp_path):
         (("-p", "a", "--draft", "lookup,magic"), "'lookup,magic'"),
         (("-p", "a", "--cuda"), "the cuda backend cannot run here: "),
         (("-p", "a", "--cuda", "--cpu"), "one backend"),
-        (("-p", "a", "--prompt-file", "b"), "only one of"),
+        (("-p", "a", "--prompts", "b"), "takes no other prompt"),
         (("-p", "a", "-c", "2000000000"), "context of 2000000000 needs"),
         (("-p", ""), "prompt is empty"),
         (("-p", b"\xff"), "-p is not valid text"),

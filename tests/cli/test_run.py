@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import re
@@ -7,9 +8,11 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import jsonschema
 import pytest
 
 import forerun as package
+from forerun.cli import _execute
 from forerun.cli.prompts import Entry, read_prompt, read_prompts
 from tests.support.command import command_line, forerun, records
 from tests.support.converted import converted_path
@@ -19,8 +22,9 @@ SHORT = ("-n", 12, "--seed", 7, "--ignore-eos")
 OPTIONS = {"max_tokens": 12, "seed": 7, "ignore_eos": True}
 
 
-def test_version():
-    assert forerun("--version").stdout == f"forerun {version('forerun')}\n"
+@pytest.mark.parametrize("flag", ["--version", "-v"])
+def test_version(flag):
+    assert forerun(flag).stdout == f"forerun {version('forerun')}\n"
 
 
 @pytest.mark.parametrize("command", [(), ("run",), ("inspect",), ("bench", "rows")])
@@ -56,6 +60,78 @@ def test_a_prompt_comes_from_a_flag_a_file_or_stdin(model, llm, tmp_path):
     for source in (("-p", "Héllo\nthere"), ("--prompt-file", tmp_path / "prompt.txt"), ()):
         (record,) = records("run", *model, *SHORT, *source, stdin="Héllo\nthere\n".encode())
         assert record["tokens"] == expected
+
+
+@pytest.fixture
+def piped(monkeypatch, capsys):
+    """Runs the command in this process, with a real pipe as stdin."""
+
+    def run(*arguments, stdin=""):
+        reading, writing = os.pipe()
+        os.write(writing, stdin.encode())
+        os.close(writing)
+        with os.fdopen(reading, encoding="utf-8") as pipe:
+            monkeypatch.setattr("sys.stdin", pipe)
+            assert _execute([*map(str, ("run", "--backend", "reference", "--json", *arguments))]) == 0
+            printed = capsys.readouterr()
+            return json.loads(printed.out), printed.err, pipe.read()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "prompt"),
+    [
+        (("MODEL", "Sum", "up."), "\ufeffThe notes.\r\n", "Sum up.\n\nThe notes."),
+        (("-m", "MODEL", "Sum up."), "The notes.", "Sum up.\n\nThe notes."),
+        (("MODEL", "-p", "Sum up.", "--prompt-file", "-"), "The notes.", "Sum up.\n\nThe notes."),
+        (("MODEL", "Sum up."), "", "Sum up."),
+        (("MODEL",), "The notes.", "The notes."),
+    ],
+)
+def test_piped_text_follows_the_prompt(piped, folder, llm, arguments, stdin, prompt):
+    record, notes, _ = piped(
+        *SHORT, *(folder if each == "MODEL" else each for each in arguments), stdin=stdin
+    )
+    expected = llm.generate(prompt, **OPTIONS)
+    assert (record["prompt_tokens"], record["tokens"]) == (expected.prompt_tokens, expected.tokens)
+    assert "stdin" not in notes
+
+
+@pytest.mark.parametrize("stdin", ["The code word is plum.", ""])
+def test_the_prompt_flag_leaves_stdin_unread_but_says_so(piped, folder, stdin):
+    _, notes, left = piped("-m", folder, "-p", "Hi", "-n", 1, stdin=stdin)
+    assert (notes.count("stdin was not read"), left) == (bool(stdin), stdin)
+
+
+def test_a_schema_holds_the_reply(piped, folder, tmp_path):
+    schema = {
+        "type": "object",
+        "properties": {"n": {"enum": [7, 8]}},
+        "required": ["n"],
+        "additionalProperties": False,
+    }
+    (tmp_path / "s.json").write_text(json.dumps(schema), "utf-16")
+    for given in (json.dumps(schema), tmp_path / "s.json"):
+        record, _, _ = piped(folder, "Pick.", "--json-schema", given, "--seed", 1, "-n", 200)
+        jsonschema.validate(json.loads(record["text"]), schema)
+
+
+def test_another_chat_template(piped, folder, tmp_path):
+    (tmp_path / "t.jinja").write_text("Q{{ messages[0].content }}A")
+    record, _, _ = piped(folder, "x", "--chat-template", tmp_path / "t.jinja", "-n", 1)
+    assert record["prompt_tokens"] == 3
+
+
+@pytest.mark.parametrize("raw", [[], ["--raw-prompt"]])
+def test_a_huge_prompt_is_refused_without_being_tokenized(folder, tmp_path, monkeypatch, capsys, raw):
+    (tmp_path / "huge.txt").write_text("word " * 1_600_000)
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    assert (
+        _execute(["run", str(folder), "-c", "32768", "--prompt-file", str(tmp_path / "huge.txt"), *raw]) == 1
+    )
+    estimate = int(re.search(r"huge.txt: the prompt has \D*(\d+) tokens", capsys.readouterr().err)[1])
+    assert 32768 < estimate < 8_000_000  # this vocabulary would give a token for each character
 
 
 def test_json_has_one_line_a_prompt(model, llm, tmp_path):

@@ -1,3 +1,4 @@
+import json
 import re
 import sys
 import unicodedata
@@ -27,13 +28,43 @@ def prompt_tokens(shown):
     return int(re.search(r"prompt (\d+) tokens", shown)[1])
 
 
+def test_a_chat_runs_to_three_times_its_context_and_is_resumed_in_a_new_process(model, llm, tmp_path):
+    context, env = 160, {"XDG_DATA_HOME": str(tmp_path)}
+    flags = ("--backend", "reference", "-c", context, "-n", 8, "--ignore-eos", "--seed", 1, "--stats")
+    questions = [f"Question {number}, which is long enough." for number in range(8)]
+    with Terminal("run", model[1], *flags, env=env) as chat:
+        chat.until(READING)
+        say(chat, "/sys\t" + '"""Be\rbrief."""')
+        shown = [say(chat, question) for question in questions]
+        assert "no longer sees the first" in "".join(shown)
+        assert max(map(prompt_tokens, shown)) + 8 <= context
+        assert re.search(r"context [1-9]\d%", chat.until("%"))
+        assert not any(tmp_path.rglob("*.json"))
+        assert "forerun run --resume trip" in say(chat, "/save trip")
+        chat.type("/bye\r")
+        assert "Traceback" not in chat.until(None)
+
+    saved = json.loads((tmp_path / "forerun/chats/trip.json").read_text())
+    messages = [{"role": turn["role"], "content": turn.get("text", "")} for turn in saved["turns"]]
+    assert (saved["version"], saved["system"]) == (1, "Be\nbrief.")
+    assert [message["content"] for message in messages[::2]] == questions
+    assert llm.count_tokens(messages) >= 3 * context
+
+    with Terminal("run", "--resume", "trip", *flags, "-c", 2000, "--plain", env=env) as chat:
+        assert questions[-1] in chat.until(READING)
+        shown = say(chat, "And now?")
+    whole = [*messages, {"role": "user", "content": "And now?"}]
+    expected = llm.generate(whole, system="Be\nbrief.", max_tokens=8, ignore_eos=True, seed=1)
+    assert (prompt_tokens(shown), neutralise(expected.text) in shown) == (expected.prompt_tokens, True)
+
+
 def test_a_chat_keeps_its_turns_until_cleared(model, llm):
     messages = [{"role": "user", "content": "Hello"}]
     first = llm.generate(messages, seed=1, max_tokens=8)
     messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "And\nthen?"}]
     second = llm.generate(messages, seed=1, max_tokens=8)
 
-    with Terminal("run", *model, "-n", 8, "--seed", 1, "--stats") as chat:
+    with Terminal("run", *model, "-n", 8, "--seed", 1, "--stats", "--plain") as chat:
         chat.until(READING)
         assert neutralise(first.text) in say(chat, "Hello")
         shown = say(chat, "And\x1b\rthen?")
@@ -50,7 +81,7 @@ def test_a_chat_keeps_its_turns_until_cleared(model, llm):
 
 def test_ctrl_c_stops_only_the_reply(model, llm):
     start = neutralise(llm.generate("Hello", seed=1, max_tokens=20, ignore_eos=True).text)[:5]
-    with Terminal("run", *model, "--seed", 1, "--ignore-eos") as chat:
+    with Terminal("run", *model, "--seed", 1, "--ignore-eos", "--plain") as chat:
         chat.until(READING)
         chat.type("half a line\x03")
         chat.until(READING)
@@ -66,16 +97,6 @@ def test_ctrl_c_stops_only_the_reply(model, llm):
         chat.type("\x04")
         assert "Traceback" not in chat.until(None)
         assert chat.process.wait() == 0
-
-
-def test_a_full_context_says_what_to_do(model):
-    with Terminal("run", *model, "-c", 48, "--ignore-eos", "--stats", "--seed", 1) as chat:
-        chat.until(READING)
-        assert "send a shorter message" in say(chat, "x" * 60)
-        assert "the context is full (48 tokens)" in say(chat, "Hello")
-        assert re.search("context is full: this would take .* /clear", say(chat, "More"))
-        say(chat, "/clear")
-        assert prompt_tokens(say(chat, "Hello")) < 48
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
@@ -111,6 +132,14 @@ def test_progress_without_a_terminal_is_a_line_a_stage(capsys):
         for stage in (("Compiling", 0, 2), ("Compiling", 1, 2), ("Compiling", 2, 2), ("Repacking", 1, 9)):
             progress(*stage)
     assert capsys.readouterr() == ("", "Compiling...\nRepacking...\n")
+
+
+def test_a_download_shows_its_size(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    with ProgressDisplay() as progress:
+        progress("Downloading a/b", 10**9, 4 * 10**9)
+    assert "1.0/4.0 GB" in capsys.readouterr().err
 
 
 def test_progress_on_a_terminal_is_a_bar(capsys, monkeypatch):

@@ -15,8 +15,7 @@ from filelock import FileLock
 from pydantic import TypeAdapter
 
 from forerun.contracts.errors import PromptError
-from forerun.text.conversation import Turn
-from forerun.text.tools import parse_json
+from forerun.text.tools import Turn, parse_json
 from forerun.util.files import owner_only, replacing
 from forerun.util.reading import read_text
 

@@ -8,12 +8,12 @@ from typing import Protocol
 
 from forerun.agent.history import Conversation
 from forerun.agent.tools import LOOKING, TOOLS, Toolbox
-from forerun.agent.window import shrink
+from forerun.agent.window import prompt_limit, shrink
 from forerun.agent.workspace import ToolError, Workspace
 from forerun.contracts.errors import ContextError, ForerunError
 from forerun.generation.chat import Answer, ChatModel, Query
 from forerun.generation.reply import WAKE_SECONDS, Completion
-from forerun.text.conversation import Call, Turn
+from forerun.text.tools import Call, Turn
 
 INSTRUCTIONS = """\
 You are a coding assistant, working in the user's project. Do what the user asks by calling the tools. \
@@ -120,18 +120,22 @@ class Agent:
     def _count(self, turns: Sequence[Turn]) -> int:
         return self._model.count(Query(turns=turns, tools=TOOLS))
 
+    def tokens_used(self) -> int:
+        """What the next prompt has before its task."""
+        return self._count([*self._window, Turn("user", "?")]) if self._window else 0
+
     def _make_room(self, limit: int) -> bool:
-        """Cuts deep and seldom, since each cut costs the cached prefix. False if it changed nothing."""
+        """False if it changed nothing."""
         if self._count(self._window) <= limit:
             return False
-        before, self._window = self._window, shrink(self._window, self._count, limit * 2 // 3, limit)
+        before, self._window = self._window, shrink(self._window, self._count, limit)
         if self._window != before:
             self._console.note("the context is full: the model no longer sees the oldest results and turns")
         return self._window != before
 
     def _ask(self, allowed: Sequence[str]) -> list[Call]:
         context = self._model.context
-        self._make_room(context - min(context // 4, 8192))
+        self._make_room(prompt_limit(context))
         answer = self._generate(allowed)
         filled = answer.prompt_tokens + len(answer.result().tokens) >= context
         if answer.ending == "length" and filled and self._make_room(context // 3):

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from forerun.text.conversation import Turn
+from forerun.text.tools import Turn
 
 DROPPED = "[dropped to make room; call again if it is needed]"
 
@@ -36,12 +36,18 @@ def _apply(turns: Sequence[Turn], cuts: Sequence[tuple[bool, int]]) -> list[Turn
     return kept
 
 
-def shrink(
-    turns: Sequence[Turn], count: Callable[[Sequence[Turn]], int], target: int, limit: int
-) -> list[Turn]:
-    """The mildest cut to `target` tokens, or else the hardest. If that leaves more than `limit`, the latest
-    results are shortened too. What remains may still be too long."""
-    cuts = _cuts(turns)
+def prompt_limit(context: int) -> int:
+    """The most tokens that a conversation may take, so that its reply has room."""
+    return context - min(context // 4, 8192)
+
+
+def shrink(turns: Sequence[Turn], count: Callable[[Sequence[Turn]], int], limit: int) -> list[Turn]:
+    """The mildest cut to two thirds of `limit` tokens, or else the hardest.
+
+    It cuts deep so as to cut seldom, since each cut costs the cached prefix. If more than `limit` is left,
+    the latest results are shortened too. What remains may still be too long.
+    """
+    cuts, target = _cuts(turns), limit * 2 // 3
     needed = bisect.bisect_left(
         range(len(cuts)), True, key=lambda n: count(_apply(turns, cuts[:n])) <= target
     )

@@ -8,13 +8,14 @@ import typer
 
 import forerun
 from forerun.cli import agent, bench, foreign, inspect, run, serve, store, terminal, train
+from forerun.cli.help import Command, Program
 from forerun.contracts.errors import ForerunError
 
 INTERRUPTED = 130
 BROKEN_PIPE = 141
 
 app = typer.Typer(
-    add_completion=False,
+    cls=Program,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -29,12 +30,15 @@ app.command("rm")(store.remove)
 app.command("inspect")(inspect.inspect)
 app.add_typer(bench.app, name="bench")
 app.command("train")(train.train)
+app.command("show", hidden=True)(inspect.inspect)
+for each in (*app.registered_commands, *bench.app.registered_commands):
+    each.cls = Command
 
 
 @app.callback(invoke_without_command=True)
 def _start(
     context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+    version: Annotated[bool, typer.Option("-v", "--version", help="Show the version and exit.")] = False,
 ) -> None:
     """Local LLM inference, with speculation that changes no token."""
     if version:
@@ -54,7 +58,7 @@ def _execute(arguments: list[str]) -> int:
     command = typer.main.get_command(app)
     try:
         try:
-            with command.make_context("forerun", arguments) as context:
+            with command.make_context("forerun", list(arguments)) as context:
                 command.invoke(context)
         finally:
             sys.stdout.flush()
@@ -62,6 +66,8 @@ def _execute(arguments: list[str]) -> int:
         return early.exit_code
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
+    except foreign.ForeignFlagError as error:
+        return _fail(str(error), 2)
     except ForerunError as error:
         return _fail(str(error))
     except MemoryError:
@@ -73,11 +79,12 @@ def _execute(arguments: list[str]) -> int:
     except Exception as error:
         if not hasattr(error, "format_message"):  # a usage error; its class differs between Typer's versions
             raise
-        message, unknown = error.format_message().rstrip("."), getattr(error, "option_name", None)
-        return _fail(foreign.explain(message, unknown, arguments), 2)
+        return _fail(foreign.explain(error.format_message().rstrip("."), arguments), 2)
     return 0
 
 
 def main() -> NoReturn:
+    if os.environ.get("_FORERUN_COMPLETE"):  # a shell asks for completions
+        app(prog_name="forerun")
     terminal.prepare()
     sys.exit(_execute(sys.argv[1:]))

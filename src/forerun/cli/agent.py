@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from forerun.cli import replies, terminal
-from forerun.cli.flags import typed_text, with_settings
-from forerun.cli.prompts import MAX_BYTES
+from forerun.cli.display import ReplyDisplay
+from forerun.cli.flags import Words, typed_text, with_settings
+from forerun.cli.prompts import MAX_BYTES, STDIN, followed_by, stdin_has_data, stdin_is_terminal
 from forerun.config.settings import Settings
 from forerun.contracts.errors import PromptError, SettingsError
 from forerun.util.reading import read_stream
@@ -22,8 +23,7 @@ if TYPE_CHECKING:
     from forerun.generation.chat import ChatModel
     from forerun.generation.reply import Completion
 
-_DIFF_COLOURS = {"+": "32", "-": "31", "@": "36", "$": "1"}
-_FAINT = "2"
+_DIFF_COLOURS = {"+": terminal.GREEN, "-": terminal.RED, "@": terminal.CYAN, "$": terminal.BOLD}
 
 
 def _show(text: str, colour: str = "") -> None:
@@ -39,18 +39,13 @@ class TerminalConsole:
 
     def __init__(self, model: "ChatModel", always: bool) -> None:
         self._model, self._always = model, always
-        self._open_line: bool | None = None  # whether the unfinished line is a thought's
+        self._display = ReplyDisplay(model.settings, thoughts=sys.stderr)
 
     def say(self, text: str, thinking: bool) -> None:
-        if thinking is not self._open_line:
-            self.end_line()
-        _show(text, _FAINT) if thinking else terminal.write(text)
-        self._open_line = None if text.endswith("\n") else thinking
+        self._display.show("reasoning" if thinking else "text", text)
 
     def end_line(self) -> None:
-        if self._open_line is not None:
-            (_show if self._open_line else terminal.write)("\n")
-        self._open_line = None
+        self._display.close()
 
     def replied(self, completion: "Completion") -> None:
         self.end_line()
@@ -95,9 +90,10 @@ def _unwinding_on_signals() -> Iterator[None]:
         yield
 
 
-@with_settings("Model", "Text", "Speculation", "Cache", "Report")
+@with_settings("Model", "Text", "Speculation", "Cache", "Terminal", "Report", model_argument=True)
 def agent(
     settings: Settings,
+    words: Words = None,
     task: Annotated[
         str | None, typer.Option("-p", "--prompt", metavar="TEXT", help="Do this one task, and exit.")
     ] = None,
@@ -112,8 +108,8 @@ def agent(
 ) -> None:
     """A coding assistant that reads, edits and runs things in a folder.
 
-    It shows each change and command, and asks first. Without -p, the task is read from stdin; on a terminal,
-    a conversation starts.
+    It shows each change and command, and asks first. With no prompt, the task is read from stdin; on a
+    terminal, a conversation starts.
     """
     from forerun.agent.history import Conversation
 
@@ -125,10 +121,7 @@ def agent(
             terminal.write(f"{each.id}  {each.title}\n")
         return
     conversation = _conversation(root, latest, resume)
-    if task is None and not (sys.stdin and sys.stdin.isatty()):
-        task = read_stream(sys.stdin.buffer, "stdin", MAX_BYTES, PromptError) if sys.stdin else ""
-    if task is not None and not task.strip():
-        raise PromptError("the task is empty")
+    reads_stdin, task = task is None, _task(words, task)
 
     from forerun.agent.loop import Agent
     from forerun.generation.chat import ChatModel
@@ -141,10 +134,31 @@ def agent(
         if task is None:
             _converse(model, conversation, console, max_steps)
             return
+        if not reads_stdin and stdin_has_data():
+            terminal.note("note: with -p, stdin only answers questions; give the task without -p to add it")
         try:
-            Agent(model, conversation, console, max_steps).work(typed_text(task, "-p"))
+            Agent(model, conversation, console, max_steps).work(task)
         finally:
             console.end_line()
+
+
+def _task(words: list[str] | None, flagged: str | None) -> str | None:
+    """None for a conversation."""
+    if words and flagged is not None:
+        raise SettingsError("give the task either after the model or after -p, in quotes")
+    if flagged is not None:
+        task = typed_text(flagged, "-p")
+    elif words:
+        task = typed_text(" ".join(words), "the task")
+        if not stdin_is_terminal():
+            task = followed_by(task, STDIN, raw=False).prompt
+    elif stdin_is_terminal():
+        return None
+    else:
+        task = read_stream(sys.stdin.buffer, "stdin", MAX_BYTES, PromptError) if sys.stdin else ""
+    if not task.strip():
+        raise PromptError("the task is empty")
+    return task
 
 
 def _conversation(root: Path, latest: bool, resume: str | None) -> "Conversation":
@@ -168,13 +182,17 @@ def _conversation(root: Path, latest: bool, resume: str | None) -> "Conversation
 def _converse(model: "ChatModel", first: "Conversation", console: TerminalConsole, max_steps: int) -> None:
     from forerun.agent.history import Conversation
     from forerun.agent.loop import Agent, UnfinishedError
-    from forerun.cli.chat import converse
+    from forerun.cli.chat.editor import Editor, SlashCommand
 
     current = Agent(model, first, console, max_steps)
 
-    def clear() -> None:
+    def clear(_: str) -> None:
         nonlocal current
         current = Agent(model, Conversation(first.workspace), console, max_steps)
+        terminal.note("(new conversation)")
+
+    def status() -> str:
+        return f"context {current.tokens_used() / model.context:.0%}"
 
     def work(task: str) -> None:
         try:
@@ -183,8 +201,10 @@ def _converse(model: "ChatModel", first: "Conversation", console: TerminalConsol
             console.note("(stopped)")
         except (UnfinishedError, PromptError) as problem:
             console.note(str(problem))
+        finally:
+            console.end_line()
 
-    terminal.note(f"Working in {first.workspace}.")
-    converse(work, clear)
+    terminal.note(f"Working in {first.workspace}. Type a task, or /help.")
+    Editor(work, {"clear": SlashCommand(clear, "Start a new conversation.")}, status).run()
     if current.conversation.turns:
         terminal.note(f"To go on: forerun agent --resume {current.conversation.id}")

@@ -7,14 +7,34 @@ from typing import Annotated, Any
 
 import typer
 
+from forerun.cli.completion import model_names
+from forerun.cli.help import EVERYDAY, FOREIGN, SECTIONS
 from forerun.config import parsers
+from forerun.config.compat import ForeignSettings
 from forerun.config.rows import Group, Row
 from forerun.config.settings import BACKENDS, ROWS, Settings
 from forerun.contracts.errors import SettingsError
 
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="PROMPT", help="The prompt. Any piped text follows it.", show_default=False),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON lines, and nothing else, on stdout.")]
 
 _BACKEND_SWITCHES = {f"use_{name}": name for name in BACKENDS if name not in ("auto", "reference")}
+
+_EVERYDAY = {
+    "model",
+    "context",
+    "max_tokens",
+    "temperature",
+    "system",
+    "think",
+    "stats",
+    "host",
+    "port",
+    "api_key",
+}
 
 
 def typed_text(argument: str, flag: str) -> str:
@@ -34,12 +54,32 @@ def _parameter(name: str, kind: Any, option: Any) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
+def _section(name: str, row: Row) -> str:
+    """Where `--help` lists it."""
+    if hasattr(ForeignSettings, name):
+        return FOREIGN
+    return EVERYDAY if name in _EVERYDAY else SECTIONS.get(row.group, row.group)
+
+
+def _completion(name: str, row: Row) -> Callable[[], list[str]] | None:
+    if isinstance(parse := row.parse, parsers.OneOf):
+        return lambda: list(parse.choices)
+    return model_names if name in ("model", "draft_model") else None
+
+
 def _flag(name: str, row: Row) -> inspect.Parameter:
     """Typer hands over plain text, and the row's own parser checks it."""
     default = getattr(Settings, name)
     shown = ",".join(default) if isinstance(default, tuple) else default
     suffix = f" Default: {shown}." if row.metavar and shown not in (None, "") else ""
-    option = typer.Option(*row.flags, metavar=row.metavar or None, help=row.help + suffix, show_default=False)
+    option = typer.Option(
+        *row.flags,
+        metavar=row.metavar or None,
+        help=row.help + suffix,
+        show_default=False,
+        rich_help_panel=_section(name, row),
+        autocompletion=_completion(name, row),
+    )
     kind = list[str] if row.parse in parsers.REPEATABLE else str if row.metavar else bool
     return _parameter(name, kind, option)
 
@@ -99,13 +139,17 @@ def with_settings(
         own = list(inspect.signature(function).parameters.values())[1:]
         parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in own]
         if model_argument:
-            argument = typer.Argument(metavar="[MODEL]", help=ROWS["model"].help, show_default=False)
+            argument = typer.Argument(
+                metavar="MODEL", help=ROWS["model"].help, show_default=False, autocompletion=model_names
+            )
             parameters.insert(0, _parameter("model_argument", str, argument))
         for name, row in rows.items():
             parameters.append(_flag(name, row))
             if name == "backend":
                 for switch, backend in _BACKEND_SWITCHES.items():
-                    option = typer.Option(f"--{backend}", help=f"--backend {backend}")
+                    option = typer.Option(
+                        f"--{backend}", help=f"--backend {backend}", rich_help_panel=_section(name, row)
+                    )
                     parameters.append(_parameter(switch, bool, option))
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {each.name: each.annotation for each in parameters}

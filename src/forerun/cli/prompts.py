@@ -1,11 +1,13 @@
 """Reads prompts from files and stdin."""
 
 import json
+import os
+import struct
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from forerun.contracts.errors import PromptError
+from forerun.contracts.errors import PromptError, SettingsError
 from forerun.util.reading import read_stream, read_text
 
 if TYPE_CHECKING:
@@ -46,6 +48,52 @@ def read_prompt(path: Path, raw: bool) -> Entry:
     if not (text if raw else text.strip()):
         raise PromptError(f"{_name(path)} holds no prompt; give one with -p TEXT or --prompt-file FILE")
     return Entry(text if raw else _trimmed(text), _name(path))
+
+
+def followed_by(prompt: str, path: Path, raw: bool) -> Entry:
+    """The prompt and then a file's text, which may be empty: stdin often is, when nothing was piped."""
+    text = _read(path)
+    if raw:
+        return Entry(prompt + text, _name(path) if text else "")
+    return Entry(f"{prompt}\n\n{_trimmed(text)}", _name(path)) if text.strip() else Entry(prompt)
+
+
+def stdin_is_terminal() -> bool:
+    return bool(sys.stdin) and sys.stdin.isatty()
+
+
+def stdin_has_data() -> bool:
+    """Whether a pipe or file has bytes waiting. It neither reads them nor waits for them."""
+    try:
+        if not sys.stdin or sys.stdin.isatty():
+            return False
+        if sys.platform == "win32":
+            return os.fstat(sys.stdin.fileno()).st_size > 0
+        import fcntl
+        import termios
+
+        [waiting] = struct.unpack("i", fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+        return bool(waiting > 0)
+    except OSError:  # such as /dev/null
+        return False
+
+
+def read_schema(value: str) -> dict[str, Any]:
+    """A JSON schema, or the name of a file that holds one."""
+    inline = value.lstrip().startswith("{")
+    name = "--json-schema" if inline else value
+    text = value if inline else read_text(Path(value), MAX_BYTES, SettingsError)
+    try:
+        schema = json.loads(text)
+    except json.JSONDecodeError as problem:
+        raise SettingsError(
+            f"{name} is not JSON ({problem.msg}, line {problem.lineno}, column {problem.colno})"
+        ) from None
+    except (RecursionError, ValueError):
+        raise SettingsError(f"{name} is nested too deeply, or has too long a number") from None
+    if not isinstance(schema, dict):
+        raise SettingsError(f'{name} must hold a JSON schema, such as {{"type": "object"}}')
+    return schema
 
 
 def _parse_line(line: str, place: str) -> Entry:

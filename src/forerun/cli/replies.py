@@ -1,32 +1,31 @@
 """Prints a reply: as streamed text, or as a JSON record."""
 
 import math
+import sys
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from forerun.cli import profile, terminal
+from forerun.cli.display import ReplyDisplay
 
 if TYPE_CHECKING:
     from forerun.config.settings import Settings
     from forerun.engine import Cycle
+    from forerun.generation.chat import ChatModel
     from forerun.generation.reply import Completion
     from forerun.llm import LLM, Stream
 
-COLOURS = {"dspark": "32", "mtp": "35", "lookup": "36", "model": "33"}
-"""Green, magenta, cyan and yellow."""
 
-
-def write_stream(stream: "Stream") -> "Completion":
-    """The text as it comes, ended by a newline however it ends."""
-    piece = ""
-    try:
-        for piece in stream:
-            terminal.write(piece, COLOURS.get(getattr(piece, "source", ""), ""))
-    finally:
-        stream.close()
-        if not piece.endswith("\n"):
-            terminal.write("\n")
-    return stream.result()
+def write_stream(stream: "Stream", settings: "Settings", prose: bool = True) -> "Completion":
+    """The reply as it comes, ended by a newline. A pipe gets its exact text, thought and all."""
+    apart = settings.hide_thinking or (sys.stdout.isatty() and not settings.plain)
+    with stream, ReplyDisplay(settings, prose=prose and not settings.raw_prompt) as display:
+        for kind, piece in stream.parts() if apart else (("text", piece) for piece in stream):
+            display.show(kind, piece)
+    completion = stream.result()
+    if not completion.text:
+        terminal.write("\n")
+    return completion
 
 
 def _finite(value: float) -> float | None:
@@ -59,7 +58,7 @@ def as_record(completion: "Completion") -> dict[str, Any]:
     return record
 
 
-def _spelled(llm: "LLM", token: int) -> str:
+def _spelled(llm: "LLM | ChatModel", token: int) -> str:
     return (
         repr(llm.tokenizer.piece(token).decode(errors="backslashreplace"))
         if llm.has_tokenizer
@@ -77,23 +76,28 @@ def write_logprobs(llm: "LLM", completion: "Completion") -> None:
         terminal.write_table(rows, "><><")
 
 
-def filled_context(llm: "LLM", completion: "Completion") -> bool:
-    return completion.finish_reason == "length" and len(completion.tokens) != llm.settings.max_tokens
+def filled_context(settings: "Settings", completion: "Completion") -> bool:
+    return completion.finish_reason == "length" and len(completion.tokens) != settings.max_tokens
 
 
-def note_reports(llm: "LLM", completion: "Completion") -> None:
-    """What `--verbose`, `--stats` and `--profile` ask for."""
+def note_reports(
+    llm: "LLM | ChatModel", completion: "Completion", settings: "Settings | None" = None
+) -> None:
+    """What `--verbose`, `--stats` and `--profile` ask for, in `settings` or else in the model's own."""
+    settings = settings or llm.settings
     for number, cycle in enumerate(completion.cycles or (), 1):
         terminal.note(f"cycle {number}: {_cycle_line(llm, cycle)}")
-    if llm.settings.stats:
-        _note_stats(completion)
-    if llm.settings.rollback_diag:
-        _note_rollbacks(llm.settings, completion)
+    if settings.stats or settings.verbose:
+        _note_speed(completion)
+    if settings.stats:
+        _note_speculation(completion)
+    if settings.rollback_diag:
+        _note_rollbacks(settings, completion)
     if completion.profile:
         profile.note(completion)
 
 
-def _cycle_line(llm: "LLM", cycle: "Cycle") -> str:
+def _cycle_line(llm: "LLM | ChatModel", cycle: "Cycle") -> str:
     """Each guess is marked + (accepted), - (rejected) or ? (not verified)."""
     (draft, length, skipped), accepted = cycle.proposal, cycle.accepted
     words, source = [], ""
@@ -118,15 +122,32 @@ def _note_rollbacks(settings: "Settings", completion: "Completion") -> None:
     terminal.note(" ".join(["[chain-rollback-policy]", *(f"{key}={value}" for key, value in fields.items())]))
 
 
-def _note_stats(completion: "Completion") -> None:
+def speed_rows(completion: "Completion") -> list[tuple[str, str]]:
     stats = completion.stats
+    return [
+        (
+            "prompt",
+            f"{completion.prompt_tokens} tokens ({stats.cached_tokens} cached) "
+            f"at {stats.prefill_tps:.1f} t/s",
+        ),
+        ("reply", f"{len(completion.tokens)} tokens at {stats.gen_tps:.1f} t/s"),
+        (
+            "speculation",
+            f"{stats.cycles} cycles, {stats.tokens_per_cycle:.2f} tokens a cycle, "
+            f"{stats.accepted_draft} of {stats.proposed} drafts accepted",
+        ),
+        ("seed", str(completion.seed)),
+    ]
+
+
+def _note_speed(completion: "Completion") -> None:
     terminal.note(
-        f"prompt {completion.prompt_tokens} tokens ({stats.cached_tokens} cached) "
-        f"at {stats.prefill_tps:.1f} t/s; "
-        f"reply {len(completion.tokens)} tokens at {stats.gen_tps:.1f} t/s; "
-        f"{stats.cycles} cycles, {stats.tokens_per_cycle:.2f} tokens a cycle, "
-        f"{stats.accepted_draft} of {stats.proposed} drafts accepted; seed {completion.seed}"
+        "prompt {prompt}; reply {reply}; {speculation}; seed {seed}".format_map(dict(speed_rows(completion)))
     )
+
+
+def _note_speculation(completion: "Completion") -> None:
+    stats = completion.stats
     report = stats.as_dict()
     counts = "proposed accepted_draft full partial miss_first no_draft scheduler_skips tail_skips"
     words = [

@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING, Any, Self
 if TYPE_CHECKING:
     import rich.progress
 
+BOLD, FAINT, ITALIC, UNDERLINED, STRUCK = "1", "2", "3", "4", "9"
+RED, GREEN, YELLOW, BLUE, MAGENTA, CYAN = "31", "32", "33", "34", "35", "36"
+
 # C0 and C1 controls but tab and newline, and the marks that reorder the text around them.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -22,10 +25,13 @@ def neutralise(text: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def has_colours() -> bool:
+    return not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
 def paint(text: str, colour: str) -> str:
-    """For a terminal. `colour` is an SGR code, such as `32` for green, or empty."""
-    wanted = colour and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    return f"\x1b[{colour}m{text}\x1b[0m" if wanted else text
+    """For a terminal. `colour` is an SGR code, several joined by semicolons, or empty."""
+    return f"\x1b[{colour}m{text}\x1b[0m" if text and colour and has_colours() else text
 
 
 class _Notes(logging.Handler):
@@ -103,11 +109,19 @@ class ProgressDisplay:
             return
         from rich import console, progress
 
+        figures: tuple[progress.ProgressColumn, ...]
+        if label.startswith("Downloading "):  # these count bytes
+            figures = (
+                progress.DownloadColumn(),
+                progress.TransferSpeedColumn(),
+                progress.TimeRemainingColumn(),
+            )
+        else:
+            figures = progress.TaskProgressColumn(), progress.TimeElapsedColumn()
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
-            progress.TaskProgressColumn(),
-            progress.TimeElapsedColumn(),
+            *figures,
             console=console.Console(stderr=True),
             transient=True,
             redirect_stdout=False,

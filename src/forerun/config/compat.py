@@ -1,4 +1,4 @@
-"""The settings that mirror ds4's and lucebox's, and what each comes to in Forerun's own terms.
+"""Other engines' settings and spellings, and what each comes to in Forerun's own terms.
 
 The rest of the engine reads the translations here, and never these settings themselves.
 """
@@ -10,6 +10,64 @@ from typing import Any
 from forerun.config import parsers
 from forerun.config.rows import setting
 from forerun.contracts.policy import DEFAULT_ROLLBACK, Rollback, Rules
+
+_SPELLINGS = {
+    "--model": "-hf -hfr --hf-repo",
+    "--ctx": "--ctx-size --num-ctx",
+    "--tokens": "--predict --n-predict --num-predict",
+    "--threads": "--num-thread",
+    "--seed": "-s",
+    "--stop": "-r --reverse-prompt",
+    "--system": "--system-prompt",
+    "--prompt-file": "-f --file",
+    "--raw-prompt": "-no-cnv --no-conversation",
+    "--chat-template": "--chat-template-file",
+    "--json-schema": "-j -jf --json-schema-file --format",
+    "--nothink": "--no-think",
+    "--draft-model": "-md --model-draft --spec-draft-model -hfd --hf-repo-draft",
+    "--sequences": "-np --parallel",
+    "--verbose": "-v",
+    "--stats": "--perf --show-timings",
+    "--plain": "--nowordwrap",
+    "--hide-thinking": "--hidethinking",
+}
+
+SPELLINGS = {theirs: own for own, spellings in _SPELLINGS.items() for theirs in spellings.split()}
+"""llama.cpp's and Ollama's flags, with the flag here that means the same."""
+
+PHRASES = {
+    ("--format", "json"): ("--json-schema", '{"type": "object"}'),
+    ("--think", "true"): ("--think",),
+    ("--think", "false"): ("--nothink",),
+    ("--reasoning-budget", "0"): ("--nothink",),
+    ("--reasoning-budget", "-1"): (),
+    **{(flag, "on"): ("--think",) for flag in ("-rea", "--reasoning")},
+    **{(flag, "off"): ("--nothink",) for flag in ("-rea", "--reasoning")},
+    **{(flag, "auto"): () for flag in ("-rea", "--reasoning")},
+    **{(flag, "0"): ("--cpu",) for flag in ("-ngl", "--gpu-layers", "--n-gpu-layers")},
+}
+"""Flags whose meaning here depends on their value."""
+
+AUTOMATIC = {
+    "--tokens": ("-1", "-2"),
+    "--ctx": ("0",),
+    "--seed": ("-1",),
+    "--threads": ("-1",),
+    "--sequences": ("-1",),
+}
+"""The values by which llama.cpp and Ollama ask for what Forerun does by default."""
+
+_NEEDLESS = {
+    "--jinja -cnv --conversation -st --single-turn -i --interactive -if --interactive-first -mli "
+    "--multiline-input --no-display-prompt --simple-io --no-warmup --no-mmap --mlock -cb --cont-batching "
+    "--metrics --no-perf": None,
+    "-fa --flash-attn -co --color": "on|off|auto",
+    "-b --batch-size -ub --ubatch-size -tb --threads-batch --cache-reuse": r"-?\d+",
+    "-ngl --gpu-layers --n-gpu-layers -ngld": r"-?\d+|all|auto",
+}
+
+NEEDLESS = {flag: values for flags, values in _NEEDLESS.items() for flag in flags.split()}
+"""llama.cpp's flags for what Forerun does anyway or decides itself, with a pattern for any value."""
 
 _DS4_DRAFTERS = ("dspark", "mtp")
 

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import SplitResult, urlsplit
 
 Parser: TypeAlias = Callable[[Any], Any]
@@ -122,14 +122,20 @@ def number(low: float, high: float) -> Parser:
     return _bounded(Real, float, "a number", low, high)
 
 
-def one_of(*choices: str) -> Parser:
-    def parse(value: Any) -> str:
+class OneOf(NamedTuple):
+    """A parser whose choices a shell can complete."""
+
+    choices: tuple[str, ...]
+
+    def __call__(self, value: Any) -> str:
         word = str(value).strip().lower()
-        if word not in choices:
-            raise ValueError(f"must be one of {', '.join(choices)}")
+        if word not in self.choices:
+            raise ValueError(f"must be one of {', '.join(self.choices)}")
         return word
 
-    return parse
+
+def one_of(*choices: str) -> Parser:
+    return OneOf(choices)
 
 
 def some_of(*choices: str, alone: tuple[str, ...] = ()) -> Parser:

@@ -130,7 +130,7 @@ class Settings(ServerSettings, ForeignSettings):
         "Whether downloading a model also downloads its drafter.")
     scheduler: str | None = setting(
         None, "Speculation", parsers.one_of("cost", "threshold"), "--scheduler NAME",
-        "cost or threshold. By default cost, except on metal, or if --dspark or a setting below is given.")
+        "cost or threshold. By default cost, except on metal, or with --dspark or one of ds4's rules.")
 
     sequences: int = setting(
         8, "Batching", parsers.whole(1, 256), "--sequences N",
@@ -164,7 +164,7 @@ class Settings(ServerSettings, ForeignSettings):
         "Print speeds and speculation statistics after each reply.", ("DS4_DSPARK_STATS",))
     verbose: bool = setting(
         False, "Report", parsers.switch, "--verbose",
-        "Show each cycle's drafts, confidences and verdicts, and colour text by its source.")
+        "Colour text by the drafter that guessed it, and show each cycle's drafts and the speed.")
     profile: bool = setting(
         False, "Report", parsers.switch, "--profile",
         "Print each step's times, and the time and bandwidth of each op.", ("DS4_METAL_GRAPH_TOKEN_PROFILE",))
