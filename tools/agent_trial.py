@@ -2,7 +2,7 @@
 
     python -m tools.agent_trial MODEL [--practice] [--show]
 
-Greedy, one attempt each. Changes to files are allowed; commands are declined. The tasks are model-written.
+Greedy, without thinking, one attempt each. Changes to files are allowed; commands are declined. The tasks are model-written.
 --practice runs other tasks: use only those when changing the agent's prompts.
 """
 
@@ -99,6 +99,22 @@ PRACTICE = [
         "The delay in retry.py should be 4 seconds.",
         "from retry import *; assert (attempts(), delay()) == (3, 4)",
     ),
+    (
+        {"main.py": "from texts import BANNER\n", "texts.py": 'BANNER = "Welcome"\nFOOTER = "Bye"\n'},
+        "The banner should say Hello there.",
+        "from texts import *; assert (BANNER.rstrip('.'), FOOTER) == ('Hello there', 'Bye')",
+    ),
+    (
+        {"cart.py": "def total(prices):\n    print('debug', prices)\n    return sum(prices)\n"},
+        "Remove the debugging line from cart.py.",
+        "from cart import *; assert total([1, 2]) == 3 and 'debug' not in open('cart.py').read()",
+    ),
+    (
+        {"bank.py": "def withdraw(balance, amount):\n    return balance - amount\n"},
+        "withdraw in bank.py must raise ValueError when the amount is more than the balance.",
+        "import bank, unittest; assert bank.withdraw(5, 2) == 3; "
+        "unittest.TestCase().assertRaises(ValueError, bank.withdraw, 1, 2)",
+    ),
 ]
 
 
@@ -131,7 +147,7 @@ def attempt(model, root, files, task, test, show):
     ).returncode
     calls = [call.name for turn in conversation.turns for call in turn.calls]
     print(f"{'pass' if passed else 'FAIL'} {task} [{', '.join(calls)}; {ending}]", flush=True)
-    for turn in conversation.turns[2:] if show else ():
+    for turn in conversation.turns[3:] if show else ():
         print(f"       {turn.role}: {turn.text!r}", *(f"{call.name} {call.arguments}" for call in turn.calls))
     return passed
 
@@ -140,11 +156,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--practice", action="store_true")
+    parser.add_argument("--only", type=int, nargs="+", metavar="N", help="run these tasks, counted from 1")
     parser.add_argument("--show", action="store_true", help="print the conversations")
     parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
     tasks = PRACTICE if arguments.practice else TASKS
-    settings = {"context": 4096, "temperature": 0, "max_tokens": 200, "threads": arguments.threads}
+    tasks = [tasks[number - 1] for number in arguments.only] if arguments.only else tasks
+    settings = {
+        "context": 4096,
+        "temperature": 0,
+        "max_tokens": 200,
+        "think": False,
+        "threads": arguments.threads,
+    }
     with tempfile.TemporaryDirectory() as scratch, chat_model(arguments.model, **settings) as model:
         os.environ["XDG_STATE_HOME"] = scratch  # where the conversations go
         score = sum(

@@ -142,6 +142,19 @@ def test_a_passage_that_starts_with_a_line_break_takes_all_of_it(box, root):
     assert (root / "f").read_bytes() == b"a\r\n"
 
 
+def test_a_missed_edit_is_shown_the_nearest_passage(box):
+    with pytest.raises(ToolError, match=r"nearest passage is:\ntwo = 2  # Needle$"):
+        use(box, "edit_file", path="src/a.py", old="two = 2 # needle", new="")
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.py", "x = [1]"), ("a.json", "[1]"), ("a.toml", "x = [1]")])
+def test_an_edit_that_breaks_the_syntax_is_reported_once(box, root, name, text):
+    (root / name).write_text(text)
+    with pytest.raises(ToolError, match=r"is changed, but it now has a syntax error"):
+        use(box, "edit_file", path=name, old="]", new="")
+    assert use(box, "edit_file", path=name, old="1", new="2") == f"{name} is changed."
+
+
 def bump(box, name):
     use(box, "edit_file", path=name, old="1", new="22")
 

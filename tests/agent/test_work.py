@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import signal
 from functools import partial
 from pathlib import Path
@@ -14,8 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun.agent.history import Conversation
+from forerun.agent.instructions import ProjectInstructions
 from forerun.agent.window import shrink
 from forerun.cli import _execute
+from forerun.cli import agent as command
 from forerun.generation import chat
 from forerun.text.tools import Call, Turn
 from tests.support.chats import TEMPLATES, chat_folder, spelled
@@ -101,6 +104,43 @@ def test_the_files_that_a_task_names_are_shown_with_it(agent, root):
     assert "Is ../outside.txt" in agent("--list").out
 
 
+def test_the_projects_instructions_are_followed_from_the_top_of_the_checkout_down(agent, root):
+    (root.parent / ".git").mkdir()
+    (root / "lib").mkdir()
+    (root / "lib/b.py").write_text("y = 1\n")
+    for folder, rule in ((root.parent, "TOP"), (root, "OWN"), (root / "lib", "DEEP")):
+        (folder / "AGENTS.md").write_text(f"{rule} RULE\n", "utf-16")
+    look = [("read_file", {"path": "lib/b.py"})]
+    done = agent("-p", "Go.", script=[look, look, "Done."])
+    assert re.findall(r"(\w+) RULE", done.prompts[0]) == ["TOP", "OWN"]
+    assert re.findall(r"(\w+) RULE", done.prompts[-1]) == ["TOP", "OWN", "DEEP"]
+    assert "following ../AGENTS.md\n" in done.err
+    assert agent("--continue", "-p", "More.", script=["Yes."]).prompts[0].count("OWN RULE") == 1
+    (root / "AGENTS.md").write_text("NEW RULE")
+    assert "NEW RULE" in agent("--continue", "-p", "More.", script=["Yes."]).prompts[0]
+
+
+def test_instructions_that_are_left_out_are_named(root):
+    (root / "../AGENTS.md").write_text("Outside any checkout.")
+    (root / "AGENTS.md").symlink_to(root / "../AGENTS.md")
+    (root / "lib").mkdir()
+    (root / "lib/AGENTS.md").write_text("x" * 50)
+    notes = []
+    text = ProjectInstructions(root, 20, notes.append).for_folder(root / "lib")
+    assert text == "Follow these instructions from lib/AGENTS.md:\n" + "x" * 20
+    assert ("only 20 of its 50" in notes[0], "AGENTS.md is left out" in notes[1]) == (True, True)
+
+
+@pytest.mark.parametrize(("least", "warned"), [(command.MIN_PARAMETERS, True), (1000, False)])
+def test_a_small_model_gets_a_warning(agent, monkeypatch, least, warned):
+    monkeypatch.setattr(command, "MIN_PARAMETERS", least)
+    assert ("is small for this job" in agent("-p", "Go.", script=["Done."]).err) == warned
+
+
+def test_piped_text_follows_the_task(agent):
+    assert "Fix it.\n\nThe log." in agent("Fix", "it.", script=["Done."], typed="The log.\n").prompts[0]
+
+
 def test_a_preview_cannot_hide_anything_from_the_user(agent):
     done = agent("-p", "Go.", script=[[("run_command", {"command": "true\r\x1b[2Kls"})]])
     assert "$ true\\r\\x1b[2Kls\n" in done.err
@@ -114,9 +154,9 @@ def test_a_reply_that_is_cut_off_runs_nothing(agent, root):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_command_ends_with_the_agent(agent, root, number, request):
     request.addfinalizer(partial(signal.signal, number, signal.signal(number, signal.SIG_DFL)))
-    command = f"echo $$ > pid; sleep 0.1; kill -{number:d} {os.getpid()}; exec sleep 600"
+    line = f"echo $$ > pid; sleep 0.1; kill -{number:d} {os.getpid()}; exec sleep 600"
     with pytest.raises(SystemExit, match=str(128 + number)):
-        agent("-y", "-p", "Wait.", script=[[("run_command", {"command": command})]])
+        agent("-y", "-p", "Wait.", script=[[("run_command", {"command": line})]])
     assert not psutil.pid_exists(int((root / "pid").read_text()))
     assert "stopped the work" in next(Conversation.saved(root)).turns[-1].text
 
@@ -181,7 +221,7 @@ def test_two_agents_that_continue_at_once_both_keep_their_turns(agent, root, mon
     done = agent("--continue", "-p", "My task.", script=["Mine."])
     other.turns.append(Turn("assistant", "The other's."))
     other.save()
-    texts = {each.id: [turn.text for turn in each.turns[1:]] for each in Conversation.saved(root)}
+    texts = {each.id: [turn.text for turn in each.turns[2:]] for each in Conversation.saved(root)}
     assert texts.pop(other.id) == ["First task.", "One.", "The other's task.", "The other's."]
     [(new_id, mine)] = texts.items()
     assert mine == ["First task.", "One.", "My task.", "Mine."]
@@ -204,7 +244,7 @@ def test_a_full_context_drops_old_results_but_the_file_keeps_them(agent, root):
     done = agent("-p", "THE TASK", script=[*reads, "Done."])
     assert (done.status, "context is full" in done.err) == (0, True)
     assert [text in done.prompts[-1] for text in ("THE TASK", "<5><5>", "<0><0>")] == [True, True, False]
-    assert "<0><0>" in next(Conversation.saved(root)).turns[3].text
+    assert "<0><0>" in next(Conversation.saved(root)).turns[4].text
     assert agent("--continue", "-p", "More.", script=["Yes."]).status == 0
     assert "leaves no room" in agent("--continue", "-p", "x" * 5000).err
     assert next(Conversation.saved(root)).turns[-1].text == "Yes."

@@ -129,7 +129,7 @@ def test_think_max_reaches_the_template_unless_a_request_says_otherwise(tmp_path
     with chat_model(tmp_path, backend="reference", think_max=True) as model:
         for ask, expected in [
             (lambda: model.generate("Hi"), "<True max>"),
-            (lambda: model.generate("Hi", think=False), "<False >"),
+            (lambda: model.generate("Hi", think=False), "<False none>"),
             (lambda: model.count(Query(turns=turns)), "<True max>"),
             (lambda: model.count(Query(turns=turns, variables={"reasoning_effort": "low"})), "<True low>"),
         ]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from forerun.agent.history import Conversation
+from forerun.agent.instructions import ProjectInstructions
 from forerun.agent.tools import LOOKING, TOOLS, Toolbox
 from forerun.agent.window import prompt_limit, shrink
 from forerun.agent.workspace import ToolError, Workspace
@@ -52,18 +53,21 @@ class Agent:
         self._model, self._console, self._max_steps = model, console, max_steps
         # A character for each token of context makes a result a quarter to a third of it.
         self._toolbox = Toolbox(Workspace(conversation.workspace), min(MAX_RESULT_CHARACTERS, model.context))
+        self._project = ProjectInstructions(self._toolbox.workspace.root, self._toolbox.limit, console.note)
         self._window = list(conversation.turns)
+        self._opening: list[Turn] = []  # kept for the next task, if this one is refused
         self._unsaved = False
         self._written: Call | None = None  # the latest call, if it changed a file
 
     def work(self, task: str) -> None:
         """Raises UnfinishedError, or ContextError for a task that cannot fit; that one is not kept."""
-        opening = [] if self._window else [Turn("system", self._instructions())]
+        opening = self._opening = self._opening or self._introduction()
         system = [turn for turn in (*opening, *self._window) if turn.role == "system"]
         if (size := self._count([*system, Turn("user", task)])) >= self._model.context:
             raise ContextError(size, self._model.context)
         self._written = None
         self._add(*opening, *self._named_files(task), Turn("user", task))
+        self._opening = []
 
         rounds = []
         barred: set[str] = set()
@@ -79,13 +83,22 @@ class Agent:
             barred = {call.name for call in calls} & LOOKING if rounds[-2:] == rounds[-1:] * 2 else set()
         raise UnfinishedError(f"the model is not done after {self._max_steps} steps (--max-steps)")
 
-    def _instructions(self) -> str:
+    def _introduction(self) -> list[Turn]:
+        """The files are listed after the system message, so that conversations share a longer prefix."""
         workspace = self._toolbox.workspace
+        project = self._project.for_folder(workspace.root)
+        if self._window:  # a resumed conversation is told of instructions that have changed since
+            return [] if any(project in turn.text for turn in self._window) else [Turn("user", project)]
         files = self._toolbox.listing(
             map(workspace.name_of, workspace.files(workspace.root)), LISTING_CHARACTERS
         )
-        parts = INSTRUCTIONS, self._model.settings.system, f"The project's files:\n{files}"
-        return "\n\n".join(filter(None, parts))
+        system = "\n\n".join(filter(None, (INSTRUCTIONS, self._model.settings.system, project)))
+        return [Turn("system", system), Turn("user", f"The project's files:\n{files}")]
+
+    def _with_instructions(self, text: str, path: str) -> str:
+        """Followed by those of the folders on the way to this file, the first time."""
+        folder = self._toolbox.workspace.locate(path).parent
+        return "\n\n".join(filter(None, (text, self._project.for_folder(folder))))
 
     def _named_files(self, task: str) -> list[Turn]:
         """Showing them unasked saves a step, and it is between steps that small models lose their way."""
@@ -99,7 +112,8 @@ class Agent:
                 if len(text) <= room:
                     room -= len(text)
                     self._console.note(f"read_file {name}")
-                    turns.append(Turn("user", f"This is {name}:\n```\n{text.rstrip()}\n```"))
+                    shown = f"This is {name}:\n```\n{text.rstrip()}\n```"
+                    turns.append(Turn("user", self._with_instructions(shown, name)))
         return turns
 
     def _add(self, *turns: Turn) -> None:
@@ -197,9 +211,11 @@ class Agent:
             if action.question and not self._console.permit(action.preview, action.question):
                 return None
             result = action.perform()
+            if call.name in ("read_file", "write_file", "edit_file"):
+                result = self._with_instructions(result, call.arguments["path"])
         except (ToolError, OSError) as problem:
             reason = getattr(problem, "strerror", None) or problem
-            self._console.note(f"  failed: {reason}")
+            self._console.note(f"  failed: {str(reason).splitlines()[0]}")
             return f"Error: {reason}"
         if call.name == "run_command":
             for line in result.splitlines()[-20:]:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from forerun.agent.commands import run_command
 from forerun.agent.diff import unified_diff
-from forerun.agent.workspace import MAX_FILE_BYTES, ToolError, Workspace
+from forerun.agent.feedback import nearest_passage, syntax_error
+from forerun.agent.workspace import ToolError, Workspace
 from forerun.text.tools import Tool
-from forerun.util.reading import read_stream
 
 MAX_MATCH_CHARACTERS = 200
 
@@ -101,7 +101,7 @@ class Toolbox:
 
     def _read_file(self, path: str, line: float = 1) -> Action:
         def read() -> str:
-            lines, first = _lines(self._text(self.workspace.locate(path))), max(1, int(line))
+            lines, first = _lines(self.workspace.text(self.workspace.locate(path))), max(1, int(line))
             if first > len(lines):
                 return f"[{path} has {len(lines)} lines]"
             shown = list(self._within_limit(lines[first - 1 :]))
@@ -119,7 +119,7 @@ class Toolbox:
         def matches(start: Path) -> Iterator[str]:
             for file in self.workspace.files(start):
                 try:
-                    lines = _lines(self._text(file))
+                    lines = _lines(self.workspace.text(file))
                 except (ToolError, OSError):
                     continue
                 for number, line in enumerate(lines, 1):
@@ -145,7 +145,9 @@ class Toolbox:
         if not old:
             raise ToolError("old is empty; give the passage to replace, or use write_file")
         if not (places := _places(before, old)):
-            raise ToolError(f"old is not in {path}; copy it from the file exactly")
+            nearest = nearest_passage(before, old)[: self.limit]
+            advice = f"the nearest passage is:\n{nearest}" if nearest else "copy it from the file exactly"
+            raise ToolError(f"old is not in {path}; {advice}")
         if len(places) > 1:
             raise ToolError(f"old is in {path} more than once; give more of the text around it")
         start, end = places[0].span()
@@ -178,16 +180,6 @@ class Toolbox:
                 return
             yield line
 
-    def _text(self, file: Path) -> str:
-        """One Latin-1 letter must not hide a whole file from a search."""
-        data = self.workspace.contents(file)
-        try:
-            return read_stream(io.BytesIO(data), self.workspace.name_of(file), MAX_FILE_BYTES, ToolError)
-        except ToolError:
-            if b"\0" in data:
-                raise
-            return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read()
-
     def _editable(self, file: Path) -> str:
         """With its mark and its line endings, so that what is not edited keeps its bytes."""
         data = self.workspace.contents(file)
@@ -205,6 +197,9 @@ class Toolbox:
 
         def write() -> str:
             self.workspace.replace(name, None if before is None else before.encode(), after.encode())
-            return f"{name} is {'created' if before is None else 'changed'}."
+            done = f"{name} is {'created' if before is None else 'changed'}"
+            if (problem := syntax_error(name, after)) and not (before and syntax_error(name, before)):
+                raise ToolError(f"{done}, but it now has a syntax error: {problem}")
+            return f"{done}."
 
         return Action(write, f"Write {name}?", _diff(name, before, after))

@@ -1,5 +1,6 @@
 """The folder that the file tools may touch, and nothing outside it."""
 
+import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from forerun.agent.rewriting import rewrite
 from forerun.contracts.errors import ForerunError
 from forerun.util.files import replacing
+from forerun.util.reading import read_stream
 
 MAX_FILE_BYTES = 4 << 20
 
@@ -51,6 +53,16 @@ class Workspace:
         if len(data) > MAX_FILE_BYTES:
             raise ToolError(f"{self.name_of(path)} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
         return data
+
+    def text(self, file: Path) -> str:
+        """One Latin-1 letter must not hide a whole file from a search."""
+        data = self.contents(file)
+        try:
+            return read_stream(io.BytesIO(data), self.name_of(file), MAX_FILE_BYTES, ToolError)
+        except ToolError:
+            if b"\0" in data:
+                raise
+            return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read()
 
     def files(self, start: Path) -> Iterator[Path]:
         """Shallow ones first. Without hidden and installed folders, or links that lead outside."""

@@ -43,7 +43,8 @@ _ADVICE = {
     "--ddtree* --specla*": "drafts are chains, not trees, so leave it out",
     "--kv-cache-dir": "use --kv-disk-dir",
     "--kv-cache-budget": "use --kv-disk-space-mb",
-    "--cache-type-? -ctk -ctv --fa-window": "K/V is always F16 and whole, so leave it out; --ctx bounds its size",
+    "--cache-type-? -ctk -ctv --fa-window": "K/V is always F16 and whole, so leave it out; --ctx bounds "
+    "its size",
     "--ssd-streaming*": "the weights must fit in memory; forerun inspect says whether they do",
     "--gpu-* --*tensor-parallel --role --target-device* --draft-device -mg --main-gpu -ts "
     "--tensor-split -sm --split-mode": "a model runs on one device, which --backend chooses; serve "

@@ -75,7 +75,9 @@ class Command(TyperCommand):
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         _write_examples(self.name, formatter)
-        sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Arguments", EVERYDAY, *SECTIONS.values())}
+        sections: dict[str, list[tuple[str, str]]] = {
+            title: [] for title in ("Arguments", EVERYDAY, *SECTIONS.values())
+        }
         for each in self.get_params(ctx):
             if (record := each.get_help_record(ctx)) is None:
                 continue
