@@ -2,8 +2,8 @@
 
     python -m tools.agent_trial MODEL [--practice] [--show]
 
-Greedy, without thinking, one attempt each. Changes to files are allowed; commands are declined. The tasks are model-written.
---practice runs other tasks: use only those when changing the agent's prompts.
+Greedy, without thinking, one attempt each. Changes to files are allowed; commands are declined.
+The tasks are model-written. --practice runs other tasks: use only those when changing the agent's prompts.
 """
 
 import argparse

@@ -44,6 +44,8 @@ def as_record(completion: "Completion") -> dict[str, Any]:
         "gen_tps": completion.stats.gen_tps,
         "stats": completion.stats.as_dict(),
     }
+    if completion.reasoning:
+        record |= {"content": completion.content, "reasoning": completion.reasoning}
     if completion.logprobs is not None:
         record["logprobs"] = [
             {
