@@ -83,7 +83,9 @@ def respell(arguments: Sequence[str], takes_value: Mapping[str, bool]) -> tuple[
 
     `takes_value` has the command's own flags, which keep their meaning.
     """
-    rest, respelled, needless = deque(arguments), [], []
+    rest = deque(arguments)
+    respelled: list[str] = []
+    needless: list[str] = []
     while rest and rest[0] != "--":
         word = rest.popleft()
         flag, equals, attached = word.partition("=")

@@ -4,8 +4,9 @@ ValueError with the rest of a sentence that starts with the setting's name."""
 import os
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 from urllib.parse import SplitResult, urlsplit
 
 Parser: TypeAlias = Callable[[Any], Any]
@@ -122,7 +123,8 @@ def number(low: float, high: float) -> Parser:
     return _bounded(Real, float, "a number", low, high)
 
 
-class OneOf(NamedTuple):
+@dataclass(frozen=True)
+class OneOf:
     """A parser whose choices a shell can complete."""
 
     choices: tuple[str, ...]

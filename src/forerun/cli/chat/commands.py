@@ -189,7 +189,7 @@ class ChatCommands:
         )
         rows = [
             ("model", chat.llm.name),
-            ("drafters", ", ".join(chat.llm.policy(chat.settings).drafters) or "none"),
+            ("drafters", ", ".join(chat.llm.policy(chat.settings).drafters or ()) or "none"),
             ("context", f"{used} of {context} tokens ({used / context:.0%})"),
             ("messages", f"{len(chat.turns)}{unseen}"),
             *(replies.speed_rows(chat.latest) if chat.latest else ()),
