@@ -11,7 +11,7 @@ import forerun
 from forerun.cli import _execute, app
 from forerun.cli.foreign import ADVICE
 from forerun.config.compat import AUTOMATIC, PHRASES, SPELLINGS
-from forerun.generation.chat import Query
+from forerun.generation.query import Query
 from forerun.text.tools import Turn
 from tests.support.chats import chat_model
 from tests.support.tiny import tiny_folder
@@ -128,8 +128,8 @@ def test_think_max_reaches_the_template_unless_a_request_says_otherwise(tmp_path
     turns = [Turn("user", "Hi")]
     with chat_model(tmp_path, backend="reference", think_max=True) as model:
         for ask, expected in [
-            (lambda: model.generate("Hi"), "<True max>"),
-            (lambda: model.generate("Hi", think=False), "<False none>"),
+            (lambda: model.prepare(Query(chat="Hi")), "<True max>"),
+            (lambda: model.prepare(Query(chat="Hi", options={"think": False})), "<False none>"),
             (lambda: model.count(Query(turns=turns)), "<True max>"),
             (lambda: model.count(Query(turns=turns, variables={"reasoning_effort": "low"})), "<True low>"),
         ]:

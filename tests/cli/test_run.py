@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import re
@@ -14,6 +13,7 @@ import pytest
 import forerun as package
 from forerun.cli import _execute
 from forerun.cli.prompts import Entry, read_prompt, read_prompts
+from forerun.text.tokenizer.encoder import Encoder
 from tests.support.command import command_line, forerun, records
 from tests.support.converted import converted_path
 from tests.support.tiny import tiny_folder
@@ -126,12 +126,15 @@ def test_another_chat_template(piped, folder, tmp_path):
 @pytest.mark.parametrize("raw", [[], ["--raw-prompt"]])
 def test_a_huge_prompt_is_refused_without_being_tokenized(folder, tmp_path, monkeypatch, capsys, raw):
     (tmp_path / "huge.txt").write_text("word " * 1_600_000)
-    monkeypatch.setattr("sys.stdin", io.StringIO())
+    lengths, run = [], Encoder._run
+    monkeypatch.setattr(
+        Encoder, "_run", lambda self, text, **how: lengths.append(len(text)) or run(self, text, **how)
+    )
     assert (
         _execute(["run", str(folder), "-c", "32768", "--prompt-file", str(tmp_path / "huge.txt"), *raw]) == 1
     )
-    estimate = int(re.search(r"huge.txt: the prompt has \D*(\d+) tokens", capsys.readouterr().err)[1])
-    assert 32768 < estimate < 8_000_000  # this vocabulary would give a token for each character
+    assert "huge.txt: the prompt has" in capsys.readouterr().err
+    assert 0 < sum(lengths) < 200_000
 
 
 def test_json_has_one_line_a_prompt(model, llm, tmp_path):

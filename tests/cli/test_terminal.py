@@ -38,7 +38,7 @@ def test_a_chat_runs_to_three_times_its_context_and_is_resumed_in_a_new_process(
         shown = [say(chat, question) for question in questions]
         assert "no longer sees the first" in "".join(shown)
         assert max(map(prompt_tokens, shown)) + 8 <= context
-        assert re.search(r"context [1-9]\d%", chat.until("%"))
+        assert re.search(r"context [1-9]\d", chat.until("%"))
         assert not any(tmp_path.rglob("*.json"))
         assert "forerun run --resume trip" in say(chat, "/save trip")
         chat.type("/bye\r")

@@ -1,7 +1,7 @@
 import os
 import shutil
 import tomllib
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import platformdirs
@@ -135,7 +135,8 @@ def test_a_models_defaults_rank_below_all_that_the_user_set(files, monkeypatch):
     monkeypatch.setenv("FORERUN_TOP_P", str(Settings.top_p))
     chosen = Settings.resolve({"temp": Settings.temperature}).for_request({"min_p": Settings.min_p})
     defaults = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": 0.2, "repeat_penalty": 1.1}
-    assert chosen.with_model_defaults(defaults) == Settings(repeat_penalty=1.1)
+    assert replace(chosen, seed=1).with_model_defaults(defaults) == Settings(repeat_penalty=1.1, seed=1)
+    assert {each.name for each in fields(chosen)} == ROWS.keys()
     assert Settings(top_k=3).with_model_defaults(defaults) == Settings(**defaults | {"top_k": 3})
 
 

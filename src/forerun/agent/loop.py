@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import threading
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -12,8 +11,10 @@ from forerun.agent.tools import LOOKING, TOOLS, Toolbox
 from forerun.agent.window import prompt_limit, shrink
 from forerun.agent.workspace import ToolError, Workspace
 from forerun.contracts.errors import ContextError, ForerunError
-from forerun.generation.chat import Answer, ChatModel, Query
-from forerun.generation.reply import WAKE_SECONDS, Completion
+from forerun.generation.answer import Answer
+from forerun.generation.chat import ChatModel
+from forerun.generation.completion import Completion
+from forerun.generation.query import Query
 from forerun.text.tools import Call, Turn
 
 INSTRUCTIONS = """\
@@ -168,18 +169,14 @@ class Agent:
 
     def _generate(self, allowed: Sequence[str]) -> Answer:
         answer = self._model.prepare(Query(turns=self._window, tools=TOOLS, allowed=allowed))
-        news = threading.Event()
         try:
-            answer.start(news.set)
-            while answer.completion is None:
-                news.wait(WAKE_SECONDS)
-                news.clear()
-                for _, part, text in answer.poll().deltas:
+            for update in answer.updates():
+                for _, part, text in update.deltas:
                     if part.kind != "call":
                         self._console.say(text, thinking=part.kind == "reasoning")
         finally:
             answer.cancel()
-        self._console.replied(answer.completion)
+        self._console.replied(answer.result())
         return answer
 
     def _carry_out(self, calls: Sequence[Call]) -> list[str]:

@@ -22,7 +22,7 @@ from forerun.util.reading import read_stream
 if TYPE_CHECKING:
     from forerun.agent.history import Conversation
     from forerun.generation.chat import ChatModel
-    from forerun.generation.reply import Completion
+    from forerun.generation.completion import Completion
     from forerun.loading.plan import LoadPlan
 
 MIN_PARAMETERS = 6.5e9

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from forerun.cli import terminal
 
 if TYPE_CHECKING:
-    from forerun.generation.reply import Completion
+    from forerun.generation.completion import Completion
 
 TIMES = ("encode", "draft", "execute", "read", "total")
 

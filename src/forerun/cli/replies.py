@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from forerun.config.settings import Settings
     from forerun.engine import Cycle
     from forerun.generation.chat import ChatModel
-    from forerun.generation.reply import Completion
+    from forerun.generation.completion import Completion
     from forerun.llm import LLM, Stream
 
 

@@ -9,7 +9,7 @@ import difflib
 import os
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import InitVar, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -170,8 +170,14 @@ class Settings(ServerSettings, ForeignSettings):
         "Print each step's times, and the time and bandwidth of each op.", ("DS4_METAL_GRAPH_TOKEN_PROFILE",))
     # fmt: on
 
-    given: tuple[str, ...] = field(default=(), compare=False, repr=False)
-    """The names of the settings that a flag, argument, variable, file or request has set."""
+    given: InitVar[tuple[str, ...]] = ()
+    """The names of the settings that a flag, argument, variable, file or request has set.
+
+    It is no field, so that every field is a setting; `replace` still carries it over.
+    """
+
+    def __post_init__(self, given: tuple[str, ...]) -> None:
+        vars(self)["given"] = given
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any] | None = None) -> "Settings":
@@ -182,7 +188,7 @@ class Settings(ServerSettings, ForeignSettings):
 
     def is_given(self, name: str) -> bool:
         """Whether the user chose this setting, even if the choice was its default."""
-        return name in self.given or getattr(self, name) != getattr(Settings, name)
+        return name in vars(self)["given"] or getattr(self, name) != getattr(Settings, name)
 
     def with_model_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
         """These settings, with a model's own defaults in place of those that the user has not given."""
@@ -199,7 +205,7 @@ class Settings(ServerSettings, ForeignSettings):
         changes = _from_given(options)
         if asks_for_threshold(changes):
             changes.setdefault("scheduler", "threshold")
-        return replace(self, **changes, given=tuple(sorted({*self.given, *changes})))
+        return replace(self, **changes, given=tuple(sorted({*vars(self)["given"], *changes})))
 
     @property
     def template_variables(self) -> dict[str, Any]:
@@ -225,7 +231,7 @@ class Settings(ServerSettings, ForeignSettings):
 
 def _listed() -> dict[str, Row]:
     """By group, with other engines' settings after Forerun's own."""
-    rows = {each.name: each.metadata["row"] for each in fields(Settings) if "row" in each.metadata}
+    rows = {each.name: each.metadata["row"] for each in fields(Settings)}
     groups, foreign = get_args(Group), {each.name for each in fields(ForeignSettings)}
     return dict(sorted(rows.items(), key=lambda item: (groups.index(item[1].group), item[0] in foreign)))
 

@@ -8,7 +8,7 @@ from forerun.agent.window import prompt_limit, shrink
 from forerun.cli import replies, terminal
 from forerun.config.settings import Settings
 from forerun.contracts.errors import PromptError, SettingsError
-from forerun.generation.reply import Completion
+from forerun.generation.completion import Completion
 from forerun.llm import LLM
 from forerun.text.tools import Turn
 
