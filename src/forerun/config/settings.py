@@ -149,7 +149,7 @@ class Settings(ServerSettings, ForeignSettings):
         True, "Cache", parsers.switch, "--scheduler-cache/--no-scheduler-cache",
         "Keep what the cost scheduler has learnt about this model and machine for the next start.")
     lookup_history: int = setting(
-        65536, "Cache", parsers.whole(0), "--lookup-history N",
+        65536, "Cache", parsers.whole(0, 1 << 24), "--lookup-history N",
         "Tokens of earlier replies that prompt lookup also draws on; 0 turns that off.")
 
     plain: bool = setting(
