@@ -23,10 +23,10 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 import numpy as np
+from forerun.bench.gguf_shape import shape_of_gguf
 
 import forerun
 from forerun.backends.cpu import CpuBackend
-from forerun.bench.gguf_shape import shape_of_gguf
 from forerun.engine.statistics import Stats
 from forerun.models import read_architecture
 from forerun.weights.source import open_checkpoint

@@ -52,10 +52,7 @@ class Bench:
     def __init__(self, path, layers):
         architecture, self.backend = read_architecture(open_checkpoint(path)), GpuBackend()
         config = architecture.config
-        by_layer = {
-            name: getattr(config, name)[:layers] for name in ("windows", "recurrent") if hasattr(config, name)
-        }
-        config = replace(config, layers=min(layers, config.layers), **by_layer)
+        config = replace(config, layers=config.layers[:layers])
         self.model = replace(architecture, config=config).build(self.backend, DEEP + 256)
         self.backend.load()
 

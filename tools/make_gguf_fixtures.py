@@ -26,12 +26,14 @@ def main() -> None:
     if not converter.is_file():
         parser.error(f"{converter} does not exist")
 
-    from tests.support import converted  # before gguf-py's `tests`
+    import tests.support  # noqa: F401 (before gguf-py's `tests`)
+
+    sys.path[:0] = [str(checkout), str(checkout / "gguf-py")]
+    from tests.support import converted
 
     fixtures = converted.CONVERTED | converted.HYBRIDS | converted.HEAD_ONLY
     fixtures |= converted.SPARSE | converted.DEEPSEEK
 
-    sys.path[:0] = [str(checkout), str(checkout / "gguf-py")]
     import transformers.models.auto.tokenization_auto  # noqa: F401 (slow, so before the forks)
     from conversion.base import TextModel
 

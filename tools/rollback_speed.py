@@ -14,13 +14,13 @@ from statistics import median
 from typing import NamedTuple
 
 from forerun.config.settings import Settings
+from forerun.contracts.backend import Backend
 from forerun.contracts.drafter import Decoding, Draft, Drafter
 from forerun.contracts.model import Model
-from forerun.contracts.ops import Backend
 from forerun.contracts.policy import Policy, Rollback, Rules
 from forerun.contracts.sampling import Sampling
 from forerun.engine import Engine, Request
-from forerun.loading.plan import choose_backend
+from forerun.loading.backends import choose_backend
 from forerun.models import read_architecture
 from forerun.weights.source import open_checkpoint
 

@@ -26,10 +26,10 @@ import gguf
 import numpy as np
 
 from forerun.backends.cpu import cores
-from forerun.models import deepseek4_weights
-from forerun.models.deepseek4 import DeepSeek4Config
-from forerun.models.deepseek4_config import config_from_gguf
-from forerun.models.fields import Fields
+from forerun.models.common.fields import Fields
+from forerun.models.deepseek4 import network
+from forerun.models.deepseek4.config import config_from_gguf
+from forerun.models.deepseek4.network import DeepSeek4Config
 from forerun.util.files import replacing
 from forerun.util.memory import format_bytes
 from forerun.weights import quant
@@ -269,21 +269,19 @@ def _v4_tensor(
 
 
 def v4(shape: V4Shape, random: np.random.Generator) -> Contents:
-    listed = deepseek4_weights.model_tensors(_v4_config(shape))
+    listed = network.model_tensors(_v4_config(shape))
     tensors = {name: _v4_tensor(name, size, shape.experts, random) for name, _, size in listed}
     return Contents("deepseek4", v4_keys(shape), tensors)
 
 
 def v4_drafter(shape: V4Shape, random: np.random.Generator) -> Contents:
     """As ds4's support file: three stages, which read the last three layers."""
-    stage, width = replace(_v4_config(shape), ratios=(0,), hash_layers=0), shape.width
+    stage, width = replace(_v4_config(shape), hash_layers=0), shape.width
     taps = list(range(shape.layers))[-3:]
-    layer = deepseek4_weights.layer_tensors(stage, 0)
+    layer = network.layer_tensors(stage, 0)
     sizes = {f"mtp.{index}.{name}": size for index in range(3) for name, _, size in layer}
     sizes |= {"mtp.0.main_proj.weight": (width, len(taps) * width), "mtp.0.main_norm.weight": (width,)}
-    last = {
-        name: size for name, _, size in deepseek4_weights.stream_tensors(stage, "hc_head", "", final=True)
-    }
+    last = {name: size for name, _, size in network.stream_tensors(stage, "hc_head", "", final=True)}
     last |= {f"markov_head.markov_w{n}.weight": (shape.vocabulary, MARKOV_RANK) for n in (1, 2)}
     last |= {"norm.weight": (width,), "confidence_head.proj.weight": (1, width + MARKOV_RANK)}
     sizes |= {f"mtp.2.{name}": size for name, size in last.items()}

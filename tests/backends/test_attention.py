@@ -6,8 +6,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forerun.contracts.batch import PAGE, Rows
-from forerun.contracts.ops import KeyValues
-from tests.support.ops import assert_conforms, assert_same_bits, compiled, examples, ints, normal, tolerance
+from forerun.contracts.state import KeyValues
+from tests.support.ops import (
+    assert_conforms,
+    assert_same_bits,
+    compiled,
+    examples,
+    ints,
+    normal,
+    run,
+    tolerance,
+)
 
 LENGTHS = (600, 70, 1)
 PAGES = -(-max(LENGTHS) // PAGE)
@@ -25,15 +34,16 @@ def halves(*shape, seed=0):
     return np.float32(np.float16(normal(*shape, seed=seed)))
 
 
-def attention(heads, head_dim, window, states=None):
+def attention(heads, head_dim, window, states=None, sinks=None, softcap=0):
     def declare(backend):
         state = backend.state((KeyValues(1, 8), KeyValues(heads, head_dim)), TABLE.size)
         if states is not None:
             states.append(state)
+        constant = None if sinks is None else backend.constant(sinks)
 
         def step(ops, q, k, v, rows):
             ops.store(state.caches[1], k, v, rows)
-            return [ops.attention(q, state.caches[1], rows, 2 * head_dim**-0.5, window)]
+            return [ops.attention(q, state.caches[1], rows, 2 * head_dim**-0.5, window, constant, softcap)]
 
         return step
 
@@ -54,6 +64,19 @@ def test_causal_rows(backend, heads, group, head_dim, window):
     assert_conforms(
         backend, declare, *inputs(heads, group, head_dim), rows_of(slice(None)), tolerance=tolerance(backend)
     )
+
+
+@pytest.mark.parametrize(("sinks", "softcap"), [(True, 0), (False, 2.5), (True, 2.5)])
+def test_sinks_and_a_soft_cap(backend, sinks, softcap):
+    logits, (q, k, v), last = 3 * normal(4), inputs(2, 2, 32), slice(LENGTHS[0], None)
+    declare = attention(2, 32, 50, sinks=logits if sinks else None, softcap=softcap)
+    [actual] = run(backend, declare, q[last], k[last], v[last], rows_of(last))
+    row, seen = LENGTHS[0] + 69, slice(LENGTHS[0] + 20, LENGTHS[0] + 70)
+    keys, values = (x[seen].reshape(50, 2, 32).repeat(2, axis=1) for x in (k, v))
+    scores = np.einsum("hd,chd->hc", q[row].reshape(4, 32), keys) * 2 * 32**-0.5
+    weights = np.exp(softcap * np.tanh(scores / softcap) if softcap else scores)
+    expected = np.einsum("hc,chd->hd", weights, values) / (weights.sum(1) + sinks * np.exp(logits))[:, None]
+    np.testing.assert_allclose(actual[69], expected.ravel(), atol=4 * tolerance(backend))
 
 
 @pytest.mark.parametrize("window", [0, 20])

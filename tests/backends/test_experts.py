@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from forerun.contracts.extras import EXPERTS, Choice, Routing
+from forerun.contracts.ops import Activation, Choice, Routing
 from forerun.weights.quant import EXTRA_TYPES
 from tests.support.extras import need
 from tests.support.ops import (
@@ -70,7 +70,7 @@ def router(routing, bias=None):
 
 @pytest.mark.parametrize("experts", [3, 16, 37, 256])
 def test_routing(backend, experts):
-    need(backend, EXPERTS)
+    need(backend)
     logits = 3 * normal(9, experts)
     logits[1], logits[2], logits[3] = 0.5, np.round(logits[2]), logits[3] - 40  # ties, and the sum's floor
     scored = Routing(3, "sqrtsoftplus", scale=1.5)
@@ -81,7 +81,7 @@ def test_routing(backend, experts):
 
 
 def test_broken_logits_still_choose_real_experts(backend):
-    need(backend, EXPERTS)
+    need(backend)
     logits = np.float32([[np.nan] * 5, [np.inf] * 5, [-np.inf] * 5, [0, np.nan, np.inf, 1, 2]])
     for scores in "softmax", "sqrtsoftplus":
         chosen, _ = run(backend, router(Routing(5, scores)), logits)
@@ -97,7 +97,7 @@ def test_broken_logits_still_choose_real_experts(backend):
     ],
 )
 def test_experts_are_right_and_have_the_same_bits_in_any_company(backend, kinds, width, hidden, limit, slack):
-    need(backend, EXPERTS, *kinds)
+    need(backend, *kinds)
     shapes = (hidden, width), (hidden, width), (width, hidden)
     stacks = [
         replace(random_weights(kind, 5 * rows, columns, seed), shape=(5, rows, columns))
@@ -106,7 +106,7 @@ def test_experts_are_right_and_have_the_same_bits_in_any_company(backend, kinds,
 
     def declare(backend):
         bank = backend.bank(*stacks)
-        return lambda ops, x, *choice: [ops.experts(x, bank, Choice(*choice), limit)]
+        return lambda ops, x, *choice: [ops.experts(x, bank, Choice(*choice), Activation(limit=limit))]
 
     chosen = np.random.default_rng(0).choice(
         [0, 1, 1, 1, 3, 4], (23, 3)
@@ -122,7 +122,7 @@ def test_experts_are_right_and_have_the_same_bits_in_any_company(backend, kinds,
 
 
 def test_mix_and_clip(backend):
-    need(backend, EXPERTS)
+    need(backend)
 
     def declare(backend):
         mean = backend.constant(np.full(3, 1 / 3, np.float32))

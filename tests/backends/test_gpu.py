@@ -9,13 +9,13 @@ import pytest
 from forerun.backends.reference import ReferenceBackend
 from forerun.contracts.batch import PAGE, Rows
 from forerun.contracts.errors import CapacityError
-from forerun.contracts.ops import KeyValues
 from forerun.contracts.sampling import Path, Sampling, largest_draws, plan_draws
+from forerun.contracts.state import KeyValues
 from forerun.drafters.dspark.drafter import BlockDrafter
 from forerun.drafters.dspark.files import read_dspark
 from forerun.drafters.mtp import MtpDrafter
 from forerun.engine import Engine
-from forerun.models.qwen35 import Mtp
+from forerun.layers.mtp import Mtp
 from tests.support.drafters import random_drafter, target_architecture
 from tests.support.engines import EVERYTHING, PLAIN, Oracle, answer, new_backend, random_tokens
 from tests.support.hybrid import hybrid_architecture

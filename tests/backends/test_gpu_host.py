@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
@@ -19,11 +20,12 @@ import torch
 
 import forerun
 from forerun.backends import gpu
+from forerun.backends.common.memory import overlay
 from forerun.backends.gpu.backend import GpuBackend
-from forerun.backends.gpu.memory import Buffer, overlay, share_out, total_bytes
+from forerun.backends.gpu.memory import Buffer, share_out, total_bytes
 from forerun.config.settings import Settings
-from forerun.contracts.extras import Routing
-from forerun.contracts.ops import Pooled
+from forerun.contracts.ops import Routing
+from forerun.contracts.state import Pooled
 from forerun.engine.runner import largest_rows
 from forerun.loading import plan
 from forerun.weights.quant import EXTRA_TYPES
@@ -94,12 +96,14 @@ def test_without_a_driver_auto_imports_neither_torch_nor_triton():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-def test_a_model_goes_to_the_cpu_if_the_card_lacks_its_ops_and_is_not_asked_for(card, monkeypatch, tmp_path):
+def test_a_model_goes_to_the_cpu_if_the_card_lacks_its_types_and_is_not_asked_for(
+    card, monkeypatch, tmp_path
+):
     monkeypatch.setattr("forerun.backends.gpu.backend.current_card", lambda: CARDS["sm_89"])
     folder = sparse_folder("qwen3moe", tmp_path)
     monkeypatch.setattr("forerun.backends.gpu.backend.Device", lambda card: OfflineDevice(card.arch))
     assert plan.LoadPlan(Settings.resolve({"model": folder})).available()[1] == "cuda (RTX 4090)"
-    monkeypatch.setattr(GpuBackend, "extras", ())
+    monkeypatch.setattr(GpuBackend, "capabilities", replace(GpuBackend.capabilities, weight_types={"F32"}))
     assert plan.LoadPlan(Settings.resolve({"model": folder})).available()[1] is None
     with pytest.raises(forerun.BackendError, match=r"cuda backend does not support .*; use --backend cpu"):
         plan.LoadPlan(Settings.resolve({"model": folder, "backend": "cuda"}))

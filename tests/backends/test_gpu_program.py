@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from forerun.contracts.errors import CapacityError
-from forerun.engine.overlap import run_beside
 from tests.support.engines import new_backend
 from tests.support.ops import normal
 
@@ -22,7 +21,9 @@ def program():
 def test_the_host_works_between_the_start_and_the_wait(program, monkeypatch):
     events, wait, x = [], program._device.wait, normal(3, 9)
     monkeypatch.setattr(program._device, "wait", lambda: (events.append("wait"), wait()))
-    [result] = run_beside(program, (x,), lambda: events.append("work"))
+    program.start((x,))
+    events.append("work")
+    [result] = program.finish()
     assert events == ["work", "wait"]
     np.testing.assert_allclose(result, np.tanh(x), atol=1e-3)
 

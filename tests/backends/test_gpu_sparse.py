@@ -8,9 +8,10 @@ import pytest
 
 from forerun.backends.reference import ReferenceBackend
 from forerun.contracts.batch import PAGE, Rows, Run
-from forerun.contracts.extras import Choice, LatentKV, Routing
-from forerun.contracts.ops import Pooled, Recurrence, Ring
+from forerun.contracts.latent import LatentKV
+from forerun.contracts.ops import Choice, Routing
 from forerun.contracts.sampling import Sampling
+from forerun.contracts.state import Pooled, Recurrence, Ring
 from forerun.drafters.dspark.drafter import BlockDrafter
 from forerun.drafters.dspark.files import read_dspark
 from forerun.engine import Engine
@@ -78,7 +79,7 @@ def test_logits_are_the_references_with_the_same_bits_in_any_chunks(backend, tmp
 def test_two_layers_of_deepseek_v4_give_the_references_logits(backend, tmp_path):
     architecture, tokens = tiny("deepseek4", tmp_path, layers=2), random_tokens(5)
     ours, theirs = (model_logits(each, built(each, architecture), tokens, 3) for each in (backend, REFERENCE))
-    assert architecture.config.ratios[:2] == (0, 4) and row_errors(ours, theirs).max() < 0.01
+    assert architecture.config.summary()["ratios"][:2] == [0, 4] and row_errors(ours, theirs).max() < 0.01
 
 
 def test_cache_rounding_moves_the_logits_as_in_the_reference(backend, tmp_path):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from forerun.contracts.batch import Rows, Run
-from forerun.contracts.extras import LATENT, LatentKV
-from forerun.contracts.ops import Pooled, Recurrence, Ring
+from forerun.contracts.latent import LatentKV
+from forerun.contracts.state import Pooled, Recurrence, Ring
 from tests.support.extras import need
 from tests.support.ops import (
     REFERENCE,
@@ -55,7 +55,7 @@ def check(backend, spec, step, *inputs, tolerance=1e-5):
 
 @pytest.mark.parametrize(("ratio", "groups"), [(4, 2), (128, 1), (3, 1)])
 def test_pooling(backend, ratio, groups):
-    need(backend, LATENT)
+    need(backend)
     width = 2 * groups * 21
     [pooled] = check(
         backend,
@@ -70,7 +70,7 @@ def test_pooling(backend, ratio, groups):
     ("heads", "width", "ratio", "reach"), [(19, 40, 4, 0), (2, 16, 128, 0), (3, 64, 1, 9)]
 )
 def test_attention(backend, heads, width, ratio, reach):
-    need(backend, LATENT)
+    need(backend)
 
     def step(backend, caches):
         sinks = backend.constant(2 * normal(heads))
@@ -90,7 +90,7 @@ def test_attention(backend, heads, width, ratio, reach):
 
 def test_selection_with_ties(backend):
     """Small whole numbers make every score exact, and many of them equal."""
-    need(backend, LATENT)
+    need(backend)
 
     def step(backend, caches):
         sinks = backend.constant(normal(18))
@@ -112,13 +112,13 @@ def test_selection_with_ties(backend):
 
 @pytest.mark.parametrize("streams", [1, 4, 16])
 def test_hyper_gates(backend, streams):
-    need(backend, LATENT)
+    need(backend)
     logits = 4 * normal(5, (2 + streams) * streams)
     assert_conforms(backend, lambda _: lambda ops, x: ops.hyper_gates(x, streams, 20, 1e-6), logits)
 
 
 def test_pairs_turn_and_turn_back_and_blocks_multiply(backend):
-    need(backend, LATENT)
+    need(backend)
 
     def declare(backend):
         matrices = [backend.matrix(random_weights("F32", 11, 21, seed)) for seed in range(2)]
@@ -134,7 +134,7 @@ def test_roundings_are_fp8_and_fp4(backend):
     import torch
     from scipy.linalg import hadamard
 
-    need(backend, LATENT)
+    need(backend)
     x = normal(6, 256) * np.float32([[1], [1e-7], [300], [1], [0], [1]])
     x[3] = np.round(x[3] * 16) * 2.0 ** np.random.default_rng(0).integers(-16, 0, 256)  # ties, and subnormals
     x[5] = (np.round(x[5] * 8).reshape(-1, 64) @ hadamard(64)).ravel() / 8  # ties after the transform

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forerun.contracts.batch import Delta, Rows, Run
-from forerun.contracts.ops import Recurrence, Recurrent
+from forerun.contracts.state import Recurrence, Recurrent
 from tests.support.ops import REFERENCE, assert_conforms, assert_same_bits, compiled, examples, ints, normal
 
 SPECS = {

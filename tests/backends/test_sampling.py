@@ -35,6 +35,7 @@ SETTINGS = st.builds(
     presence_penalty=st.sampled_from([0, 1.5]),
     seed=st.integers(0, 2**64 - 1),
     logprobs=st.sampled_from([None, 0, 5, 20]),
+    logit_bias=st.sampled_from([(), ((3, 100.0),), ((0, -100.0), (7, 1.5), (8, 2.0), (7, 0.5), (999, 9.0))]),
 )
 
 
@@ -100,3 +101,13 @@ def test_goodness_of_fit(backend, vary, options, shift, kept):
     seen = np.bincount(tokens, minlength=8)[kept]
     scores = LOGITS + [shift.get(token, 0) for token in range(8)]
     assert stats.chisquare(seen, count * special.softmax(scores[kept] / temperature)).pvalue > 0.001
+
+
+def test_a_bias_decides_the_token_and_leaves_the_logprobs(backend):
+    logits = np.zeros((2, WIDTH), np.float32)
+    logits[:, 5] = 3
+    biases = ((5, -2.5), (9, 1.0)), ()
+    draws = plan_draws([Path(Sampling(logit_bias=each, logprobs=1), (), 0) for each in biases])
+    tokens, logprobs, top = sampler(backend, 2)(logits, draws)
+    assert (tokens.tolist(), top[:, 0].tolist()) == ([9, 5], [5, 5])
+    np.testing.assert_allclose(logprobs[:, 0], special.log_softmax(logits[0])[[9, 5]], atol=1e-5)

@@ -91,7 +91,14 @@ def test_the_header_of_the_27b_file_is_enough(bench, predict, tmp_path):
 def test_a_header_of_experts_in_a_type_that_does_not_run(bench, tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "qwen3moe")
     counts = {"block_count": 2, "embedding_length": 256, "attention.head_count": 2}
-    for key, count in (counts | {"expert_count": 8, "expert_used_count": 2}).items():
+    counts |= {
+        "context_length": 64,
+        "expert_count": 8,
+        "expert_used_count": 2,
+        "expert_feed_forward_length": 1,
+    }
+    counts |= {"attention.layer_norm_rms_epsilon": 1}
+    for key, count in counts.items():
         writer.add_uint32(f"qwen3moe.{key}", count)
     names = "token_embd", "output", "blk.0.ffn_up_exps", "blk.1.nextn.eh_proj", "blk.1.ffn_up_exps"
     for name in names:
@@ -148,8 +155,8 @@ def test_shared_caches_count_once(tmp_path):
 @pytest.mark.parametrize(
     ("config", "flags", "cause"),
     [
-        ({"model_type": "gemma3"}, (), "'gemma3' is not known"),
-        ({"model_type": ["x"]}, (), "is not known"),
+        ({"model_type": "mamba2"}, (), "'mamba2' is not supported"),
+        ({"model_type": ["x"]}, (), "must be the name of an architecture"),
         (QWEN3_8B | {"hidden_size": None}, (), "hidden_size is missing"),
         (V4_FLASH | {"compress_ratios": [4]}, (), "compress_ratios must be"),
         (V4_FLASH | {"num_experts_per_tok": 999}, (), "num_experts_per_tok must be"),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import forerun
 from forerun.bench import sweep
 from forerun.engine import Engine
-from forerun.loading.source import Source
+from forerun.models.source import Source
 
 DS4_COLUMNS = (
     "ctx_tokens,prefill_tokens,prefill_tps,gen_tokens,gen_tps,gen_first_ms,gen_steady_tokens,gen_steady_tps,"

@@ -6,9 +6,9 @@ import sys
 import numpy as np
 import pytest
 
-from forerun.bench.shapes import loaded_shape
+from forerun.bench.sizes import loaded_size
 from forerun.drafters.dspark.files import read_dspark
-from forerun.loading.source import Source
+from forerun.models.source import Source
 from forerun.weights import quant
 from forerun.weights.source import open_checkpoint
 from tools import synthetic_gguf
@@ -51,7 +51,7 @@ def test_the_support_file_fits_its_model(narrow, tmp_path):
 
 def test_the_scheduler_counts_the_bytes_that_the_benchmarks_do(folder, hybrid):
     for source in Source(str(folder)), Source(str(hybrid)):
-        assert source.architecture.bytes_read() == loaded_shape(source).traffic(1).weights
+        assert source.architecture.bytes_read() == loaded_size(source).traffic(1).weights
 
 
 def test_overlapping_kernels_add_up_to_the_step():

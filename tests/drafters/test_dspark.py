@@ -15,7 +15,7 @@ from forerun.contracts.sampling import Sampling, gumbel, noise_key
 from forerun.drafters.dspark.drafter import BlockDrafter
 from forerun.drafters.dspark.files import read_dspark
 from forerun.engine import Engine
-from forerun.loading.source import Source
+from forerun.models.source import Source
 from forerun.train import export
 from forerun.train.network import Network, NetworkConfig
 from tests.support import drafters

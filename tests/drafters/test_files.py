@@ -11,7 +11,6 @@ import pytest
 import forerun
 from forerun.config.settings import Settings
 from forerun.drafters.dspark.files import signature
-from forerun.loading import drafting
 from forerun.loading.plan import LoadPlan
 from tests.support import command
 from tests.support.drafters import (
@@ -112,8 +111,8 @@ def test_a_drafter_is_no_model(tmp_path):
 )
 def test_sliding_windows(folder, tmp_path, write, causal):
     windows = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
-    config = plan(folder, written(tmp_path / "d", write, **windows)).drafting.block.config
-    assert (config.trunk.windows, config.causal) == ((12, 0), causal)
+    config = plan(folder, written(tmp_path / "d", write, **windows)).drafter_sources["dspark"].file.config
+    assert (tuple(config.trunk.summary()["windows"]), config.causal) == ((12, 0), causal)
 
 
 def test_zlabs_newer_config_and_default_taps(tmp_path):
@@ -125,8 +124,8 @@ def test_zlabs_newer_config_and_default_taps(tmp_path):
     config["dflash_config"] = {"block_size": config.pop("block_size"), "mask_token_id": 3}
     config["rope_parameters"] = {"rope_theta": config.pop("rope_theta") * 10}
     (path / "config.json").write_text(json.dumps(config))
-    found = plan(target, path).drafting.block.config
-    assert (found.taps, found.block, found.first_row, found.trunk.rope.base) == ((1, 6), 7, 1, 1e7)
+    found = plan(target, path).drafter_sources["dspark"].file.config
+    assert (found.taps, found.block, found.first_row, found.trunk.ropes[0].base) == ((1, 6), 7, 1, 1e7)
 
 
 @pytest.mark.parametrize("size", [270, 320])
@@ -154,7 +153,7 @@ def test_the_plan_counts_the_drafter_but_no_copies_of_the_targets_tables(folder,
 
 @pytest.fixture
 def shipped(tmp_path, monkeypatch):
-    monkeypatch.setattr(drafting, "SHIPPED", tmp_path)
+    monkeypatch.setattr("forerun.drafters.dspark.source.SHIPPED", tmp_path)
     keys = {
         "forerun.drafter.target_signature": signature(target_architecture()),
         "forerun.drafter.target": "tiny",

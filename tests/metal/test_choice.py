@@ -7,7 +7,7 @@ import pytest
 import forerun
 from forerun.backends import metal
 from forerun.config.settings import Settings
-from forerun.loading.plan import choose_backend
+from forerun.loading.backends import choose_backend
 
 
 @pytest.fixture

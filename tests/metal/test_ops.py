@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from forerun.contracts.batch import Run
-from forerun.contracts.extras import LatentKV
-from forerun.contracts.ops import KeyValues, Pooled, Recurrence, Ring
+from forerun.contracts.latent import LatentKV
+from forerun.contracts.state import KeyValues, Pooled, Recurrence, Ring
 from forerun.weights.quant import TYPES
 from tests.backends.test_attention import TABLE, attention, inputs, rows_of
 from tests.backends.test_latent import feed, halves

@@ -13,8 +13,8 @@ from forerun.backends.reference import ReferenceBackend
 from forerun.contracts.errors import BackendError
 from forerun.contracts.sampling import Sampling
 from forerun.engine import Engine
-from forerun.loading.source import Source
 from forerun.models import read_architecture
+from forerun.models.source import Source
 from forerun.scheduling.curve import CostCurve
 from forerun.weights.source import open_checkpoint
 from tests.support.command import forerun as command
@@ -91,11 +91,11 @@ def test_training_refuses_experts():
         choose_shape(source.architecture, source.tokenizer, 2)
 
 
-def test_a_backend_without_the_extras_refuses_by_name():
+def test_a_backend_without_a_weight_type_refuses_by_name():
     architecture, backend = read_architecture(open_checkpoint(converted_path("qwen3moe"))), ReferenceBackend()
-    backend.extras = ()
+    backend.capabilities = replace(backend.capabilities, weight_types={"F32", "BF16"})
     weights = {**architecture.weights, "blk.0.attn_k.weight": random_weights("MXFP4", 32, 32)}
-    with pytest.raises(BackendError, match="reference backend does not support MXFP4 weights, experts; use"):
+    with pytest.raises(BackendError, match="reference backend does not support MXFP4 weights; use"):
         replace(architecture, weights=weights).build(backend, 64)
     assert backend.weight_bytes() == 0
 

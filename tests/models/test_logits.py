@@ -19,6 +19,14 @@ TOKENS = np.random.RandomState(0).randint(0, 288, 100).tolist()  # past a page, 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 WINDOW = {"use_sliding_window": True, "sliding_window": 16}
+GEMMA_ROPES = {
+    "rope_scaling": None,
+    "layer_types": ["full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "full_attention": YARN | {"rope_theta": 5e4},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+    },
+}
 VARIANTS = {family: (family, {}) for family in FAMILIES} | {
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "one-kv-head": ("llama", {"num_key_value_heads": 1, "head_dim": 16}),
@@ -33,6 +41,8 @@ VARIANTS = {family: (family, {}) for family in FAMILIES} | {
     "qwen2-window-off": ("qwen2", WINDOW | {"use_sliding_window": False, "max_window_layers": 0}),
     "qwen2-late-window": ("qwen2", WINDOW | {"max_window_layers": 1}),
     "qwen3-layer-types": ("qwen3", WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}),
+    "smollm3-windows": ("smollm3", WINDOW | {"no_rope_layers": [0, 1, 1, 0], "attention_bias": True}),
+    "gemma3-rope-parameters": ("gemma3", GEMMA_ROPES),
     "qwen3-biases": ("qwen3", {"attention_bias": True}),
 }
 

@@ -11,8 +11,8 @@ import forerun
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.reference import ReferenceBackend
 from forerun.contracts.errors import ModelError
-from forerun.contracts.ops import Recurrent
 from forerun.contracts.policy import Rollback
+from forerun.contracts.state import Recurrent
 from forerun.models import read_architecture
 from forerun.weights.source import open_checkpoint
 from tests.support.converted import HYBRIDS, converted_path

@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from forerun.backends.reference.backend import ReferenceBackend, ReferenceOps
+from forerun.backends.reference import ReferenceBackend
+from forerun.backends.reference.ops import ReferenceOps
 from forerun.contracts.batch import PAGE, Rows
-from forerun.contracts.ops import KeyValues
 from forerun.contracts.sampling import Path, Sampling, largest_draws, plan_draws
+from forerun.contracts.state import KeyValues
 from tests.support.logits import model_logits
 from tests.support.tiny import FAMILIES, tiny_model
 

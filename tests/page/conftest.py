@@ -55,7 +55,9 @@ def profile(browser):
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
         context.set_default_timeout(1000 * PATIENCE)
         context.on("weberror", lambda error: faults.append(error.error.stack))
-        context.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        context.on(
+            "console", lambda line: "Content Security Policy" in line.text and faults.append(line.text)
+        )
         yield context
     assert faults == []
 

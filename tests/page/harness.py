@@ -9,8 +9,8 @@ from dataclasses import replace
 from playwright.sync_api import expect
 
 from forerun.server import listener
-from tests.support.scripted import Scripted
 from forerun.server.app import create_app as app_for
+from tests.support.scripted import Scripted
 
 ENDLESS = "Once upon a time, " + "and so on, " * 500
 """A reply that, said slowly, is still running whatever the test does meanwhile."""

@@ -30,7 +30,11 @@ def test_a_browser_gets_the_page_under_a_policy_that_allows_only_its_own_files(h
 
 @pytest.mark.parametrize(
     "headers",
-    [{}, {"accept": "application/json"}, {"accept": "text/html, image/gif, */*", "user-agent": "Java/17.0.2"}],
+    [
+        {},
+        {"accept": "application/json"},
+        {"accept": "text/html, image/gif, */*", "user-agent": "Java/17.0.2"},
+    ],
 )
 def test_other_clients_get_the_json(http, headers):
     assert http.get("/", headers=headers).json() == {"status": "ok"}

@@ -199,7 +199,9 @@ def test_a_reply_full_of_html_stays_text_and_fetches_nothing(user, script):
         user.press("Drafters")
         expect(user.reply.locator(".pieces")).to_contain_text(markup)
 
-        active = ":is(#thread, #conversations, #announcer) :is(script, img, iframe, style, [onload], [onerror])"
+        active = (
+            ":is(#thread, #conversations, #announcer) :is(script, img, iframe, style, [onload], [onerror])"
+        )
         expect(user.page.locator(active)).to_have_count(0)
         assert user.page.evaluate("window.ran") is None
         assert all("/v1/" in url and trap not in url for url in requested)

@@ -14,22 +14,20 @@ import numpy as np
 
 from forerun.backends.gpu.backend import GpuBackend
 from forerun.backends.gpu.memory import share_out, total_bytes
-from forerun.contracts.ops import Recurrent
 from forerun.engine import Engine
-from forerun.models.deepseek4 import DeepSeek4
-from forerun.models.qwen35 import Qwen35, Qwen35Config
-from forerun.models.rope import Rope
+from forerun.layers.transformer import Transformer
+from forerun.models.architecture import read_config
+from forerun.models.deepseek4.network import DeepSeek4
 from forerun.weights.stored import StoredTensor
 from tests.support.deepseek import hollow_flash
 from tests.support.gpu import OfflineDevice
 
 WIDTH, FFN, VOCABULARY = 5120, 17408, 248320
-CONFIG = Qwen35Config(
-    **{"vocab_size": VOCABULARY, "max_context": 4096, "layers": 2, "width": WIDTH, "ffn_width": FFN},
-    **{"heads": 24, "kv_heads": 4, "head_dim": 256, "eps": 1e-6, "windows": (0, 0), "biases": frozenset()},
-    **{"qk_norm": True, "tied": False, "gated": True, "recurrent": (True, False)},
-    rope=Rope(1e7, "none", (1.0,) * 32),
-    delta=Recurrent(16, 48, 128, 128, 4, True),
+_, CONFIG = read_config(
+    {"model_type": "qwen3_5_text", "vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": FFN}
+    | {"num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48}
+    | {"num_hidden_layers": 2, "full_attention_interval": 2, "max_position_embeddings": 4096},
+    "",
 )
 
 
@@ -62,7 +60,7 @@ def recorded_step(device, usual="Q4_K", finer="Q6_K"):
     if usual == "V4":
         model = DeepSeek4(backend, *hollow_flash((0, 4, 128), 1), CONFIG.max_context)
     else:
-        model = Qwen35(backend, CONFIG, hollow_weights(usual, finer), CONFIG.max_context)
+        model = Transformer(backend, CONFIG, hollow_weights(usual, finer), CONFIG.max_context)
     buffers = [buffer for matrix in backend._matrices for buffer in matrix.buffers]
     share_out(device.zeros(total_bytes(buffers)), buffers)
     return backend, Engine(backend, model, context=CONFIG.max_context).runner._step

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tests.support.deepseek import deepseek_folder
 from tests.support.hybrid import hybrid_folder
 from tests.support.sparse import sparse_folder
-from tests.support.tiny import tiny_folder
+from tests.support.tiny import tiny_folder, tiny_tokenizer
 
 DATA = Path(__file__).resolve().parents[1] / "data"
 
@@ -29,9 +29,14 @@ class Converted(NamedTuple):
             return hybrid_folder(path, **{**self.config, **config})
         if self.family == "deepseek4":
             return deepseek_folder(path, "FP4")
-        if self.family.endswith("moe"):
+        if self.family in SPARSE:
             return sparse_folder(self.family, path, **config)
-        return tiny_folder(self.family, path, **{**_SMALL, **self.config, **config})
+        folder = tiny_folder(self.family, path, **{**_SMALL, **self.config, **config})
+        if self.family == "gemma3":  # the converter drops the rows of its embedding that have no token
+            tokenizer = tiny_tokenizer()
+            tokenizer.add_tokens([f"<unused{n}>" for n in range(288 - tokenizer.get_vocab_size())])
+            tokenizer.save(str(folder / "tokenizer.json"))
+        return folder
 
 
 CONVERTED = {
@@ -39,6 +44,16 @@ CONVERTED = {
     "mistral": Converted("mistral", {}),
     "qwen2": Converted("qwen2", {"rope_scaling": _YARN}),
     "qwen3": Converted("qwen3", {"head_dim": 32}),
+    "mixtral": Converted("mixtral", {"intermediate_size": 32, "num_local_experts": 3}),
+    "smollm3": Converted("smollm3", {"hidden_size": 32, "intermediate_size": 32}),
+    "granite": Converted("granite", {}),
+    "granitemoe": Converted("granitemoe", {"intermediate_size": 32, "num_local_experts": 3}),
+    # A GGUF says nothing of the pattern or the scores' scale, so they are the usual ones.
+    "gemma3": Converted(
+        "gemma3",
+        {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 6}
+        | {"sliding_window_pattern": 6, "query_pre_attn_scalar": 16},
+    ),
     "llama-fused-split": Converted(
         "llama",
         {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from forerun.models import vet_config
-from forerun.models.deepseek4_weights import layer_tensors, model_tensors
+from forerun.models.architecture import read_config
+from forerun.models.deepseek4.network import layer_tensors, model_tensors
 from forerun.weights import quant
 from forerun.weights.stored import StoredTensor
 from tests.support.files import write_gguf
@@ -161,11 +161,22 @@ def deepseek_folder(path, stored="F32", weights=None, **config):
     return path
 
 
+_SAVED_AS = {
+    "mlp.": "ffn.",
+    "shared_expert.": "shared_experts.",
+    "gate_proj": "w1",
+    "up_proj": "w3",
+    "down_proj": "w2",
+}
+
+
 def support_file(path, **keys):
     """As ds4 lays it out."""
-    (stages, tensors), stage = drafter_weights(), replace(vet_config(CONFIG, ""), hash_layers=0)
+    (stages, tensors), stage = drafter_weights(), replace(read_config(CONFIG, "")[1], hash_layers=0)
     for number in range(2):
         for ours, name, _ in layer_tensors(stage, 0):
+            for listed, saved in _SAVED_AS.items():
+                name = name.replace(listed, saved)
             stem, _, part = f"layers.{number}.{name}".rpartition(".")
             stack = [stages[f"{stem}.{e}.{part}.weight"] for e in range(6)] if "_exps" in ours else None
             tensors[f"mtp.{number}.{ours}"] = np.stack(stack) if stack else stages[f"{stem}.{part}"]
@@ -188,7 +199,7 @@ def hollow_flash(ratios=(0, 0, *[4, 128] * 20, 4), hash_layers=3):
     flash |= {"q_lora_rank": 1024, "o_groups": 8, "o_lora_rank": 1024, "qk_rope_head_dim": 64}
     flash |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 512, "sliding_window": 128}
     flash |= {"n_routed_experts": 256, "num_experts_per_tok": 6, "moe_intermediate_size": 2048}
-    config = vet_config(CONFIG | flash, "")
+    _, config = read_config(CONFIG | flash, "")
     kinds = {"down_exps": "Q2_K", "_exps": "IQ2_XXS", "tid2eid": "F32", "indexer": "F16", "output.": "Q8_0"}
     kinds |= dict.fromkeys(["hc_", "compressor", "gate_inp", "token_embd"], "F16") | {"": "Q8_0"}
 

@@ -1,14 +1,12 @@
-"""For tests of what a backend may lack (`contracts.extras`)."""
+"""For tests of what a backend may lack."""
 
 import numpy as np
 import pytest
 
-from forerun.contracts.extras import lacking
 
-
-def need(backend, *extras, every_path=False):
+def need(backend, *kinds, every_path=False):
     """Skip what the backend lacks. Compiling is slow, so most tests also skip the CPU's slower paths."""
-    if missing := lacking(backend, extras):
+    if missing := sorted({*kinds} - backend.capabilities.weight_types):
         pytest.skip(f"the {backend.name} backend lacks {', '.join(missing)}")
     if backend.name == "cpu" and not every_path:
         from forerun.backends.cpu import isa

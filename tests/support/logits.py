@@ -3,7 +3,7 @@
 import numpy as np
 
 from forerun.contracts.batch import PAGE, Rows, Run
-from forerun.contracts.ops import Recurrence
+from forerun.contracts.state import Recurrence
 from forerun.models import read_architecture
 from forerun.weights.source import open_checkpoint
 

@@ -37,6 +37,14 @@ _SHARED = {
     "eos_token_id": 2,
 }
 
+_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32}
+_GRANITE = {
+    "embedding_multiplier": 6.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.3,
+    "logits_scaling": 1.5,
+}
+
 FAMILIES = {
     "llama": {"model_type": "llama", "tie_word_embeddings": True},
     "llama3": {
@@ -53,11 +61,28 @@ FAMILIES = {
     "mistral": {"model_type": "mistral", "sliding_window": 24},
     "qwen2": {"model_type": "qwen2", "rope_theta": 1e6, "rms_norm_eps": 1e-6},
     "qwen3": {"model_type": "qwen3", "rope_theta": 1e6, "head_dim": 64, "tie_word_embeddings": True},
+    "mixtral": {"model_type": "mixtral", **_EXPERTS},
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4, "pad_token_id": 0},
+    "granite": {"model_type": "granite", **_GRANITE, "tie_word_embeddings": True},
+    "granitemoe": {"model_type": "granitemoe", **_GRANITE, **_EXPERTS},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "head_dim": 16,
+        "query_pre_attn_scalar": 12,
+        "sliding_window": 24,
+        "sliding_window_pattern": 2,
+        "rope_theta": 1e6,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "final_logit_softcapping": 5.0,
+        "tie_word_embeddings": True,
+    },
 }
+_CLASSES = {"smollm3": "SmolLM3", "granitemoe": "GraniteMoe", "gemma3_text": "Gemma3"}
 
 
 def tiny_config(family, **config):
-    classes = [FAMILIES[family]["model_type"].capitalize() + "ForCausalLM"]
+    kind = FAMILIES[family]["model_type"]
+    classes = [_CLASSES.get(kind, kind.capitalize()) + "ForCausalLM"]
     return {"architectures": classes, **_SHARED, **FAMILIES[family], **config}
 
 
@@ -74,12 +99,21 @@ def tiny_weights(config, seed=0):
         weights[name] = (values.view(np.uint32) & 0xFFFF0000).view(np.float32)
 
     def norm(name, size):
-        add(f"{name}.weight", size, 0.2, mean=1.0)
+        add(f"{name}.weight", size, 0.2, mean=0.0 if kind == "gemma3_text" else 1.0)
 
     def linear(name, rows, columns, bias=False, gain=1.0):
         add(f"{name}.weight", (rows, columns), gain * columns**-0.5)
         if bias:
             add(f"{name}.bias", rows, 0.3)
+
+    def experts(name, count):
+        linear(f"{name}.gate" if kind == "mixtral" else f"{name}.router.layer", count, width, gain=2.0)
+        if kind == "granitemoe":
+            add(f"{name}.input_linear.weight", (count, 2 * ffn, width), width**-0.5)
+            add(f"{name}.output_linear.weight", (count, width, ffn), ffn**-0.5)
+        for number in range(count * (kind == "mixtral")):
+            for part, shape in ("w1", (ffn, width)), ("w3", (ffn, width)), ("w2", (width, ffn)):
+                linear(f"{name}.experts.{number}.{part}", *shape)
 
     linear("model.embed_tokens", config["vocab_size"], width, gain=2.0)
     for index in range(config["num_hidden_layers"]):
@@ -89,10 +123,16 @@ def tiny_weights(config, seed=0):
         for name, rows in (("q", queries), ("k", keys), ("v", keys)):
             linear(f"{layer}.self_attn.{name}_proj", rows, width, bias or kind == "qwen2")
         linear(f"{layer}.self_attn.o_proj", width, queries, bias)
-        if kind == "qwen3":
+        if kind in ("qwen3", "gemma3_text"):
             norm(f"{layer}.self_attn.q_norm", head_dim)
             norm(f"{layer}.self_attn.k_norm", head_dim)
         norm(f"{layer}.post_attention_layernorm", width)
+        if kind == "gemma3_text":
+            norm(f"{layer}.pre_feedforward_layernorm", width)
+            norm(f"{layer}.post_feedforward_layernorm", width)
+        if kind in ("mixtral", "granitemoe"):
+            experts(f"{layer}.block_sparse_moe", config["num_local_experts"])
+            continue
         linear(f"{layer}.mlp.gate_proj", ffn, width, mlp_bias)
         linear(f"{layer}.mlp.up_proj", ffn, width, mlp_bias)
         linear(f"{layer}.mlp.down_proj", width, ffn, mlp_bias)

@@ -6,7 +6,7 @@ from scipy.special import expit
 from transformers import Qwen3Config, Qwen3Model
 
 from forerun.drafters.dspark import files
-from forerun.loading.source import Source
+from forerun.models.source import Source
 from forerun.train import export
 from forerun.train.acceptance import Cycles, calibrate, calibration_error
 from forerun.train.loss import SURVIVAL_FLOOR, row_weights, sample_columns

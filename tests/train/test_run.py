@@ -8,7 +8,7 @@ import torch
 
 import forerun
 from forerun.contracts.errors import ModelError, SettingsError
-from forerun.loading.source import Source
+from forerun.models.source import Source
 from forerun.train import corpus
 from forerun.train.acceptance import replay
 from forerun.train.export import read_export

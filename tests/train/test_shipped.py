@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import forerun
-from forerun.loading.drafting import SHIPPED
+from forerun.drafters.dspark.source import SHIPPED
 from forerun.train.export import read_export
 
 DRAFTER = SHIPPED / "SmolLM2-360M-Instruct.dspark.gguf"

@@ -11,7 +11,7 @@ from forerun.weights.source import open_checkpoint
 from tests.support.converted import CONVERTED, HYBRIDS, converted_path
 from tests.support.hybrid import hybrid_folder
 from tests.support.logits import file_logits
-from tests.support.tiny import FAMILIES, tiny_folder
+from tests.support.tiny import tiny_folder
 
 CPU = torch.device("cpu")
 
@@ -43,7 +43,7 @@ def assert_matches_transformers(teacher, folder):
         )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "llama3", "mistral", "qwen2", "qwen3"])
 def test_a_folder_matches_transformers(family, tmp_path):
     assert_matches_transformers(load(tiny_folder(family, tmp_path)), tmp_path)
 

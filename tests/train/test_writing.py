@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.loading.source import Source
+from forerun.models.source import Source
 from forerun.train import corpus
 from forerun.train.corpus import Conversation
 from forerun.train.scripts import END, ORDERS, Material, make_scripts, own_openings, read_turns

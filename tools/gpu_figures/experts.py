@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from forerun.contracts.drafter import Draft, Drafter
-from forerun.contracts.model import Forward, Model
+from forerun.cache.pages import pool_pages
+from forerun.contracts.backend import Backend
+from forerun.contracts.batch import Rows, Run
+from forerun.contracts.model import Model
+from forerun.contracts.state import Recurrence
 
 
 class _Noting:
@@ -24,36 +27,19 @@ class _Noting:
         return choice
 
 
-class Watched(Drafter):
-    """Give an engine its `model`, and itself as a drafter: as a consumer, it brings the choices back."""
+def distinct_experts(
+    backend: Backend, model: Model, prompt: Sequence[int], counts: Sequence[int]
+) -> list[list[int]]:
+    """For the last so many rows of the prompt, how many experts they choose between them in each layer."""
+    pages = pool_pages(len(prompt))
+    state, cells = backend.state(model.state, pages, Recurrence(1, 1)), np.arange(len(prompt), dtype=np.int32)
+    runs = np.array([Run(0, len(prompt), len(prompt), -1, 0, 0, 0)], np.int32)
+    table = np.arange(pages, dtype=np.int32)[None]
+    rows = Rows(np.array(prompt, np.int32), cells, 0 * cells, cells, cells + 1, table, runs)
 
-    name, pace, taps = "watched", "free", ()
+    def step(ops: Any, rows: Rows[Any]) -> list[Any]:
+        model.forward(_Noting(ops, choices := []), rows, state.caches)
+        return choices
 
-    def __init__(self, model: Model) -> None:
-        self.distinct: list[int] = []
-        """For each layer, in the last step."""
-        self.model, self.consumer, self.state = _Routed(model), self, ()
-
-    def bind(self, caches: Sequence[Any]) -> None:
-        """It keeps no state."""
-
-    def consume(self, *_: Any) -> tuple[Any, ...]:
-        return tuple(self.model.choices)
-
-    def alight(self, luggage: Sequence[np.ndarray]) -> None:
-        self.distinct = [len(np.unique(experts)) for experts in luggage]
-
-    def propose(self, sequences: Sequence[Any], *_: Any) -> list[Draft]:
-        return [Draft() for _ in sequences]
-
-
-class _Routed:
-    def __init__(self, model: Model) -> None:
-        self._model, self.choices = model, []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-    def forward(self, ops: Any, *arguments: Any) -> Forward:
-        self.choices = []
-        return self._model.forward(_Noting(ops, self.choices), *arguments)
+    layers = backend.compile(step, rows)(rows)
+    return [[len(np.unique(experts[-count:])) for experts in layers] for count in counts]

@@ -12,7 +12,7 @@ from statistics import fmean, median
 from forerun.bench import roofline
 from forerun.bench.driving import PLAIN, prefill, random_tokens, without_drafters
 from forerun.bench.rows import measure_rows, row_steps
-from forerun.bench.shapes import loaded_shape
+from forerun.bench.sizes import loaded_size
 from forerun.config.settings import Settings
 from forerun.contracts.drafter import Drafter
 from forerun.contracts.model import Model
@@ -23,11 +23,12 @@ from forerun.drafters.dspark.files import read_dspark
 from forerun.drafters.dspark.network import DSpark
 from forerun.engine import Engine, Request
 from forerun.engine.engine import PREFILL_CHUNK
-from forerun.loading.plan import LoadPlan, OnCard, choose_backend
+from forerun.loading.backends import choose_backend
+from forerun.loading.plan import LoadPlan
 from forerun.util.files import replacing
 from forerun.weights.source import open_checkpoint
 from tools import rollback_speed, synthetic_gguf
-from tools.gpu_figures.experts import Watched
+from tools.gpu_figures.experts import distinct_experts
 from tools.gpu_figures.profile import by_op
 from tools.gpu_figures.programs import STEPS, decode_name, prefill_name
 from tools.gpu_figures.record import Figure
@@ -85,10 +86,12 @@ class Parts:
 
     def _drafted_shape(self) -> synthetic_gguf.Shape | synthetic_gguf.V4Shape:
         config = self.architecture.config
-        sizes = {"layers": config.layers, "width": config.width, "ffn": config.ffn_width}
-        sizes |= {"heads": config.heads, "vocabulary": config.vocab_size}
+        sizes = {"layers": config.depth, "width": config.width, "ffn": config.layers[0].feed_forward.width}
+        sizes |= {"heads": config.summary()["heads"], "vocabulary": config.vocab_size}
         if self.v4:
-            return synthetic_gguf.V4Shape(**sizes, rank=config.q_rank, experts=config.mixture.experts)
+            return synthetic_gguf.V4Shape(
+                **sizes, rank=config.latent(0).q_rank, experts=config.mixture.experts
+            )
         return synthetic_gguf.SHAPES["27b"]._replace(**sizes)
 
     @cached_property
@@ -114,7 +117,7 @@ class Parts:
         """Of the whole card, with only one engine. A step allocates nothing, so this is the peak."""
         vars(self).pop("plain" if kept == "drafting" else "drafting", None)
         gc.collect()
-        if isinstance(self.backend, OnCard):
+        if self.backend.capabilities.own_memory:
             import torch
 
             torch.cuda.empty_cache()
@@ -134,7 +137,7 @@ class Parts:
         import torch
 
         ours, size = self.bandwidth, roofline.probe_bytes(None, 0, self.backend)
-        values = torch.ones(size // 4, device="cuda" if isinstance(self.backend, OnCard) else "cpu")
+        values = torch.ones(size // 4, device="cuda" if self.backend.capabilities.own_memory else "cpu")
         theirs = size / min(_seconds(lambda: values.sum().item()) for _ in range(10))
         yield Figure("bandwidth", ours / 1e9, "GB/s", f"{ours / theirs:.3f} times torch's {theirs / 1e9:.0f}")
 
@@ -154,7 +157,7 @@ class Parts:
 
     def _decode(self, depth: int) -> Iterator[Figure]:
         runs = [1 / self._step_seconds(self.plain, depth, PLAIN, STEPS)[0] for _ in self.rounds]
-        nbytes = loaded_shape(self.plan.source).traffic(depth + STEPS // 2).total
+        nbytes = loaded_size(self.plan.source).traffic(depth + STEPS // 2).total
         share = nbytes * median(runs) / self.bandwidth
         note = f"{share:.1%} of the floor: {nbytes / 1e9:.2f} GB at {self.bandwidth / 1e9:.0f} GB/s"
         yield Figure.of_runs(decode_name(depth), runs, "t/s", note)
@@ -188,20 +191,12 @@ class Parts:
         for rows, ms in timings:
             yield Figure(f"a step of {rows} rows", ms, "ms", f"{ms / timings[0].ms:.3f} times one row's")
         if mixture := self.architecture.config.mixture:
-            watched = Watched(self.model)
-            one = loaded_shape(self.plan.source).traffic(DEPTH)
-            with row_steps(
-                self._engine(self.plain.runner.context, [watched], watched.model),
-                max(counts),
-                DEPTH,
-                _unheard,
-            ) as step:
-                for rows in counts[1:]:
-                    step(rows)
-                    mean, each = fmean(watched.distinct), watched.distinct
-                    read = 1 + one.experts * (mean / mixture.routing.used - 1) / one.total
-                    note = f"{min(each)} to {max(each)}; so {read:.2f} times one row's bytes"
-                    yield Figure(f"experts of those {rows} rows", mean, "a layer", note, data=each)
+            chosen = distinct_experts(self.backend, self.model, self.tokens[:DEPTH], counts[1:])
+            one = loaded_size(self.plan.source).traffic(DEPTH)
+            for rows, each in zip(counts[1:], chosen, strict=True):
+                read = 1 + one.experts * (fmean(each) / mixture.routing.used - 1) / one.total
+                note = f"{min(each)} to {max(each)}; so {read:.2f} times one row's bytes"
+                yield Figure(f"experts of those {rows} rows", fmean(each), "a layer", note, data=each)
 
     def profile(self) -> Iterator[Figure]:
         counts = 1, 5 if self.v4 else 8, PREFILL_CHUNK

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from forerun.contracts.ops import Backend
+from forerun.contracts.backend import Backend
 from forerun.contracts.profile import OpCost, Timing
 from tools.gpu_figures.record import Figure
 

@@ -16,7 +16,8 @@ import forerun
 from forerun.bench.compare import WORKLOADS
 from forerun.cli.prompts import read_prompts
 from forerun.config.settings import Settings
-from forerun.loading.plan import LoadPlan, choose_backend
+from forerun.loading.backends import choose_backend
+from forerun.loading.plan import LoadPlan
 from forerun.util.files import replacing
 from tests.support.logits import file_logits, mean_kl
 from tools.gpu_figures.programs import STEPS, decode_name, prefill_name

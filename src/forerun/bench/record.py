@@ -12,8 +12,9 @@ from typing import Any
 import psutil
 
 from forerun.config.settings import ROWS, Settings
-from forerun.contracts.ops import Backend
-from forerun.loading.plan import LoadPlan, choose_backend
+from forerun.contracts.backend import Backend
+from forerun.loading.backends import choose_backend
+from forerun.loading.plan import LoadPlan
 
 VERSION = 1
 """Of the benchmarks' JSON."""

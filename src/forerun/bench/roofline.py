@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from forerun.bench.driving import PLAIN, prefill, random_tokens
 from forerun.bench.traffic import Traffic
+from forerun.contracts.backend import Backend
 from forerun.contracts.errors import CapacityError
-from forerun.contracts.ops import Backend
 from forerun.contracts.progress import Progress
 from forerun.contracts.sampling import Sampling
-from forerun.loading.plan import Loaded, OnCard
+from forerun.loading.plan import Loaded
 from forerun.util import memory
 
 LEAST_PROBE = 1 << 30
@@ -78,7 +78,7 @@ class Roofline(NamedTuple):
 
 def probe_bytes(asked_mb: int | None, cache: int, backend: Backend | None = None) -> int:
     """A card's probe shrinks to fit what the model has left of its memory."""
-    if isinstance(backend, OnCard):
+    if backend and backend.capabilities.own_memory:
         available = backend.available_bytes()
         usual = max(LEAST_PROBE // 4, min(CARD_PROBE, 3 * available // 4 >> 20 << 20))
     else:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from forerun.bench.driving import PLAIN, byte_tokens, prefill
 from forerun.cache.pages import pool_pages
 from forerun.contracts.errors import ForerunError, SettingsError
-from forerun.contracts.ops import Recurrence, StateSpec
 from forerun.contracts.policy import Policy
 from forerun.contracts.progress import Progress
 from forerun.contracts.sampling import Sampling
+from forerun.contracts.state import Recurrence, StateSpec
 from forerun.engine import Engine, Request
 from forerun.loading.plan import Loaded
-from forerun.loading.source import Source
+from forerun.models.source import Source
 
 MAX_FRONTIERS = 1 << 14
 

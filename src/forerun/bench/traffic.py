@@ -1,33 +1,17 @@
 """The bytes that one token must read from memory, whatever the engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from forerun.models.traffic import weights_read
-
-KV_BYTES, STATE_BYTES = 2, 4
-"""For each value: K/V is F16, and recurrent state F32."""
+from forerun.contracts.state import KEY_VALUE_BITS, KeyValues, LayerState, Pooled, Recurrent, Ring
+from forerun.layers.transformer import ModelConfig
+from forerun.models.common.traffic import weights_read
 
 
 class Weight(NamedTuple):
     values: int
     nbytes: int
-
-
-class CacheRows(NamedTuple):
-    """Rows that a layer keeps of the context, and reads for each token."""
-
-    values: int
-    """In a row."""
-    every: int = 1
-    """Tokens that make a row."""
-    most: int = 0
-    """The rows that are read at most, because of a window or a top-k; 0 is all."""
-
-    def nbytes(self, depth: int) -> int:
-        rows = depth // self.every
-        return KV_BYTES * self.values * min(rows, self.most or rows)
 
 
 class Traffic(NamedTuple):
@@ -54,11 +38,7 @@ class ModelSize:
     name: str
     weights: Mapping[str, Weight]
     """By GGUF name, without any drafting head. The names of routed experts have `_exps`."""
-    caches: Sequence[CacheRows]
-    recurrent: int = 0
-    """Values, in all layers."""
-    experts: tuple[int, int] = (1, 1)
-    """How many a token is routed to, and how many there are."""
+    config: ModelConfig
 
     @property
     def parameters(self) -> int:
@@ -71,13 +51,22 @@ class ModelSize:
     def traffic(self, depth: int) -> Traffic:
         """After `depth` tokens of context."""
         dense, routed = weights_read({name: weight.nbytes for name, weight in self.weights.items()})
-        key_values, (used, count) = sum(cache.nbytes(depth) for cache in self.caches), self.experts
-        return Traffic(dense, routed * used // count, key_values, STATE_BYTES * self.recurrent)
+        mixture, state = self.config.mixture, self.config.state
+        used, count = (mixture.routing.used, mixture.experts) if mixture else (1, 1)
+        key_values = sum(_cached_bytes(layer, depth) for layer in state)
+        recurrent = sum(_recurrent_bytes(layer) for layer in state if isinstance(layer, Recurrent))
+        return Traffic(dense, routed * used // count, key_values, recurrent)
 
 
-def compressed_caches(ratio: int, head_dim: int, window: int, index_dim: int, top_k: int) -> list[CacheRows]:
-    """A DeepSeek-V4 layer's. A row is both key and value; at ratio 4, an indexer picks those to read."""
-    caches = [CacheRows(head_dim, most=window)]
-    if ratio == 4:
-        return [*caches, CacheRows(head_dim, ratio, top_k), CacheRows(index_dim, ratio)]
-    return [*caches, CacheRows(head_dim, ratio)] if ratio else caches
+def _cached_bytes(layer: LayerState, depth: int) -> int:
+    """What attention reads of the context. A compressor's ring is read only now and then."""
+    if isinstance(layer, KeyValues):
+        cells = min(depth, layer.window or depth)
+        return round(cells * 2 * layer.heads * layer.head_dim * KEY_VALUE_BITS[layer.kind] / 8)
+    if isinstance(layer, Pooled):
+        return 2 * layer.width * min(depth // layer.ratio, layer.chosen or depth)
+    return 2 * layer.width * min(depth, layer.span) if isinstance(layer, Ring) and not layer.exact else 0
+
+
+def _recurrent_bytes(layer: Recurrent) -> int:
+    return 4 * (layer.key_dim * layer.widths[2] + (layer.taps - 1) * sum(layer.widths))

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from forerun.cache.files import MAGIC, CacheFiles
@@ -25,9 +25,10 @@ def _probe(runner: Runner) -> tuple[bytes, bytes]:
     slot = runner.pool.open(tokens)
     assert slot
     runner.run([Span(slot, tokens)])
-    made = runner.state.read_page(slot.pages[0]), runner.state.read_recurrent(0) if runner.rollback else b""
+    page, state = runner.cache.read_page(slot, 0), runner.state.read_recurrent(0) if runner.rollback else b""
     runner.pool.close(slot, tokens)
-    return made
+    assert page is not None
+    return page, state
 
 
 def open_archive(runner: Runner, folder: Path, budget: int, weights: str) -> "Archive":
@@ -49,9 +50,9 @@ class Archive:
     def restore(self, slot: Slot, tokens: Sequence[int]) -> None:
         """Extend a slot that has just been opened with what the disk has. The last token is left to feed."""
         chain = self._chain(tokens, len(tokens) - 1)
-        if (count := self._load(slot, chain)) > len(slot.shared):
+        for count in self._load(slot, chain):
             self._runner.pool.commit(slot, tokens, count * PAGE)
-        self._files.touch(chain[:count][::-1])
+        self._files.touch(chain[: len(slot.shared)][::-1])
 
     def save(self, slot: Slot, tokens: Sequence[int]) -> None:
         """Offer the slot's full pages. Of a conversation larger than the budget, the start is kept."""
@@ -59,7 +60,10 @@ class Archive:
         while len(chain) < min(len(slot.shared), self._capacity) and not self._files.busy:
             self._extend(chain, tokens)
             if not self._files.has(chain[-1]):
-                self._files.write(chain[-1], self._runner.state.read_page(slot.pages[len(chain) - 1]))
+                if (page := self._runner.cache.read_page(slot, len(chain) - 1)) is None:
+                    chain.pop()
+                    return
+                self._files.write(chain[-1], page)
 
     def forget(self, slot: Slot) -> None:
         """A page is no use without those before it, so they must outlast it."""
@@ -80,14 +84,14 @@ class Archive:
             self._extend(chain, tokens)
         return chain
 
-    def _load(self, slot: Slot, chain: Sequence[str]) -> int:
-        """Fill the slot's own pages, without committing them. Returns how many of the chain it then has."""
+    def _load(self, slot: Slot, chain: Sequence[str]) -> Iterator[int]:
+        """Fill the slot's own pages, without committing them. After each, yields how many it then has."""
         for index in range(len(slot.shared), len(chain)):
             page = self._files.read(chain[index], self._page_bytes)
             if page is None:
-                return index
-            self._runner.state.write_page(slot.pages[index], page)
-        return len(chain)
+                return
+            self._runner.cache.write_page(slot, index, page)
+            yield index + 1
 
 
 class SnapshotArchive(Archive):
@@ -106,7 +110,8 @@ class SnapshotArchive(Archive):
         lengths = [length for length, name in named.items() if self._files.has(name)]
         if not lengths:
             return
-        count = self._load(slot, chain[: lengths[-1] // PAGE])
+        needed = chain[: lengths[-1] // PAGE]
+        count = max(self._load(slot, needed), default=min(len(slot.shared), len(needed)))
         for length in (each for each in reversed(lengths) if each > slot.length and each // PAGE <= count):
             if data := self._files.read(named[length], self._page_bytes + self._state_bytes):
                 state.write_page(slot.pages[length // PAGE], data[: self._page_bytes])

@@ -12,13 +12,13 @@ def pool_pages(context: int) -> int:
 
 
 @dataclass(eq=False)
-class _Node:
+class Node:
     """A page whose contents follow from its own tokens and its ancestors'. Only leaves are partly filled."""
 
     page: int
     tokens: tuple[int, ...]
-    parent: "_Node | None"
-    children: dict[tuple[int, ...], "_Node"] = field(default_factory=dict)
+    parent: "Node | None"
+    children: dict[tuple[int, ...], "Node"] = field(default_factory=dict)
     holders: int = 0
 
 
@@ -27,7 +27,7 @@ class Slot:
     """One sequence's pages. The first `len(shared)` are full and read-only; the rest are its own."""
 
     pages: list[int]
-    shared: list[_Node]
+    shared: list[Node]
     length: int
     """Committed cells. A forward pass writes only beyond them, so undoing one takes no work."""
 
@@ -42,8 +42,8 @@ class PagePool:
         self.size = pages
         self._copy_page = copy_page
         self._free = list(reversed(range(pages)))
-        self._root = _Node(-1, (), None)
-        self._idle: dict[_Node, None] = {}  # least recently used first, and so children before parents
+        self._root = Node(-1, (), None)
+        self._idle: dict[Node, None] = {}  # least recently used first, and so children before parents
 
     @property
     def available(self) -> int:
@@ -66,18 +66,24 @@ class PagePool:
         """How many of its next `count` tokens the slot should be fed in one step."""
         return count
 
-    def _match(self, tokens: Sequence[int], end: int) -> tuple[list[_Node], _Node, int]:
+    def _match(self, tokens: Sequence[int], end: int) -> tuple[list[Node], Node, int]:
         """The full pages of the tokens below `end`; the page that has most of the rest; and how many."""
-        shared: list[_Node] = []
+        shared: list[Node] = []
         node, start = self._root, 0
         while start + PAGE <= end and (child := node.children.get(tuple(tokens[start : start + PAGE]))):
             shared.append(child)
             node, start = child, start + PAGE
         rest = tokens[start : min(start + PAGE, end)]
         nearest = max(
-            node.children.values(), key=lambda child: _common(child.tokens, rest), default=self._root
+            node.children.values(),
+            key=lambda child: (_common(child.tokens, rest), self._is_whole(child)),
+            default=self._root,
         )
         return shared, nearest, _common(nearest.tokens, rest)
+
+    def _is_whole(self, node: Node) -> bool:
+        """Whether all layers' K/V of that page is there."""
+        return True
 
     def _open(self, tokens: Sequence[int], end: int) -> Slot | None:
         shared, nearest, matched = self._match(tokens, end)
@@ -128,7 +134,7 @@ class PagePool:
                 self._idle[node] = None
         slot.pages, slot.shared, slot.length = [], [], 0
 
-    def _publish(self, slot: Slot, index: int, tokens: tuple[int, ...]) -> _Node:
+    def _publish(self, slot: Slot, index: int, tokens: tuple[int, ...]) -> Node:
         """File the slot's page under its tokens. If a page that covers them is there, keep that one."""
         parent = slot.shared[-1] if slot.shared else self._root
         for sibling in list(parent.children.values()):
@@ -137,14 +143,14 @@ class PagePool:
                 return sibling
             if tokens[: len(sibling.tokens)] == sibling.tokens:
                 self._evict(sibling)
-        parent.children[tokens] = _Node(slot.pages[index], tokens, parent)
+        parent.children[tokens] = Node(slot.pages[index], tokens, parent)
         return parent.children[tokens]
 
-    def _hold(self, node: _Node) -> None:
+    def _hold(self, node: Node) -> None:
         node.holders += 1
         self._idle.pop(node, None)
 
-    def _evict(self, node: _Node) -> None:
+    def _evict(self, node: Node) -> None:
         assert node.parent and not node.children
         del self._idle[node], node.parent.children[node.tokens]
         self._free.append(node.page)

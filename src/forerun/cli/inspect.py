@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, is_dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,7 +16,7 @@ from forerun.contracts.errors import ModelError, SettingsError
 
 if TYPE_CHECKING:
     from forerun.loading.plan import LoadPlan
-    from forerun.loading.source import Source
+    from forerun.models.source import Source
 
 MAX_DISTINCT = 7
 PADDING = 1.02
@@ -48,6 +48,7 @@ def inspect(
 def _summary(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Flat. What is given for each layer shows as its distinct values, and longer tables not at all."""
     for key, value in config.items():
+        value = asdict(value) if is_dataclass(value) else value  # type: ignore[arg-type]
         if isinstance(value, dict):
             yield from _summary(value, f"{prefix}{key}.")
         elif not isinstance(value, tuple | list | frozenset):
@@ -93,8 +94,8 @@ def _memory(plan: "LoadPlan") -> dict[str, Any]:
 
 def _rollback(plan: "LoadPlan") -> dict[str, Any] | None:
     """Bytes for one sequence."""
-    from forerun.contracts.ops import Recurrence
     from forerun.contracts.policy import Rollback
+    from forerun.contracts.state import Recurrence
 
     if not plan.rollback:
         return None
@@ -129,7 +130,7 @@ def _report(plan: "LoadPlan") -> dict[str, Any]:
         "parameters": sum(math.prod(tensor.shape) for tensor in architecture.weights.values()),
         "vocab_size": architecture.vocab_size,
         "max_context": architecture.max_context,
-        "config": dict(_summary(asdict(architecture.config))),
+        "config": dict(_summary(architecture.config.summary())),
         "rounded_to": checkpoint.quant,
         "types": {
             kind: {"tensors": tensors[kind], "bytes": size, "widening": round(plan.widening(kind), 2)}

@@ -56,7 +56,7 @@ def train(
     own_prompts = tuple(prompt for path in prompts or () for prompt in _read_prompts(path))
     texts = tuple(map(_read_text, text or ()))
 
-    from forerun.loading.source import Source
+    from forerun.models.source import Source
 
     with terminal.ProgressDisplay() as progress:
         source = Source(settings.model, "none", progress)

@@ -1,13 +1,20 @@
 """What a step is given. Each record holds NumPy arrays on the host and tensors inside a step."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
+
+Tensor: TypeAlias = Any
+"""A backend's `[rows, width]` float32 or int32 array, or `[rows]` int32. Opaque to models."""
+
+Matrix: TypeAlias = Any
+"""A backend's weights, from `Backend.matrix`. Opaque to models."""
 
 PAGE = 64
 """Cells in a page of K/V."""
 
 MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIASES = 1024
 
 
 class Rows(NamedTuple, Generic[T]):
@@ -27,6 +34,12 @@ class Rows(NamedTuple, Generic[T]):
     """`[slots, pages a sequence]`: the page table."""
     runs: T | tuple[()] = ()
     """`[slots, 7]`: each sequence's `Run`, for a model with recurrent layers."""
+    window_pages: T | tuple[()] = ()
+    """The page table of the layers that keep only a window, if their pages are apart from the others'."""
+
+    def for_window(self) -> "Rows[T]":
+        """As those layers take them."""
+        return self if isinstance(self.window_pages, tuple) else self._replace(pages=self.window_pages)
 
 
 class Run(NamedTuple):
@@ -68,13 +81,16 @@ class Draws(NamedTuple, Generic[T]):
     counts: T
     """`[draws, 2]` int32: top-k (0 keeps all), and how many top logprobs (-1: no logprob at all)."""
     spans: T
-    """`[draws, 3]` int32: where in `history` the row's path starts, its reply starts, and it ends."""
+    """`[draws, 5]` int32: where in `history` the row's path starts, its reply starts, and it ends; then
+    where in `biases` its own start and end."""
     masks: T
     """`[draws, 2]` int32: where in `allowed` the row's mask starts and ends. An empty one allows all."""
     allowed: T
     """`[any]` int32: bit `token % 32` of a mask's word `token // 32` is set if the token may be drawn."""
     history: T
     """`[any]` int32: the token ids that penalties count."""
+    biases: T
+    """`[any]` float32, in pairs: a token id, and what is added to its logit."""
 
 
 class Drawn(NamedTuple, Generic[T]):

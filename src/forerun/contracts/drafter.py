@@ -6,12 +6,13 @@ It cannot change one. A guess is accepted only when it equals what the target dr
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, NamedTuple, Protocol
+from typing import Generic, Literal, NamedTuple, Protocol
 
-from forerun.contracts.batch import Rows, T
-from forerun.contracts.ops import Cache, Ops, StateSpec, Tensor
+from forerun.contracts.batch import Rows, T, Tensor
+from forerun.contracts.ops import Ops
 from forerun.contracts.policy import Policy
 from forerun.contracts.sampling import Sampling
+from forerun.contracts.state import Cache, StateSpec
 
 MAX_DRAFT = 31
 
@@ -76,7 +77,7 @@ class NextTokens(NamedTuple, Generic[T]):
 
 
 class HiddenStateConsumer(Protocol):
-    """Rides in the target's step: reads its states for every row, and keeps K/V in the target's pages.
+    """Part of the target's step: reads its hidden states for every row, and keeps K/V in the target's pages.
 
     So prefix reuse, preemption, rejected rows and pauses need nothing of it.
     """
@@ -87,16 +88,13 @@ class HiddenStateConsumer(Protocol):
     @property
     def state(self) -> StateSpec: ...
 
-    def bind(self, caches: Sequence[Cache]) -> None:
-        """Take the storage for `state`. Called once, after the weights are loaded and before any step."""
+    def bind(self, caches: Sequence[Cache], draws: int) -> None:
+        """Take the storage for `state`, and learn the most draws in a step. Called once, before any step."""
 
     def consume(
-        self, ops: Ops, rows: Rows[Tensor], taps: Sequence[Tensor], next_tokens: NextTokens[Tensor]
-    ) -> Any:
-        """Part of the target's recorded step: store what these rows add. Returns tensors for `alight`."""
-
-    def alight(self, luggage: Any) -> None:
-        """Take what `consume` returned, on the host. It lasts until the next step."""
+        self, ops: Ops, rows: Rows[Tensor], hidden_states: Sequence[Tensor], next_tokens: NextTokens[Tensor]
+    ) -> None:
+        """Store what these rows add. `hidden_states` has a tensor for each of `taps`."""
 
 
 class Drafter(ABC):

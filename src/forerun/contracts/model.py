@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from forerun.contracts.batch import Rows
-from forerun.contracts.ops import Cache, Matrix, Ops, StateSpec, Tensor
+from forerun.contracts.batch import Matrix, Rows, Tensor
+from forerun.contracts.ops import Ops
+from forerun.contracts.state import Cache, StateSpec
 
 
 class Forward(NamedTuple):

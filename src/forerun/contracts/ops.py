@@ -1,119 +1,80 @@
-"""The contract between models and backends. `backends/reference/backend.py` is its executable specification.
+"""The contract between models and backends. `backends/reference` is its executable specification.
 
-Every op is row-invariant: a row's result has the same bits whatever other rows share the call.
+Every op is row-invariant: a row's result has the same bits whatever other rows share the call. None needs
+the host to read a tensor.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
+from forerun.contracts.batch import Delta, Drawn, Draws, Matrix, Rows, T, Tensor
+from forerun.contracts.latent import LatentOps
+from forerun.contracts.state import Cache
 
-from forerun.contracts.batch import PAGE, Delta, Drawn, Draws, Rows
-from forerun.contracts.profile import Watch
-from forerun.contracts.progress import Progress
-from forerun.weights.stored import StoredTensor
+Bank: TypeAlias = Any
+"""A backend's weights for one layer's experts, from `Backend.bank`. Opaque to models."""
 
-Tensor: TypeAlias = Any
-"""A backend's `[rows, width]` float32 or int32 array, or `[rows]` int32. Opaque to models."""
+Buffer: TypeAlias = Any
+"""Float rows that stay on the device between calls, from `Backend.buffer`. Opaque to models."""
 
-Matrix: TypeAlias = Any
-"""A backend's weights, from `Backend.matrix`. Opaque to models."""
-
-Cache: TypeAlias = Any
-"""A backend's storage for one layer of a `StateSpec`. Opaque to models."""
+LEAST_SUM = 2.0**-14
+"""The floor under the scores' sum when shares are normalised, as in ds4."""
 
 
 @dataclass(frozen=True)
-class KeyValues:
-    """Declares one attention layer's state: a key and a value for each head and cell, in pages."""
+class Activation:
+    """Of a gated linear unit: `g * sigmoid(slope * g + cubic * g**3) * (u + shift)`, for gate `g`, up `u`."""
 
-    heads: int
-    head_dim: int
-
-
-@dataclass(frozen=True)
-class Recurrent:
-    """Declares one Gated DeltaNet layer's state: its latest convolution inputs, and a matrix a value head."""
-
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    taps: int
-    """Inputs that the convolution spans, the current one included."""
-    tiled: bool
-    """Value head `h` reads key head `h % key_heads`, as in GGUF. Otherwise neighbours share one."""
+    slope: float = 1.0
+    cubic: float = 0.0
+    shift: float = 0.0
+    limit: float = 0.0
+    """If not 0, the gate is first cut off above this, and `up` on both sides."""
 
     @property
-    def widths(self) -> tuple[int, int, int]:
-        """Of the queries, the keys and the values."""
-        keys = self.key_heads * self.key_dim
-        return keys, keys, self.value_heads * self.value_dim
+    def is_silu(self) -> bool:
+        """Apart from any limit."""
+        return (self.slope, self.cubic, self.shift) == (1, 0, 0)
 
 
-RING_SLACK = 32
-"""Draft rows of one sequence that a ring has room for."""
-
-
-@dataclass(frozen=True)
-class Ring:
-    """Declares a sequence's latest rows, the one of cell `c` in place `c % size`. See `contracts.extras`.
-
-    It is part of the state that `batch.Run` names, and needs no log: drafts fill the slack.
-    """
-
-    width: int
-    span: int
-    """Rows that one row reads, itself included."""
-    exact: bool = False
-    """Kept as F32, not at the precision of K/V."""
-
-    @property
-    def size(self) -> int:
-        return self.span + RING_SLACK
+SILU = Activation()
+GELU_TANH = Activation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+"""GELU's usual approximation, since `(1 + tanh(x)) / 2` is `sigmoid(2 * x)`."""
 
 
 @dataclass(frozen=True)
-class Pooled:
-    """Declares one row for each finished group of `ratio` cells, in the page of the group's last cell."""
-
-    width: int
-    ratio: int
-    reach: int = 0
-    """Attention sees only so many of the latest rows; 0 is all."""
-
-    @property
-    def rows_a_page(self) -> int:
-        return -(-PAGE // self.ratio)
+class Routing:
+    used: int
+    """Experts for each row."""
+    scores: Literal["softmax", "sqrtsoftplus"] = "softmax"
+    normalised: bool = True
+    """The chosen scores are divided by their sum."""
+    scale: float = 1.0
 
 
-StateSpec: TypeAlias = tuple[KeyValues | Recurrent | Ring | Pooled, ...]
+class Choice(NamedTuple, Generic[T]):
+    experts: T
+    """`[rows, used]` int32."""
+    shares: T
+    """`[rows, used]`: what each expert's result is multiplied by."""
 
 
-class Recurrence(NamedTuple):
-    """The storage that recurrent layers get. `batch.Run` says how states and logs are used."""
-
-    states: int = 0
-    logs: int = 0
-    depth: int = 0
-    """Draft rows in a log."""
-    entries: Literal["journal", "f32", "f16"] = "journal"
-    """What a log keeps of a row: the inputs of its update, or the whole matrices after it."""
-
-
-NO_RECURRENCE = Recurrence()
-
-
-class Ops(Protocol):
-    """What a step may do. Ops return new tensors; only `store` and the recurrent ops change state."""
+class Ops(LatentOps, Protocol):
+    """What a step may do. Ops return new tensors. Only those given a cache or a buffer change anything."""
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         """Row `ids[i]` of a one-part matrix, dequantized: `[rows, in]`."""
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         """Row `rows[i]` of `x`, which may be a constant."""
+
+    def gather(self, buffer: Buffer, rows: Tensor) -> Tensor:
+        """Row `rows[i]` of a buffer, as this program or another last wrote it."""
+
+    def scatter(self, buffer: Buffer, x: Tensor, rows: Tensor | None = None) -> None:
+        """Write row `i` of `x` to row `rows[i]` of a buffer, or else to row `i`. No row is named twice."""
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """Float rows, side by side."""
@@ -124,11 +85,32 @@ class Ops(Protocol):
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
         """`x * y`. `y` may be a constant vector, as for `add`."""
 
+    def residual(self, x: Tensor, branch: Tensor) -> Tensor:
+        """`x + branch`, as the residual stream, which many later ops read."""
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        """`x * factor`."""
+
+    def clip(self, x: Tensor, low: float, high: float) -> Tensor:
+        """`min(max(x, low), high)`."""
+
+    def mix(self, x: Tensor, weights: Tensor, parts: int) -> Tensor:
+        """For each row, `weights @ x`, with `x` as `[parts, width]` and `weights` as `[any, parts]`.
+
+        `weights` may be a constant vector.
+        """
+
     def sigmoid(self, x: Tensor) -> Tensor:
         """`1 / (1 + exp(-x))`."""
 
     def tanh(self, x: Tensor) -> Tensor:
         """The hyperbolic tangent."""
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """`x * (1 + erf(x / sqrt(2))) / 2`."""
+
+    def center(self, x: Tensor) -> Tensor:
+        """Each row less its mean. Followed by `rms_norm`, it is a layer norm."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalise each run of `len(weight)` columns (the row, or each head), then multiply by `weight`."""
@@ -139,8 +121,22 @@ class Ops(Protocol):
     def linears(self, x: Tensor, matrix: Matrix) -> Sequence[Tensor]:
         """`x @ part.T` for each part of the matrix."""
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        """`silu(gate) * up`."""
+    def glu(self, gate: Tensor, up: Tensor, activation: Activation = SILU) -> Tensor:
+        """A gated linear unit: by default, `silu(gate) * up`."""
+
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None, fixed: Tensor | None = None
+    ) -> Choice[Tensor]:
+        """Choose the experts with the largest `score + bias`, best first, or else those that `fixed` lists.
+
+        Ties go to the lower id, and NaN comes last. Shares are the scores without the bias.
+        """
+
+    def experts(self, x: Tensor, bank: Bank, choice: Choice[Tensor], activation: Activation = SILU) -> Tensor:
+        """The sum, in the order of choice, of `share * down(glu(gate(x), up(x)))`.
+
+        Rows that chose the same expert share one read of its weights.
+        """
 
     def rope(self, x: Tensor, cos_sin: Tensor, head_dim: int) -> Tensor:
         """Rotate each head. `cos_sin` is `[rows, 2 * n]`, cosines then sines; column `i` pairs with `i + n`.
@@ -152,12 +148,20 @@ class Ops(Protocol):
         """Write each row's `[heads * head_dim]` keys and values to its cell."""
 
     def attention(
-        self, queries: Tensor, cache: Cache, rows: Rows[Tensor], scale: float, window: int = 0
+        self,
+        queries: Tensor,
+        cache: Cache,
+        rows: Rows[Tensor],
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
+        softcap: float = 0,
     ) -> Tensor:
-        """Softmax attention over the stored cells below each row's kv_len.
+        """Softmax attention over the stored cells below each row's `kv_lens`.
 
         Query head `h` reads K/V head `h // (query heads / K/V heads)`. A `window` hides the cells below
-        `cell + 1 - window`.
+        `cell + 1 - window`. A `softcap` turns each scaled score `s` into `softcap * tanh(s / softcap)`.
+        `sinks` is a constant with one more score for each query head, whose value is zero.
         """
 
     def convolve(self, x: Tensor, weights: Tensor, cache: Cache, rows: Rows[Tensor]) -> Sequence[Tensor]:
@@ -179,7 +183,7 @@ class Ops(Protocol):
         """Draw one token a row. Ties go to the lower column throughout, and NaN counts as -inf.
 
         1. A token that the row's mask does not allow, or does not reach, counts as -inf. A mask allows some.
-           Then penalties: a token anywhere on the path has its logit divided by the repeat penalty if
+           Biases are added. Then a token anywhere on the path has its logit divided by the repeat penalty if
            positive, else multiplied. One that is `n > 0` times in the reply loses `n * frequency + presence`.
         2. At temperature 0, take the largest. Otherwise divide by the temperature and go on.
         3. Keep the top-k; of those, the fewest whose share of their probability reaches top-p, with any that
@@ -191,73 +195,7 @@ class Ops(Protocol):
         """
 
 
-class State(Protocol):
-    """A backend's storage for a `StateSpec`. All its caches share page, state and log numbers."""
+def __getattr__(name: str) -> Any:
+    from forerun.contracts import backend, state
 
-    @property
-    def caches(self) -> Sequence[Cache]: ...
-
-    def copy_page(self, source: int, target: int) -> None: ...
-
-    def read_page(self, page: int) -> bytes:
-        """`Backend.page_bytes` bytes, in a layout of the backend's own."""
-
-    def write_page(self, page: int, data: bytes) -> None: ...
-
-    def read_recurrent(self, state: int) -> bytes:
-        """One state of all the recurrent layers, in a layout of the backend's own."""
-
-    def write_recurrent(self, state: int, data: bytes) -> None: ...
-
-
-Program: TypeAlias = Callable[[Any], Any]
-"""A compiled step: host arrays in, host arrays out. The results are valid until its next call."""
-
-
-class Backend(Protocol):
-    """Owns a device's memory and runs steps on it."""
-
-    name: str
-
-    def describe(self) -> str:
-        """The device and how it is used, in a few words."""
-
-    def matrix(self, *parts: StoredTensor) -> Matrix:
-        """Declare `[out, in]` weights that share an input. Nothing is read before `load`."""
-
-    def constant(self, values: NDArray[np.float32] | NDArray[np.int32]) -> Tensor:
-        """A vector or a table, copied to the device."""
-
-    def weight_bytes(self) -> int:
-        """The memory that all the matrices declared so far take once loaded."""
-
-    def page_bytes(self, spec: StateSpec) -> int:
-        """The memory that one page of `spec` takes."""
-
-    def recurrent_bytes(self, spec: StateSpec, recurrence: Recurrence) -> int:
-        """The memory that the states and logs of `spec`'s recurrent layers take."""
-
-    def load(self, progress: Progress | None = None) -> None:
-        """Read the matrices declared since the last call, and get ready to run steps on them."""
-
-    def state(self, spec: StateSpec, pages: int, recurrence: Recurrence = NO_RECURRENCE) -> State: ...
-
-    def compile(self, step: Callable[[Ops, Any], Any], largest: Any) -> Program:
-        """Turn `step(ops, inputs)` into a program.
-
-        Inputs and results are arrays in nested tuples (named or not). `largest` has each input at its
-        greatest length; a call may pass any shorter one, down to no rows. `step` may be run just once, to
-        record it, so it must not depend on anything that changes.
-        """
-
-    def probes(self, nbytes: int) -> Sequence[Callable[[], object]]:
-        """Calls that each read one new buffer of whole MiB once, in the ways that may be the fastest."""
-
-    def profile(self, watch: Watch | None) -> None:
-        """Have each call of its programs end with a call of `watch`; None stops that, and what it costs.
-
-        Profiling changes no result. The ops' times add up to the device's, near enough.
-        """
-
-    def close(self) -> None:
-        """Stop the backend's threads. Its programs may not be called afterwards."""
+    return getattr(backend if name == "Backend" else state, name)

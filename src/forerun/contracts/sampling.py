@@ -4,13 +4,14 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from numbers import Integral, Real
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.contracts.batch import MAX_TOP_LOGPROBS, Draws
+from forerun.contracts.batch import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Draws
 from forerun.contracts.errors import SettingsError
 
 MIX_FACTORS = (0x21F0AAAD, 0x735A2D97)
@@ -18,6 +19,8 @@ MIX_FACTORS = (0x21F0AAAD, 0x735A2D97)
 
 MIN_TEMPERATURE = 1e-5
 """Lower temperatures are greedy: dividing by them would only overflow."""
+
+MAX_BIAS = 1e6
 
 _MASK64 = (1 << 64) - 1
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -47,6 +50,8 @@ class Sampling:
     seed: int = 0
     logprobs: int | None = None
     """Report each token's logprob, with this many of the likeliest alternatives."""
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    """Token ids, each with what is added to its logit."""
 
     def __post_init__(self) -> None:
         for name, (kind, low, high) in _RANGES.items():
@@ -56,6 +61,14 @@ class Sampling:
             if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
                 noun = "a whole number" if kind is Integral else "a number"
                 raise SettingsError(f"{name} must be {noun} from {low} to {high}, not {value!r}")
+        if len(self.logit_bias) > MAX_LOGIT_BIASES:
+            raise SettingsError(f"logit_bias takes at most {MAX_LOGIT_BIASES} tokens")
+        for token, bias in self.logit_bias:
+            if not (isinstance(token, Integral) and 0 <= token < 1 << 24 and abs(bias) <= MAX_BIAS):
+                raise SettingsError(
+                    f"logit_bias takes token ids, each with a number from {-MAX_BIAS:g} to {MAX_BIAS:g}, "
+                    f"not {token!r}: {bias!r}"
+                )
 
     @property
     def penalises(self) -> bool:
@@ -115,9 +128,10 @@ def plan_draws(paths: Sequence[Path]) -> Draws[NDArray[np.generic]]:
     """The sampler's inputs for these paths, in order. Each draw is penalised for its own prefix alone."""
     total = sum([path.draws for path in paths])
     keys = np.zeros(total, np.uint64)
-    spans, masks = np.zeros((total, 3), np.int32), np.zeros((total, 2), np.int32)
+    spans, masks = np.zeros((total, 5), np.int32), np.zeros((total, 2), np.int32)
     shaping, counts = bytearray(), bytearray()
     history: list[int] = []
+    biases: list[float] = []
     allowed, words, row = [np.zeros(0, np.int32)], 0, 0
     for s, tokens, prompt_length, draft, count, bits in paths:
         shaping += s.lines[0] * count
@@ -128,8 +142,11 @@ def plan_draws(paths: Sequence[Path]) -> Draws[NDArray[np.generic]]:
             keys[row : row + count] = [noise_key(s.seed, position) for position in positions]
         if count and s.penalises:
             start = len(history)
-            spans[row : row + count] = [(start, start + prompt_length, start + at) for at in positions]
+            spans[row : row + count, :3] = [(start, start + prompt_length, start + at) for at in positions]
             history += [*tokens, *draft]
+        if s.logit_bias:
+            spans[row : row + count, 3:] = len(biases), len(biases) + 2 * len(s.logit_bias)
+            biases += chain.from_iterable(s.logit_bias)
         for line, mask in enumerate(bits, row):
             masks[line] = words, (words := words + len(mask))
             allowed.append(mask)
@@ -142,11 +159,14 @@ def plan_draws(paths: Sequence[Path]) -> Draws[NDArray[np.generic]]:
         masks,
         np.concatenate(allowed),
         np.array(history, np.int32),
+        np.array(biases, np.float32),
     )
 
 
 def largest_draws(draws: int, history: int, masked_tokens: int = 0) -> Draws[NDArray[np.generic]]:
     """Sampler inputs of the given capacity, for `Backend.compile`. A mask may cover `masked_tokens` ids."""
     return plan_draws([Path(Sampling(), (), 0, draws=draws)])._replace(
-        allowed=np.zeros(draws * -(-masked_tokens // 32), np.int32), history=np.zeros(history, np.int32)
+        allowed=np.zeros(draws * -(-masked_tokens // 32), np.int32),
+        history=np.zeros(history, np.int32),
+        biases=np.zeros(2 * MAX_LOGIT_BIASES * draws, np.float32),
     )

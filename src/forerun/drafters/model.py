@@ -1,19 +1,26 @@
 """A small model with the target's vocabulary, which drafts by decoding with the target's own noise."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
 
 from numpy.typing import NDArray
 
 from forerun.cache.pages import Slot
+from forerun.contracts.backend import Backend
 from forerun.contracts.batch import Drawn
 from forerun.contracts.drafter import Decoding, Draft, Drafter
+from forerun.contracts.errors import ModelError
 from forerun.contracts.model import Model
-from forerun.contracts.ops import Backend
 from forerun.contracts.sampling import Path
+from forerun.drafters.source import DrafterSource, Footprint
 from forerun.engine.runner import Runner, Span
+from forerun.layers.transformer import Transformer
+from forerun.models.common.tensors import is_mtp_alone
+from forerun.models.source import Source, is_block_drafter
+from forerun.weights.checkpoint import Checkpoint
 
 CHUNK = 128
 LONGEST = 8
@@ -107,8 +114,45 @@ class ModelDrafter(Drafter):
             return Span(slot, self._known(sequence.tokens[slot.length :]), path)
         if self._runner.rollback:  # a recurrent layer goes on from committed rows only
             return Span(slot, draft, path)
-        return Span(replace(slot, length=slot.length + len(draft) - 1), draft[-1:], path)
+        return Span(slot, draft[-1:], path, uncommitted=len(draft) - 1)
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         """Ids that only the target's padded vocabulary has are read as token 0."""
         return [token if token < self._runner.vocab_size else 0 for token in tokens]
+
+
+@dataclass(frozen=True)
+class ModelSource(DrafterSource):
+    name = ModelDrafter.name
+    needs = "a small model to draft with: name one with --draft-model"
+
+    model: Source
+
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        return not is_block_drafter(checkpoint.metadata) and not is_mtp_alone(checkpoint)
+
+    @classmethod
+    def from_file(cls, checkpoint: Checkpoint, target: Source) -> Self:
+        model = Source(checkpoint)
+        if difference := target.tokenizer.difference(model.tokenizer):
+            raise ModelError(f"the draft model has another vocabulary than the model: {difference}")
+        return cls(model)
+
+    def describe(self) -> str | None:
+        quant = self.model.checkpoint.quant
+        return f"draft model {self.model.name}" + f" rounded to {quant}" * bool(quant)
+
+    def footprint(self, backend: Backend, target: Transformer, sequences: int) -> Footprint:
+        before, architecture = backend.weight_bytes(), self.model.architecture
+        architecture.build(backend, 2)
+        own = Footprint.of_model(backend, architecture.config, CHUNK + LONGEST * sequences, sequences)
+        own = own.with_recurrent_state(backend, architecture.state, sequences)
+        return own._replace(weights=own.weights - before, longest=architecture.max_context)
+
+    def declare(
+        self, backend: Backend, target: Transformer, context: int, sequences: int
+    ) -> Callable[[], Drafter]:
+        context = min(context, self.model.architecture.max_context)
+        model = self.model.architecture.build(backend, context)
+        return partial(ModelDrafter, backend, model, context=context, sequences=sequences)

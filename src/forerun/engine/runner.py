@@ -1,6 +1,7 @@
 """A model with its pages and its compiled step: feeds spans of tokens, and draws what follows them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
@@ -8,13 +9,16 @@ from numpy.typing import NDArray
 
 from forerun.cache.pages import PagePool, Slot, pool_pages
 from forerun.cache.recurrent import RecurrentPool
-from forerun.contracts.batch import Drawn, Draws, Rows, Run, T
+from forerun.cache.sequences import SequenceCache
+from forerun.cache.windows import PoolSize, WindowPool
+from forerun.contracts.backend import Backend
+from forerun.contracts.batch import Drawn, Draws, Rows, Run, T, Tensor
 from forerun.contracts.drafter import MAX_DRAFT, HiddenStateConsumer, NextTokens
 from forerun.contracts.model import Model
-from forerun.contracts.ops import Backend, Ops, Recurrent, Ring, Tensor
+from forerun.contracts.ops import Ops
 from forerun.contracts.policy import DEFAULT_ROLLBACK, Rollback
 from forerun.contracts.sampling import Path, largest_draws, plan_draws
-from forerun.engine.overlap import overlaps, run_beside
+from forerun.contracts.state import Cache
 
 Ints = NDArray[np.int32]
 
@@ -28,6 +32,13 @@ class Span(NamedTuple):
     """Asks for draws from the span's last rows."""
     following: int = 0
     """The token after the last, if it is known."""
+    uncommitted: int = 0
+    """Cells that earlier steps fed after the committed ones, and that these tokens follow."""
+
+    @property
+    def end(self) -> int:
+        """The slot's cells, once these are fed."""
+        return self.slot.length + self.uncommitted + len(self.tokens)
 
     @property
     def sure(self) -> int:
@@ -50,10 +61,11 @@ def plan_rows(spans: Sequence[Span], table_width: int) -> Rows[Ints]:
     cells: list[int] = []
     slots: list[int] = []
     table = np.zeros((len(spans), table_width), np.int32)
-    for number, (slot, fed, *_) in enumerate(spans):
-        assert pool_pages(slot.length + len(fed)) <= len(slot.pages), "reserve a span's pages first"
+    for number, span in enumerate(spans):
+        slot, fed, end = span.slot, span.tokens, span.end
+        assert pool_pages(end) <= len(slot.pages), "reserve a span's pages first"
         tokens += fed
-        cells += range(slot.length, slot.length + len(fed))
+        cells += range(end - len(fed), end)
         slots += [number] * len(fed)
         table[number, : len(slot.pages)] = slot.pages
     positions = np.array(cells, np.int32)
@@ -82,74 +94,96 @@ class Runner:
         rollback: Rollback = DEFAULT_ROLLBACK,
         pool_tokens: int | None = None,
     ) -> None:
-        spec = (*model.state, *(layer for consumer in consumers for layer in consumer.state))
-        self.rollback = rollback if any(isinstance(layer, Recurrent | Ring) for layer in spec) else None
-        """None for a model whose state is all in pages."""
-        pages = pool_pages(max(context, pool_tokens or 0))
-        self.state = backend.state(spec, pages, rollback.storage(sequences))
-        """A page holds the model's K/V, and then each consumer's."""
-        copy = self.state.copy_page
-        self.pool = (
-            RecurrentPool(pages, copy, sequences, rollback) if self.rollback else PagePool(pages, copy)
-        )
-        self._consumers = consumers
         self.context, self.vocab_size = context, model.vocab_size
-        unclaimed = iter(self.state.caches)
-        caches = [next(unclaimed) for _ in model.state]
+        self.cache = SequenceCache(
+            backend,
+            model.state,
+            tuple(layer for consumer in consumers for layer in consumer.state),
+            PoolSize(max(context, pool_tokens or 0), sequences, rows),
+            rollback,
+        )
+        self.pool, self.state, self.rollback = self.cache.pool, self.cache.state, self.cache.rollback
+        self.wants_marks = type(self.pool) is not PagePool
+        """Whether the prefix cache can resume only at certain lengths, and so should hear of likely ones."""
+        self.overlaps = backend.capabilities.asynchronous
+        """Whether the host is free while a step runs. `run` then calls `meanwhile`."""
+
+        unclaimed = iter(self.cache.drafter_caches)
         for consumer in consumers:
-            consumer.bind([next(unclaimed) for _ in consumer.state])
-        taps = [tap for consumer in consumers for tap in consumer.taps]
-
-        def step(ops: Ops, inputs: Inputs[Tensor]) -> tuple[Drawn[Tensor], list[Any]]:
-            hidden, tapped = model.forward(ops, inputs.rows, caches, taps)
-            drawn = ops.sample(model.logits(ops, ops.take(hidden, inputs.wanted)), inputs.draws)
-            unread, next_tokens = iter(tapped), NextTokens(inputs.following, inputs.wanted, drawn.tokens)
-            return drawn, [
-                p.consume(ops, inputs.rows, [next(unread) for _ in p.taps], next_tokens) for p in consumers
-            ]
-
+            consumer.bind([next(unclaimed) for _ in consumer.state], draws)
         fed = largest_rows(rows, sequences, context)
         largest: Inputs[Any] = Inputs(
-            fed._replace(runs=np.zeros((sequences, len(Run._fields)), np.int32)) if self.rollback else fed,
+            fed._replace(
+                runs=np.zeros((sequences, len(Run._fields)), np.int32) if self.rollback else (),
+                window_pages=fed.pages if isinstance(self.pool, WindowPool) else (),
+            ),
             fed.tokens,
             np.zeros(draws, np.int32),
             largest_draws(draws, sequences * (context + MAX_DRAFT), masked_tokens=model.vocab_size),
         )
-        self._step = backend.compile(step, largest)
-        self.overlaps = overlaps(self._step)
-        """Whether the host is free while a step runs. `run` then calls `meanwhile`."""
+        self._step = backend.compile(partial(_step, model, self.cache.model_caches, consumers), largest)
 
     def run(self, spans: Sequence[Span], meanwhile: Callable[[], None] | None = None) -> Drawn[NDArray[Any]]:
         """One forward pass, which commits nothing. Draws follow the spans' order, and last until the next.
 
         Recurrent layers do move past a span's sure rows, so the caller commits at least those.
         """
-        following: list[int] = []
-        wanted: list[int] = []
-        runs = []
-        for span in spans:
-            if isinstance(self.pool, RecurrentPool):
-                runs.append(self.pool.run(span.slot, len(following), len(span.tokens), span.sure))
-            following += [*span.tokens[1:], span.following]
-            if span.path:
-                wanted += range(len(following) - span.path.draws, len(following))
-        rows = plan_rows(spans, pool_pages(self.context))
-        inputs: Inputs[Any] = Inputs(
-            rows._replace(runs=np.array(runs, np.int32).reshape(-1, len(Run._fields)))
-            if self.rollback
-            else rows,
-            np.array(following, np.int32),
-            np.array(wanted, np.int32),
-            plan_draws([span.path for span in spans if span.path]),
-        )
+        inputs = self._inputs(spans)
         try:
-            results: tuple[Drawn[NDArray[Any]], Sequence[Any]] = run_beside(self._step, inputs, meanwhile)
+            drawn: Drawn[NDArray[Any]] = (
+                self._run_beside(inputs, meanwhile) if meanwhile and self.overlaps else self._step(inputs)
+            )
         except BaseException:
             if isinstance(self.pool, RecurrentPool):
                 for span in spans:
                     self.pool.spoil(span.slot)
             raise
-        drawn, luggage = results
-        for consumer, own in zip(self._consumers, luggage, strict=True):
-            consumer.alight(own)
         return drawn
+
+    def _run_beside(self, inputs: Inputs[Any], meanwhile: Callable[[], None]) -> Any:
+        self._step.start(inputs)
+        try:
+            meanwhile()
+        finally:
+            results = self._step.finish()
+        return results
+
+    def _inputs(self, spans: Sequence[Span]) -> Inputs[Any]:
+        following: list[int] = []
+        wanted: list[int] = []
+        runs, pool = [], self.pool
+        for span in spans:
+            if isinstance(pool, RecurrentPool):
+                runs.append(pool.run(span.slot, len(following), len(span.tokens), span.sure))
+            following += [*span.tokens[1:], span.following]
+            if span.path:
+                wanted += range(len(following) - span.path.draws, len(following))
+        rows = plan_rows(spans, pool_pages(self.context))
+        if self.rollback:
+            rows = rows._replace(runs=np.array(runs, np.int32).reshape(-1, len(Run._fields)))
+        elif isinstance(pool, WindowPool):
+            table = np.zeros_like(rows.pages)
+            for line, span in zip(table, spans, strict=True):
+                first, pages = pool.window_pages(span.slot, span.end)
+                line[first : first + len(pages)] = pages
+            rows = rows._replace(window_pages=table)
+        draws = plan_draws([span.path for span in spans if span.path])
+        return Inputs(rows, np.array(following, np.int32), np.array(wanted, np.int32), draws)
+
+
+def _step(
+    model: Model,
+    caches: Sequence[Cache],
+    consumers: Sequence[HiddenStateConsumer],
+    ops: Ops,
+    inputs: Inputs[Tensor],
+) -> Drawn[Tensor]:
+    hidden, tapped = model.forward(ops, inputs.rows, caches, [tap for each in consumers for tap in each.taps])
+    drawn = ops.sample(model.logits(ops, ops.take(hidden, inputs.wanted)), inputs.draws)
+    unread = iter(tapped)
+    for consumer in consumers:
+        next_tokens = NextTokens(inputs.following, inputs.wanted, drawn.tokens)
+        consumer.consume(
+            ops, inputs.rows._replace(window_pages=()), [next(unread) for _ in consumer.taps], next_tokens
+        )
+    return drawn

@@ -2,194 +2,40 @@
 
 import gc
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from forerun.backends import gpu, metal
-from forerun.cache.pages import pool_pages
+from forerun.cache.windows import PoolSize
 from forerun.config.settings import Settings
-from forerun.contracts.drafter import Drafter
-from forerun.contracts.errors import BackendError, CapacityError
-from forerun.contracts.extras import lacking
-from forerun.contracts.ops import Backend, KeyValues, Recurrence, Recurrent
+from forerun.contracts.backend import Backend
+from forerun.contracts.errors import CapacityError
 from forerun.contracts.policy import DEFAULT_ROLLBACK, Rollback
 from forerun.contracts.progress import Progress
-from forerun.drafters.dspark.drafter import BlockDrafter
-from forerun.drafters.dspark.files import DSparkFile
-from forerun.drafters.lookup import LookupDrafter
-from forerun.drafters.model import ModelDrafter
-from forerun.drafters.mtp import MtpDrafter
+from forerun.contracts.state import Recurrence, Recurrent
+from forerun.drafters.source import Footprint
 from forerun.engine import Engine
-from forerun.engine.engine import PREFILL_CHUNK, draft_rows
-from forerun.loading.drafting import Drafting, choose_drafters
+from forerun.engine.loop import draft_rows
+from forerun.layers.transformer import Transformer
+from forerun.loading.backends import choose_backend
+from forerun.loading.drafting import choose_drafters, find_drafters
 from forerun.loading.memory import MemoryNeeds, choose_context
-from forerun.loading.source import Source
-from forerun.models.deepseek4 import DeepSeek4Config
-from forerun.models.llama import LlamaConfig
-from forerun.models.qwen35 import Mtp
-from forerun.util import memory
-from forerun.weights.stored import StoredTensor
+from forerun.models.source import Source
 
 RUNTIME_BYTES = 192 << 20
 """Compiled kernels, the tokenizer, and a prefill chunk's activations."""
-
-LOGIT_ROWS = 128
-"""Rows as wide as the vocabulary that the logits and the sampler keep."""
 
 MAX_SNAPSHOTS = 64
 SNAPSHOT_MB = 512
 """Room for the three snapshots of one conversation with Qwen3.6-27B."""
 
+MIXTURE_CHUNKS = 4
+"""A mixture's prefill chunk is so many times a dense model's. Each expert gets only a share of the rows."""
+
 _log = logging.getLogger(__name__)
-
-
-@runtime_checkable
-class OnCard(Protocol):
-    """What a backend adds if its memory is not the host's."""
-
-    def available_bytes(self) -> int: ...
-
-    def scratch_bytes(self, rows: int, draws: int, vocabulary: int, queries: int, experts: int = 1) -> int:
-        """A bound for one step over the matrices declared so far.
-
-        `queries` is paged attention's width, and `experts` the number that a row uses.
-        """
-
-
-def _wants_gpu(name: str) -> bool:
-    if name in gpu.DRIVER_FILES:
-        if obstacle := gpu.obstacle(name):
-            raise BackendError(f"the {name} backend cannot run here: {obstacle}")
-        return True
-    if name != "auto" or not gpu.has_driver("cuda"):
-        return False
-    if obstacle := gpu.obstacle("cuda"):
-        _log.info("the GPU is not used: %s", obstacle)
-    return not obstacle
-
-
-def _wants_metal(name: str) -> bool:
-    if name != "metal" and not (name == "auto" and metal.is_apple_silicon()):
-        return False
-    if (obstacle := metal.obstacle()) and name == "metal":
-        raise BackendError(f"the metal backend cannot run here: {obstacle}")
-    if obstacle:
-        _log.info("the GPU is not used: %s", obstacle)
-    return not obstacle
-
-
-def choose_backend(settings: Settings) -> Callable[[], Backend]:
-    if _wants_metal(settings.backend):
-        from forerun.backends.metal.backend import MetalBackend
-
-        return MetalBackend
-    if _wants_gpu(settings.backend):
-        from forerun.backends.gpu.backend import GpuBackend
-
-        return GpuBackend
-    if settings.backend == "reference":
-        from forerun.backends.reference import ReferenceBackend
-
-        return ReferenceBackend
-    from forerun.backends.cpu import CpuBackend
-
-    return partial(CpuBackend, settings.threads)
-
-
-def _note_rollback(settings: Settings, rollback: Rollback | None) -> None:
-    if not rollback:
-        if settings.rollback or settings.checkpoint_f32 or settings.rollback_threshold:
-            _log.warning("the rollback settings have no effect: this model has no recurrent state")
-    elif not rollback.exact:
-        _log.warning("with F16 checkpoints, speculation can change the text; --checkpoint-f32 ones cannot")
-    elif rollback.mode != "checkpoint" and (settings.rollback_threshold or settings.checkpoint_f32):
-        _log.warning(
-            "rollback is by %s: the threshold and F32 apply only to --rollback checkpoint", rollback.mode
-        )
-
-
-def _step_bytes(backend: Backend, config: LlamaConfig, rows: int, draws: int, on_host: int) -> int:
-    if isinstance(backend, OnCard):
-        paged = any(isinstance(layer, KeyValues) for layer in config.state)
-        queries, used = (
-            paged * config.heads * config.head_dim,
-            config.mixture.routing.used if config.mixture else 1,
-        )
-        return backend.scratch_bytes(rows, draws, config.vocab_size, queries, used)
-    return on_host
-
-
-def _round_cache(source: Source) -> None:
-    if isinstance(config := source.architecture.config, DeepSeek4Config):
-        source.architecture = replace(source.architecture, config=replace(config, cache_rounding=True))
-    else:
-        _log.warning("--cache-rounding has no effect: it is only for DeepSeek-V4")
-
-
-class Footprint(NamedTuple):
-    """What one model takes on a backend, in bytes."""
-
-    weights: int
-    page: int
-    position: int
-    """A row of the RoPE table. DeepSeek-V4 turns few columns, and spends the rest on scores of its past."""
-    logits: int
-
-    @classmethod
-    def measure(cls, source: Source, new_backend: Callable[[], Backend], sequences: int) -> "Footprint":
-        """Declares the model on a backend of its own, with no context to speak of, and loads nothing."""
-        architecture, draws = source.architecture, sequences + draft_rows(sequences)
-        logits = 4 * architecture.vocab_size * LOGIT_ROWS
-        with closing(new_backend()) as backend:
-            architecture.build(backend, 2)
-            return cls(
-                backend.weight_bytes(),
-                backend.page_bytes(architecture.state),
-                4 * architecture.config.head_dim,
-                _step_bytes(backend, architecture.config, PREFILL_CHUNK + draws, draws, logits),
-            )
-
-    @classmethod
-    def measure_block(
-        cls, block: DSparkFile, source: Source, new_backend: Callable[[], Backend], sequences: int
-    ) -> "Footprint":
-        """What a block drafter adds to its target, from which it may borrow."""
-        config, rows = block.config, sequences * block.config.block
-        with closing(new_backend()) as backend:
-            target = source.architecture.build(backend, 2)
-            before = backend.weight_bytes()
-            block.build(backend, target, 2)
-            columns = config.trunk.vocab_size if block.vocabulary is None else len(block.vocabulary)
-            return cls(
-                backend.weight_bytes() - before,
-                backend.page_bytes(config.trunk.state),
-                4 * (config.trunk.head_dim + 1 + sequences),
-                _step_bytes(backend, config.trunk, rows, rows, 4 * columns * (rows + 4 * sequences)),
-            )
-
-    @classmethod
-    def measure_mtp(
-        cls,
-        weights: Mapping[str, StoredTensor],
-        source: Source,
-        new_backend: Callable[[], Backend],
-        sequences: int,
-    ) -> "Footprint":
-        with closing(new_backend()) as backend:
-            target = source.architecture.build(backend, 2)
-            before, head = backend.weight_bytes(), Mtp(backend, weights, target)
-            scratch = _step_bytes(backend, source.architecture.config, sequences, sequences, 0)
-            return cls(backend.weight_bytes() - before, backend.page_bytes(head.state), 0, scratch)
-
-    def key_values(self, context: int) -> int:
-        return self.page * pool_pages(context)
-
-    def scratch(self, context: int) -> int:
-        return self.logits + self.position * context
 
 
 class Loaded(NamedTuple):
@@ -200,59 +46,78 @@ class Loaded(NamedTuple):
 
 
 class LoadPlan:
-    """Making one opens and checks the model and its drafter, downloading them if need be."""
+    """Making one opens and checks the model and its drafter, downloading them if need be.
 
-    def __init__(self, settings: Settings, progress: Progress | None = None) -> None:
-        self.settings = settings
+    `available` is the bytes that it may use, where that is less than all the free memory.
+    """
+
+    def __init__(
+        self, settings: Settings, progress: Progress | None = None, available: int | None = None
+    ) -> None:
+        self.settings, self._budget = settings, available
         self._new_backend = choose_backend(settings)
-        self.source = Source(settings.model, settings.quant, progress)
-        if settings.cache_rounding:
-            _round_cache(self.source)
+        self.source = Source(settings.model, settings.quant, progress, settings.chat_template)
+        self._apply_model_options()
         if settings.backend == "auto":
             self._fall_back_to_cpu()
-        self.drafting = Drafting(settings, self.source, progress)
-        self.drafters = self.drafting.names
-        small, block = self.drafting.small, self.drafting.block
-        self._footprint = Footprint.measure(self.source, self._new_backend, settings.sequences)
-        self._small_footprint = small and Footprint.measure(small, self._new_backend, settings.sequences)
-        self._block_footprint = block and Footprint.measure_block(
-            block, self.source, self._new_backend, settings.sequences
-        )
-        mtp = self.drafting.mtp
-        self._mtp_footprint = (
-            Footprint.measure_mtp(mtp, self.source, self._new_backend, settings.sequences) if mtp else None
-        )
-        state = self.recurrent_bytes(Recurrence(states=1))
-        usual = SNAPSHOT_MB * min(settings.sequences, 2)
-        self.snapshot_mb = usual if settings.snapshot_mb is None else settings.snapshot_mb
-        snapshots = min(MAX_SNAPSHOTS, (self.snapshot_mb << 20) // state) if state else 0
-        recurrent = any(isinstance(layer, Recurrent) for layer in self.source.architecture.state)
-        policy = settings.rollback_policy if recurrent else DEFAULT_ROLLBACK  # rings need no undoing
-        self.rollback = policy._replace(snapshots=snapshots) if state else None
+        self.drafter_sources = find_drafters(settings, self.source, progress)
+        self.drafters = tuple(self.drafter_sources)
+        """Their names, the preferred first."""
+
+        config, draws = self.source.architecture.config, settings.sequences + draft_rows(settings.sequences)
+        with self._measuring() as (backend, _):
+            self.chunk = backend.capabilities.prefill_rows * (MIXTURE_CHUNKS if config.mixture else 1)
+            """Prompt tokens in one step."""
+            self._rows = self.chunk + draws
+            self._footprint = Footprint.of_model(backend, config, self._rows, draws)
+        self._drafter_footprints = []
+        for source in self.drafter_sources.values():
+            with self._measuring() as (backend, model):
+                self._drafter_footprints.append(source.footprint(backend, model, settings.sequences))
+        self.rollback = self._choose_rollback()
         """None for a model whose state is all in pages."""
         self._recurrent = self.recurrent_bytes(
             (self.rollback or DEFAULT_ROLLBACK).storage(settings.sequences)
         )
-        self._small_recurrent = small and self.recurrent_bytes(
-            DEFAULT_ROLLBACK.storage(settings.sequences), small
-        )
-        _note_rollback(settings, self.rollback if recurrent else None)
+
+    @contextmanager
+    def _measuring(self) -> Iterator[tuple[Backend, Transformer]]:
+        """The model, declared on a backend of its own with no context to speak of. Nothing is loaded."""
+        with closing(self._new_backend()) as backend:
+            yield backend, self.source.architecture.build(backend, 2)
+
+    def _apply_model_options(self) -> None:
+        for name, value in self.settings.model_options.items():
+            if changed := self.source.architecture.with_option(name, value):
+                self.source.architecture = changed
+            else:
+                _log.warning("--%s has no effect: it is only for DeepSeek-V4", name.replace("_", "-"))
 
     def _fall_back_to_cpu(self) -> None:
-        """If the backend that was found lacks the model's ops or weight types."""
-        architecture = self.source.architecture
-        needs = [*architecture.config.extras, *(tensor.kind for tensor in architecture.weights.values())]
+        """If the backend that was found lacks the model's weight types."""
         with closing(self._new_backend()) as backend:
-            missing = lacking(backend, needs)
+            missing = backend.capabilities.lacking(self.source.architecture.weights.values())
         if missing:
             _log.info(
                 "the GPU is not used: the %s backend does not support %s", backend.name, ", ".join(missing)
             )
             self._new_backend = choose_backend(replace(self.settings, backend="cpu"))
 
-    def recurrent_bytes(self, storage: Recurrence, source: Source | None = None) -> int:
+    def _choose_rollback(self) -> Rollback | None:
+        settings, state = self.settings, self.recurrent_bytes(Recurrence(states=1))
+        recurrent = any(isinstance(layer, Recurrent) for layer in self.source.architecture.state)
+        for notice in settings.rollback_notices(settings.rollback, recurrent):
+            _log.warning("%s", notice)
+        usual = SNAPSHOT_MB * min(settings.sequences, 2)
+        self.snapshot_mb = usual if settings.snapshot_mb is None else settings.snapshot_mb
+        if not state:
+            return None
+        policy = settings.rollback_policy if recurrent else DEFAULT_ROLLBACK  # rings need no undoing
+        return policy._replace(snapshots=min(MAX_SNAPSHOTS, (self.snapshot_mb << 20) // state))
+
+    def recurrent_bytes(self, storage: Recurrence) -> int:
         with closing(self._new_backend()) as backend:
-            return backend.recurrent_bytes((source or self.source).architecture.state, storage)
+            return backend.recurrent_bytes(self.source.architecture.state, storage)
 
     def widening(self, kind: str) -> float:
         """What weights of this type take on the backend, over what they take in the file."""
@@ -262,25 +127,18 @@ class LoadPlan:
             return backend.weight_bytes() / sample.nbytes
 
     def needs(self, context: int) -> MemoryNeeds:
-        drafters = (
-            (self._small_footprint, self._small_context(context)),
-            (self._block_footprint, context),
-            (self._mtp_footprint, context),
-        )
-        drafter = (self._small_recurrent or 0) + sum(
-            each.weights + each.key_values(length) + each.scratch(length) for each, length in drafters if each
-        )
-        own, pool = self._footprint, max(context, self.settings.kv_tokens or 0)
-        histories = 4 * self.settings.sequences * context  # the token ids that penalties count
-        scratch = RUNTIME_BYTES + own.scratch(context) + histories
-        return MemoryNeeds(own.weights, own.key_values(pool), drafter, scratch, self._recurrent)
+        own, sequences = self._footprint, self.settings.sequences
+        size = PoolSize(max(context, self.settings.kv_tokens or 0), sequences, self._rows)
+        drafters = sum(footprint.total(context, size) for footprint in self._drafter_footprints)
+        histories = 4 * sequences * context  # the token ids that penalties count
+        scratch = RUNTIME_BYTES + own.scratch + own.position * context + histories
+        return MemoryNeeds(own.weights, own.key_values(size), drafters, scratch, self._recurrent)
 
     def available(self) -> tuple[int, str | None]:
-        """The free memory, and the card that it is on, if any."""
+        """The memory that it may use, and the card that this is on, if any."""
         with closing(self._new_backend()) as backend:
-            if isinstance(backend, OnCard):
-                return backend.available_bytes(), backend.describe()
-        return memory.available_memory(), None
+            free = backend.available_bytes() if self._budget is None else self._budget
+            return free, backend.describe() if backend.capabilities.own_memory else None
 
     @cached_property
     def context(self) -> int:
@@ -291,6 +149,8 @@ class LoadPlan:
             return choose_context(self.source.name, self.settings.context, trained, self.needs, available)
         except CapacityError as error:
             problem = str(error)
+            if self.settings.kv_tokens:
+                problem += "; a lower --kv-tokens shrinks the K/V"
             if self.rollback and (self.rollback.snapshots or self.settings.sequences > 1):
                 problem += "; a lower --snapshot-mb or --sequences shrinks the recurrent state"
             if card:
@@ -298,47 +158,38 @@ class LoadPlan:
             raise CapacityError(problem) from None
 
     def load(self, progress: Progress | None = None) -> Loaded:
-        context, sequences = self.context, self.settings.sequences
-        backend = self._new_backend()
+        context, backend = self.context, self._new_backend()
         try:
             self._announce(backend)
-            model = self.source.architecture.build(backend, context)
-            small, block, length = self.drafting.small, self.drafting.block, self._small_context(context)
-            network = block and block.build(backend, model, context)
-            small_model = small and small.architecture.build(backend, length)
-            head = Mtp(backend, self.drafting.mtp, model) if self.drafting.mtp else None
-            backend.load(progress)
-            drafters: list[Drafter] = [LookupDrafter()] if "lookup" in self.drafters else []
-            if network:
-                drafters.append(BlockDrafter(backend, network, context=context, sequences=sequences))
-            if head:
-                drafters.append(MtpDrafter(backend, head, context=context, sequences=sequences))
-            if small_model:
-                drafters.append(ModelDrafter(backend, small_model, context=length, sequences=sequences))
-            rollback = self.rollback or DEFAULT_ROLLBACK
-            engine = Engine(
-                backend,
-                model,
-                context=context,
-                drafters=drafters,
-                sequences=sequences,
-                rollback=rollback,
-                traffic=self.source.architecture.bytes_read,
-                pool_tokens=self.settings.kv_tokens,
-            )
-            if folder := self.settings.kv_disk_dir:
-                weights = "\n".join(tensor.origin for tensor in self.source.checkpoint.tensors.values())
-                engine.keep_pages(Path(folder).absolute(), self.settings.kv_disk_space_mb << 20, weights)
+            engine = self._build(backend, context, progress)
         except BaseException:
             backend.close()
             raise
-        if isinstance(backend, OnCard):
+        if backend.capabilities.asynchronous:
             gc.collect()  # recording makes a full collection due, which would stall a reply for 100 steps
         return Loaded(backend, engine)
 
-    def _small_context(self, context: int) -> int:
-        small = self.drafting.small
-        return min(context, small.architecture.max_context) if small else 0
+    def _build(self, backend: Backend, context: int, progress: Progress | None) -> Engine:
+        settings, architecture = self.settings, self.source.architecture
+        model = architecture.build(backend, context)
+        sources = reversed(self.drafter_sources.values())
+        declared = [source.declare(backend, model, context, settings.sequences) for source in sources]
+        backend.load(progress)
+        engine = Engine(
+            backend,
+            model,
+            context=context,
+            drafters=[build() for build in declared],
+            sequences=settings.sequences,
+            chunk=self.chunk,
+            rollback=self.rollback or DEFAULT_ROLLBACK,
+            traffic=architecture.bytes_read,
+            pool_tokens=settings.kv_tokens,
+        )
+        if folder := settings.kv_disk_dir:
+            weights = "\n".join(tensor.origin for tensor in self.source.checkpoint.tensors.values())
+            engine.keep_pages(Path(folder).absolute(), settings.kv_disk_space_mb << 20, weights)
+        return engine
 
     def _announce(self, backend: Backend) -> None:
         policy = self.settings.policy(backend.name, choose_drafters(self.settings, self.drafters))
@@ -352,14 +203,10 @@ class LoadPlan:
             _log.info("weights rounded to %s (--quant none keeps them as they are)", quant)
         elif self.settings.quant and self.source.checkpoint.format == "gguf":
             _log.warning("--quant has no effect on a GGUF, which is used as it is")
-        if (small := self.drafting.small) and (quant := small.checkpoint.quant):
-            _log.info("draft model %s rounded to %s", small.name, quant)
-        if block := self.drafting.block:
-            config = block.config
-            _log.info(
-                "drafter %s: %d drafts a block; Markov head: %s; confidence: %s",
-                self.drafting.block_name,
-                config.block - config.first_row,
-                config.markov,
-                "yes" if config.confident else "no",
-            )
+        for line in filter(None, (source.describe() for source in self.drafter_sources.values())):
+            _log.info("%s", line)
+
+
+@runtime_checkable
+class OnCard(Protocol):
+    device: object

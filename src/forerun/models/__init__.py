@@ -1,5 +1,5 @@
-"""The architectures, each written once against `contracts.ops.Ops`."""
+"""The model families: a file each, which says how its files describe the parts in `layers/`."""
 
-from forerun.models.registry import Architecture, read_architecture, vet_config
+from forerun.models.architecture import Architecture, read_architecture, vet_config
 
 __all__ = ["Architecture", "read_architecture", "vet_config"]

@@ -1,115 +1,165 @@
 """Qwen3.5 and 3.6: mostly Gated DeltaNet layers, a gated attention layer now and then, and an MTP head."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from forerun.contracts.batch import Delta, Rows
-from forerun.contracts.extras import require
-from forerun.contracts.ops import Backend, Cache, KeyValues, Ops, Recurrent, StateSpec, Tensor
-from forerun.models.llama import Block, FeedForward, Layer, Llama, LlamaConfig, Projection
+from forerun.contracts.state import Recurrent
+from forerun.layers.deltanet import DeltaNetSpec
+from forerun.layers.experts import MixtureSpec
+from forerun.layers.rope import Rope
+from forerun.layers.transformer import ModelConfig
+from forerun.layers.weights import Weights
+from forerun.models.common.config import (
+    MAX_EXPERT_WIDTH,
+    MAX_HEAD_DIM,
+    MAX_HEADS,
+    MAX_LAYERS,
+    MAX_WIDTH,
+    mixture_from_gguf,
+    text_config,
+)
+from forerun.models.common.fields import Fields
+from forerun.models.common.rope import MAX_CONTEXT, rope_from_gguf, rope_from_json
+from forerun.models.family import Family
+from forerun.models.qwen import mixture_from_json, qwen3_from_gguf, qwen3_from_json
 from forerun.weights.stored import StoredTensor
 
-L2_EPS = 1e-6
+MAX_TAPS = 64
+
+# For text, the sections of the multimodal RoPE share one position, which makes it the ordinary one.
+_ROPE_KEYS = ("partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Qwen35Config(LlamaConfig):
-    recurrent: tuple[bool, ...]
-    """For each layer, whether it is DeltaNet rather than attention."""
-    delta: Recurrent
-
-    @property
-    def state(self) -> StateSpec:
-        attention = KeyValues(self.kv_heads, self.head_dim)
-        return tuple(self.delta if recurrent else attention for recurrent in self.recurrent)
+def _with_shared_expert(mixture: MixtureSpec, fields: Fields, key: str) -> MixtureSpec:
+    return replace(mixture, shared_width=fields.integer(key, 1, MAX_EXPERT_WIDTH), shared_gate=True)
 
 
-class DeltaLayer:
-    def __init__(
-        self, backend: Backend, config: Qwen35Config, weights: Mapping[str, StoredTensor], index: int
-    ) -> None:
-        def vector(name: str) -> Tensor:
-            return backend.constant(weights[f"blk.{index}.{name}"].floats())
+def _from_json(outer: Fields, sparse: bool = False) -> ModelConfig:
+    config = text_config(outer).with_defaults({"head_dim": 256})
+    config.only("attn_output_gate", True)
+    config.only("attention_bias", False)
+    config.only("mtp_use_dedicated_embeddings", False)
+    mixture = None
+    if sparse:
+        mixture = _with_shared_expert(mixture_from_json(config), config, "shared_expert_intermediate_size")
 
-        def projection(*names: str) -> Projection:
-            return Projection(backend, weights, *(f"blk.{index}.{name}" for name in names))
-
-        self.eps, size = config.eps, config.delta.key_dim
-        self.attn_norm = vector("attn_norm.weight")
-        self.inputs = projection("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta")
-        self.filters = backend.constant(weights[f"blk.{index}.ssm_conv1d.weight"].floats().T)
-        # An RMS norm with these weights gives keys length 1, and queries length 1 / sqrt(size).
-        self.q_norm, self.k_norm = (backend.constant(np.full(size, size**p, np.float32)) for p in (-1, -0.5))
-        self.l2_eps = L2_EPS / size
-        self.dt_bias, self.rates = vector("ssm_dt.bias"), vector("ssm_a")
-        self.head_norm = vector("ssm_norm.weight")
-        self.output = projection("ssm_out")
-        self.feed_forward = FeedForward(backend, config, weights, index)
-
-    def __call__(self, ops: Ops, x: Tensor, cos_sin: Tensor, rows: Rows[Tensor], cache: Cache) -> Tensor:
-        mixed, gate, alpha, beta = self.inputs.parts(ops, ops.rms_norm(x, self.attn_norm, self.eps))
-        q, k, v = ops.convolve(mixed, self.filters, cache, rows)
-        q, k = ops.rms_norm(q, self.q_norm, self.l2_eps), ops.rms_norm(k, self.k_norm, self.l2_eps)
-        decays, strengths = ops.decay(ops.add(alpha, self.dt_bias), self.rates), ops.sigmoid(beta)
-        read = ops.delta_rule(Delta(q, k, v, decays, strengths), cache, rows)
-        x = self.output.onto(ops, ops.swiglu(gate, ops.rms_norm(read, self.head_norm, self.eps)), residual=x)
-        return self.feed_forward(ops, x)
-
-
-class Qwen35(Llama):
-    def _layer(self, backend: Backend, weights: Mapping[str, StoredTensor], index: int) -> Block:
-        assert isinstance(self.config, Qwen35Config)
-        if self.config.recurrent[index]:
-            return DeltaLayer(backend, self.config, weights, index)
-        return Layer(backend, self.config, weights, index)
-
-
-class Mtp:
-    """One more attention layer. From a state and the token that followed it, it guesses the token after.
-
-    Its weights are those of block 0. A row at position `t` has the state of `t` and the token of `t + 1`.
-    """
-
-    def __init__(self, backend: Backend, weights: Mapping[str, StoredTensor], target: Llama) -> None:
-        def norm(name: str) -> Tensor:
-            return backend.constant(weights[f"blk.0.nextn.{name}.weight"].floats())
-
-        require(backend, weights.values())
-        self.target, self.config = target, replace(target.config, windows=(0,))
-        self.state = (KeyValues(self.config.kv_heads, self.config.head_dim),)
-        own_table, own_head = (
-            weights.get(f"blk.0.nextn.{n}.weight") for n in ("embed_tokens", "shared_head_head")
+    plain, share = config.without(*_ROPE_KEYS), config.number("partial_rotary_factor", 0, 1, 0.25)
+    for key in ("rope_parameters", "rope_scaling"):
+        share = config.section(key).number("partial_rotary_factor", 0, 1, share)
+        plain = plain.with_values(
+            {key: {k: v for k, v in config.get(key, {}).items() if k not in _ROPE_KEYS}}
         )
-        self.embedding = backend.matrix(own_table) if own_table else target.embedding
-        self.token_norm, self.state_norm = norm("enorm"), norm("hnorm")
-        self.fc = backend.matrix(weights["blk.0.nextn.eh_proj.weight"])
-        self.keys_values = Projection(backend, weights, "blk.0.attn_k", "blk.0.attn_v")
-        self.layer = Layer(backend, self.config, weights, 0)
-        self.norm = norm("shared_head_norm")
-        self.head = backend.matrix(own_head) if own_head else target.head
+    model = qwen3_from_json(plain, mixture)
+    rotated = _rotated(config, int(model.attention[0].head_dim * share), model)
+    rope = rope_from_json(plain, rotated, config.integer("max_position_embeddings", 1, MAX_CONTEXT, 32768))
 
-    def states(self, ops: Ops, hidden: Tensor) -> Tensor:
-        """What it takes of the target: the residual stream after the final norm."""
-        return ops.rms_norm(hidden, self.target.norm, self.config.eps)
+    kinds = config.per_layer("layer_types", model.depth, "linear_attention", "full_attention")
+    sizes = Recurrent(
+        config.integer("linear_num_key_heads", 1, MAX_HEADS, 16),
+        config.integer("linear_num_value_heads", 1, MAX_HEADS, 32),
+        config.integer("linear_key_head_dim", 1, MAX_HEAD_DIM, 128),
+        config.integer("linear_value_head_dim", 1, MAX_HEAD_DIM, 128),
+        config.integer("linear_conv_kernel_dim", 1, MAX_TAPS, 4),
+        tiled=False,
+    )
+    return _hybrid(config, model, rope, sizes, kinds and [kind == "linear_attention" for kind in kinds])
 
-    def inject(self, ops: Ops, rows: Rows[Tensor], states: Tensor, cache: Cache) -> None:
-        """Only store the rows' K/V."""
-        eps, layer = self.config.eps, self.layer
-        k, v = self.keys_values.parts(ops, ops.rms_norm(self._fused(ops, rows, states), layer.attn_norm, eps))
-        cos_sin = ops.take(self.target.cos_sin, rows.positions)
-        ops.store(cache, ops.rope(ops.rms_norm(k, layer.k_norm, eps), cos_sin, self.config.head_dim), v, rows)
 
-    def forward(self, ops: Ops, rows: Rows[Tensor], states: Tensor, cache: Cache) -> tuple[Tensor, Tensor]:
-        """The states to go on from, and their logits."""
-        cos_sin = ops.take(self.target.cos_sin, rows.positions)
-        x = self.layer(ops, self._fused(ops, rows, states), cos_sin, rows, cache)
-        states = ops.rms_norm(x, self.norm, self.config.eps)
-        return states, ops.linear(states, self.head)
+def _from_gguf(keys: Fields, tensors: Weights, sparse: bool = False) -> ModelConfig:
+    """`block_count` includes the MTP block, if the file says that it has one."""
+    blocks = keys.integer("block_count", 1, MAX_LAYERS)
+    depth = blocks - keys.integer("nextn_predict_layers", 0, blocks - 1, 0)
+    if "blk.0.attn_norm.weight" not in tensors and f"blk.{depth}.nextn.eh_proj.weight" in tensors:
+        raise keys.error("this is only an MTP head: give the whole model to -m, and this file to --mtp")
+    mixture = None
+    if sparse:
+        mixture = _with_shared_expert(mixture_from_gguf(keys), keys, "expert_shared_feed_forward_length")
+    recurrent = keys.per_layer("attention.recurrent_layers", depth, False, True)
+    if isinstance(
+        counts := keys.get("attention.head_count_kv"), list
+    ):  # Ollama's has 0 for DeltaNet's layers
+        kv_heads = next(filter(None, counts), 1)
+        recurrent = [
+            not count for count in keys.per_layer("attention.head_count_kv", depth, 0, kv_heads) or ()
+        ]
+        keys = keys.with_values({"attention.head_count_kv": kv_heads})
 
-    def _fused(self, ops: Ops, rows: Rows[Tensor], states: Tensor) -> Tensor:
-        tokens = ops.rms_norm(ops.embed(self.embedding, rows.tokens), self.token_norm, self.config.eps)
-        return ops.linear(
-            ops.concat([tokens, ops.rms_norm(states, self.state_norm, self.config.eps)]), self.fc
+    plain = keys.without("rope.dimension_count", "rope.dimension_sections").with_values(
+        {"block_count": depth}
+    )
+    model = qwen3_from_gguf(plain, tensors, mixture)
+    head_dim = model.attention[0].head_dim
+    rotated = _rotated(keys, keys.integer("rope.dimension_count", 0, MAX_WIDTH, head_dim), model)
+    rope = rope_from_gguf(plain, rotated, keys.integer("context_length", 1, MAX_CONTEXT), None)
+
+    value_heads = keys.integer("ssm.time_step_rank", 1, MAX_HEADS)
+    values = keys.integer("ssm.inner_size", value_heads, value_heads * MAX_HEAD_DIM)
+    if values % value_heads:
+        raise keys.bad("ssm.inner_size", f"a multiple of the {value_heads} value heads")
+    sizes = Recurrent(
+        keys.integer("ssm.group_count", 1, MAX_HEADS),
+        value_heads,
+        keys.integer("ssm.state_size", 1, MAX_HEAD_DIM),
+        values // value_heads,
+        keys.integer("ssm.conv_kernel", 1, MAX_TAPS),
+        tiled=keys.flag("ssm.v_head_reordered", True),
+    )
+    return _hybrid(keys, model, rope, sizes, recurrent)
+
+
+def _rotated(fields: Fields, columns: int, model: ModelConfig) -> int:
+    head_dim = model.attention[0].head_dim
+    if columns % 2 or not 2 <= columns <= head_dim:
+        raise fields.error(f"RoPE must turn an even count of a head's {head_dim} columns, not {columns}")
+    return columns
+
+
+def _hybrid(
+    fields: Fields, model: ModelConfig, rope: Rope, sizes: Recurrent, recurrent: list[bool] | None
+) -> ModelConfig:
+    if sizes.value_heads % sizes.key_heads:
+        raise fields.error(
+            f"{sizes.value_heads} value heads cannot share {sizes.key_heads} key heads equally"
         )
+    if recurrent is None:
+        interval = fields.integer("full_attention_interval", 1, MAX_LAYERS, 4)
+        recurrent = [(index + 1) % interval > 0 for index in range(model.depth)]
+    layers = zip(model.with_attention(rope=rope, gated=True).attention, recurrent, strict=True)
+    return model.with_layers(
+        mixer=[DeltaNetSpec(sizes) if delta else attention for attention, delta in layers]
+    )
+
+
+def _from_folder(name: str, tensor: StoredTensor) -> StoredTensor:
+    """Folders hold the logarithm of the decay rates, and norms' weights less one."""
+    if name.endswith("ssm_a"):
+        return StoredTensor.from_floats(name, -np.exp(tensor.floats()))
+    if name.endswith("norm.weight") and not name.endswith("ssm_norm.weight"):
+        return StoredTensor.from_floats(name, 1 + tensor.floats())
+    return tensor
+
+
+QWEN35 = Family(
+    name="qwen35",
+    model_types=("qwen3_5", "qwen3_5_text"),
+    architectures=("qwen35",),
+    example="Qwen/Qwen3.5-4B",
+    from_json=_from_json,
+    from_gguf=_from_gguf,
+    renames={r"\.post_attention_norm\.": ".ffn_norm.", r"\.ssm_dt$": ".ssm_dt.bias"},
+    from_folder=_from_folder,
+    mtp=True,
+)
+
+QWEN35_MOE = replace(
+    QWEN35,
+    name="qwen35moe",
+    model_types=("qwen3_5_moe", "qwen3_5_moe_text"),
+    architectures=("qwen35moe",),
+    example="Qwen/Qwen3.6-35B-A3B",
+    sparse=True,
+    from_json=partial(_from_json, sparse=True),
+    from_gguf=partial(_from_gguf, sparse=True),
+)

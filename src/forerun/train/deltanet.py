@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
-from forerun.contracts.ops import Recurrent
-from forerun.models.qwen35 import L2_EPS
+from forerun.contracts.state import Recurrent
+from forerun.layers.deltanet import L2_EPS
 from forerun.train.layers import rms_norm
 
 CHUNK = 64  # tokens whose writes are solved for at once

@@ -24,7 +24,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def turns_at(positions: Tensor, frequencies: Tensor) -> Tensor:
+def cos_sin_at(positions: Tensor, frequencies: Tensor) -> Tensor:
     """`[rows, 1, turned columns]`: cosines, then sines."""
     angles = positions[:, None, None].float() * frequencies
     return torch.cat([angles.cos(), angles.sin()], -1)

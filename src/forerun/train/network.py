@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from forerun.train.layers import Mask, attend, rms_norm, rope, span_mask, turns_at
+from forerun.train.layers import Mask, attend, cos_sin_at, rms_norm, rope, span_mask
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Network(nn.Module):
             anchor - positions[anchor], anchor, len(taps) + rows - offset, shape.block, len(taps) + len(x)
         )
         frequencies = shape.theta ** (torch.arange(0, shape.head_dim, 2, device=device) / -shape.head_dim)
-        cos_sin = turns_at(torch.cat([positions, positions[anchor] + offset]), frequencies)
+        cos_sin = cos_sin_at(torch.cat([positions, positions[anchor] + offset]), frequencies)
 
         context = self.fuse(taps)
         for layer in self.blk:

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import torch
 
 from forerun.contracts.errors import CapacityError, ModelError
-from forerun.contracts.ops import Recurrent
+from forerun.contracts.state import KeyValues, Recurrent
 from forerun.models import Architecture
 from forerun.text import Tokenizer
 from forerun.train.layers import TILE
 from forerun.train.network import NetworkConfig
+from forerun.train.teacher import Teacher
 from forerun.util.memory import available_memory
 
 WRITING_SHARE = 0.3  # of the time
@@ -50,8 +51,13 @@ def choose_shape(architecture: Architecture, tokenizer: Tokenizer, layers: int) 
     config = architecture.config
     if config.mixture:
         raise ModelError(f"{tokenizer.name} is a mixture of experts, for which training is not supported")
-    if config.layers < 2:
+    if config.depth < 2:
         raise ModelError(f"{tokenizer.name} has only one layer, and a drafter taps those before the last")
+    if not Teacher.computes(config):
+        raise ModelError(
+            f"{tokenizer.name} is a {architecture.name} model, for which training is not supported"
+        )
+    attention = config.attention[0]
     # The mask only needs an embedding that no anchor is likely to have.
     spare = {token for token in tokenizer.control_ids - tokenizer.stop_ids if token < config.vocab_size}
     return NetworkConfig(
@@ -59,11 +65,11 @@ def choose_shape(architecture: Architecture, tokenizer: Tokenizer, layers: int) 
         width=config.width,
         layers=layers,
         ffn=math.ceil(2 * config.width / 256) * 256,
-        heads=config.heads,
-        kv_heads=config.kv_heads,
-        head_dim=config.head_dim,
+        heads=attention.heads,
+        kv_heads=attention.kv_heads,
+        head_dim=attention.head_dim,
         taps=tuple(
-            sorted({min(round(depth * (config.layers - 1)), config.layers - 2) for depth in TAP_DEPTHS})
+            sorted({min(round(depth * (config.depth - 1)), config.depth - 2) for depth in TAP_DEPTHS})
         ),
         mask_token=max(spare, default=config.vocab_size - 1),
     )
@@ -134,12 +140,12 @@ def _teacher_weights(architecture: Architecture) -> int:
 
 def _row_bytes(architecture: Architecture, length: int, value: int) -> int:
     """The state of one conversation of `length` tokens, where a key's number takes `value` bytes."""
-    config = architecture.config
     return sum(
         4 * (layer.taps * sum(layer.widths) + layer.value_heads * layer.key_dim * layer.value_dim)
         if isinstance(layer, Recurrent)
-        else value * length * 2 * config.kv_heads * config.head_dim
+        else value * length * 2 * layer.heads * layer.head_dim
         for layer in architecture.state
+        if isinstance(layer, Recurrent | KeyValues)
     )
 
 

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
+from forerun.contracts.ops import SILU
+from forerun.layers.deltanet import DeltaNetSpec
+from forerun.layers.feed_forward import FeedForwardSpec
+from forerun.layers.transformer import ModelConfig
 from forerun.models import Architecture
-from forerun.models.qwen35 import Qwen35Config
 from forerun.train.deltanet import DeltaNet, DeltaWeights
-from forerun.train.layers import Mask, attend, fused, rms_norm, rope, span_mask, turns_at
+from forerun.train.layers import Mask, attend, cos_sin_at, fused, rms_norm, rope, span_mask
 
 Cache: TypeAlias = list[tuple[Tensor, Tensor]]
 """Each layer's keys and values, `[rows, kv_heads, length, head_dim]`; or a DeltaNet layer's two states."""
@@ -45,9 +48,21 @@ def _project(x: Tensor, projection: Projection) -> Tensor:
 class Teacher:
     """The residual stream is float32. On a GPU the layers multiply in bfloat16, and the head in float16."""
 
+    @staticmethod
+    def computes(config: ModelConfig) -> bool:
+        """Whether the model has nothing that this forward pass lacks."""
+        usual = config.with_layers(post_norms=False, residual_scale=1).with_attention(
+            rope=config.ropes[0] if config.ropes else None, scale=None, softcap=0, sinks=False
+        )
+        networks = (layer.feed_forward for layer in config.layers)
+        dense = all(isinstance(each, FeedForwardSpec) and each.activation == SILU for each in networks)
+        unscaled = (config.embedding_scale, config.logit_scale, config.logit_softcap) == (1, 1, 0)
+        return dense and unscaled and bool(config.ropes) and config == usual
+
     def __init__(self, architecture: Architecture, device: torch.device) -> None:
         self.config = config = architecture.config
-        self.device = device
+        self.device, self._attention = device, config.attention[0]
+        self._windows = [getattr(layer.mixer, "window", 0) for layer in config.layers]
         gpu, stored = device.type == "cuda", architecture.weights
         self._dtype = torch.bfloat16 if gpu else torch.float32
 
@@ -58,11 +73,11 @@ class Teacher:
         def layer(prefix: str) -> Weights:
             def projection(*names: str) -> Projection:
                 weight = read(*(f"{prefix}{name}.weight" for name in names), dtype=self._dtype)
-                if config.biases.isdisjoint(names):
+                if not any(f"{prefix}{name}.bias" in stored for name in names):
                     return Projection(weight, None)
                 biases = [
                     read(f"{prefix}{name}.bias")
-                    if name in config.biases
+                    if f"{prefix}{name}.bias" in stored
                     else torch.zeros(stored[f"{prefix}{name}.weight"].rows, device=device)
                     for name in names
                 ]
@@ -86,33 +101,33 @@ class Teacher:
                 *shared,
                 projection("attn_q", "attn_k", "attn_v"),
                 projection("attn_output"),
-                read(f"{prefix}attn_q_norm.weight") if config.qk_norm else None,
-                read(f"{prefix}attn_k_norm.weight") if config.qk_norm else None,
-                projection("attn_q_gate") if config.gated else None,
+                read(f"{prefix}attn_q_norm.weight") if self._attention.qk_norm else None,
+                read(f"{prefix}attn_k_norm.weight") if self._attention.qk_norm else None,
+                projection("attn_q_gate") if self._attention.gated else None,
             )
 
         self.embedding = read("token_embd.weight", dtype=torch.float16 if gpu else torch.float32)
         self.head = self.embedding if config.tied else read("output.weight", dtype=self.embedding.dtype)
         self._norm = read("output_norm.weight")
-        self._layers = [layer(f"blk.{index}.") for index in range(config.layers)]
-        self._frequencies = torch.tensor(config.rope.frequencies, device=device)
+        self._layers = [layer(f"blk.{index}.") for index in range(config.depth)]
+        self._frequencies = torch.tensor(config.ropes[0].frequencies, device=device)
         self._fused_layer = fused(self._layer, device)
         self._fused_qkv = fused(self._qkv, device)
         self._fused_rest = fused(self._rest, device)
-        if isinstance(config, Qwen35Config):
-            self._delta = DeltaNet(config.delta, config.eps)
+        if deltas := [layer.mixer for layer in config.layers if isinstance(layer.mixer, DeltaNetSpec)]:
+            self._delta = DeltaNet(deltas[0].sizes, config.eps)
             self._fused_delta_step = fused(self._delta.step, device)
 
     @torch.no_grad()
     def forward(self, tokens: Tensor, positions: Tensor, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The taps side by side, and the states that the head reads. Position 0 starts a conversation."""
-        rows, cos_sin = torch.arange(len(tokens), device=self.device), self._turns(positions)
+        rows, cos_sin = torch.arange(len(tokens), device=self.device), self._cos_sin(positions)
         masks = {}
-        for window in set(self.config.windows):
+        for window in set(self._windows):
             earlier = positions.clamp(max=window - 1) if window else positions
             masks[window] = span_mask(rows - earlier, rows, rows, 1, len(rows))
         x, tapped = self.embedding[tokens].float(), {}
-        for index, (weights, window) in enumerate(zip(self._layers, self.config.windows, strict=True)):
+        for index, (weights, window) in enumerate(zip(self._layers, self._windows, strict=True)):
             if weights.delta:
                 mixed = self._delta.forward(self._inputs(x, weights), weights.delta, positions)
                 x = self._fused_rest(x, mixed, weights)
@@ -123,7 +138,7 @@ class Teacher:
         return torch.cat([tapped[index] for index in taps], 1), self._final(x)
 
     def new_cache(self, rows: int, length: int) -> Cache:
-        cache, cells = [], (rows, self.config.kv_heads, length, self.config.head_dim)
+        cache, cells = [], (rows, self._attention.kv_heads, length, self._attention.head_dim)
         for weights in self._layers:
             shapes = self._delta.state_shapes(rows) if weights.delta else (cells, cells)
             dtype = torch.float32 if weights.delta else self._dtype
@@ -134,9 +149,9 @@ class Teacher:
     @torch.no_grad()
     def decode(self, tokens: Tensor, positions: Tensor, cache: Cache) -> Tensor:
         """Logits after one more token a row. Each row has a position of its own."""
-        x, cos_sin = self.embedding[tokens].float(), self._turns(positions)
+        x, cos_sin = self.embedding[tokens].float(), self._cos_sin(positions)
         rows = torch.arange(len(tokens), device=self.device)
-        for weights, window, state in zip(self._layers, self.config.windows, cache, strict=True):
+        for weights, window, state in zip(self._layers, self._windows, cache, strict=True):
             if weights.delta:
                 mixed = self._fused_delta_step(self._inputs(x, weights), weights.delta, positions, *state)
             else:
@@ -146,8 +161,8 @@ class Teacher:
             x = self._fused_rest(x, mixed, weights)
         return linear(self._final(x), self.head)
 
-    def _turns(self, positions: Tensor) -> Tensor:
-        return turns_at(positions, self._frequencies) * self.config.rope.magnitude
+    def _cos_sin(self, positions: Tensor) -> Tensor:
+        return cos_sin_at(positions, self._frequencies) * self.config.ropes[0].magnitude
 
     def _final(self, x: Tensor) -> Tensor:
         return rms_norm(x, self._norm, self.config.eps).to(self.head.dtype)
@@ -156,9 +171,9 @@ class Teacher:
         return _project(rms_norm(x, weights.attn_norm, self.config.eps), weights.inputs)
 
     def _qkv(self, x: Tensor, weights: Weights, cos_sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        config, heads = self.config, self._inputs(x, weights)
-        q, k, v = heads.unflatten(1, (-1, config.head_dim)).split(
-            [config.heads, config.kv_heads, config.kv_heads], 1
+        config, sizes, heads = self.config, self._attention, self._inputs(x, weights)
+        q, k, v = heads.unflatten(1, (-1, sizes.head_dim)).split(
+            [sizes.heads, sizes.kv_heads, sizes.kv_heads], 1
         )
         if weights.q_norm is not None and weights.k_norm is not None:
             q, k = rms_norm(q, weights.q_norm, config.eps), rms_norm(k, weights.k_norm, config.eps)

@@ -8,27 +8,27 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.common.host import HostBackend
 from forerun.backends.cpu import calls, cores, isa, pool, recorder, storage, tensor, weights
 from forerun.backends.cpu.library import library_for
 from forerun.backends.cpu.memory import Buffer, Place
-from forerun.backends.cpu.program import RecordedProgram
-from forerun.contracts.extras import EVERYTHING
-from forerun.contracts.ops import NO_RECURRENCE, Ops, Recurrence, State, StateSpec
+from forerun.backends.cpu.program import Profiler, RecordedProgram
+from forerun.contracts.ops import Ops
 from forerun.contracts.profile import Watch
 from forerun.contracts.progress import Progress
+from forerun.contracts.state import NO_RECURRENCE, Recurrence, State, StateSpec
 from forerun.weights.stored import StoredTensor
 
 
-class CpuBackend:
+class CpuBackend(HostBackend):
     name = "cpu"
-    extras = EVERYTHING
 
     def __init__(self, threads: int | None = None, path: str | None = None) -> None:
         """`threads` is lowered to what the process may use. `path` is the name of one of `isa.PATHS`."""
         self.threads = min(threads, cores.thread_limit()) if threads else cores.default_threads()
         self._isa = isa.choose(path)
         self._library = library_for(self._isa)
-        self._pool: pool.ThreadPool | None = None
+        self._profiler = Profiler()
         self._pending: list[weights.Slab] = []
         self._products: set[str] = set()
         self._weight_bytes = 0
@@ -51,6 +51,9 @@ class CpuBackend:
         self._products |= {f"{kernels}.product.{slab.layout.kind}" for slab in slabs}
         self._weight_bytes += sum(slab.buffer.nbytes for slab in slabs)
 
+    def buffer(self, rows: int, width: int) -> tensor.Tensor:
+        return tensor.Tensor.holding(np.zeros((rows, width), np.float32))
+
     def constant(self, values: NDArray[np.float32] | NDArray[np.int32]) -> tensor.Tensor:
         if values.ndim == 1 and values.dtype == np.float32:
             return replace(tensor.Tensor.holding(values[None]), stride=0)  # the same row for every row
@@ -60,10 +63,10 @@ class CpuBackend:
         return self._weight_bytes
 
     def page_bytes(self, spec: StateSpec) -> int:
-        return storage.page_bytes(spec)
+        return storage.Storage.page_bytes(spec)
 
     def recurrent_bytes(self, spec: StateSpec, recurrence: Recurrence) -> int:
-        return storage.recurrent_bytes(spec, recurrence)
+        return storage.Storage.recurrent_bytes(spec, recurrence)
 
     def load(self, progress: Progress | None = None) -> None:
         products = sorted(self._products)
@@ -77,14 +80,13 @@ class CpuBackend:
 
     def compile(self, step: Callable[[Ops, Any], Any], largest: Any) -> RecordedProgram:
         assert not self._pending, "load the weights before compiling a step"
-        return RecordedProgram(step, largest, self._library, self._started_pool())
-
-    def _started_pool(self) -> pool.ThreadPool:
-        self._pool = self._pool or pool.ThreadPool(self._library, self.threads)
-        return self._pool
+        threads = pool.POOLS.acquire(self, self._library, self.threads)
+        return RecordedProgram(step, largest, self._library, threads, self._profiler)
 
     def profile(self, watch: Watch | None) -> None:
-        self._started_pool().profile(watch)
+        if watch:
+            pool.clock_address()  # refuses a system that has none
+        self._profiler.watch = watch
 
     def probes(self, nbytes: int) -> list[Callable[[], object]]:
         tasks = nbytes // (4 * calls.PROBE_TASK)
@@ -100,5 +102,4 @@ class CpuBackend:
         return [probe(1, 2048), probe(2, 1024), probe(2, 4096), probe(4, 2048), probe(8, 1024)]
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.close()
+        pool.POOLS.release(self)

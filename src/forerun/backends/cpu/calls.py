@@ -36,9 +36,6 @@ LOG_ENTRIES = ("journal", "f32", "f16")
 ATTENTION_ROWS = 16
 """Rows in one attention task."""
 
-CELLS = 8
-"""Cached rows that latent attention and the indexer take at a time."""
-
 INT8_STEP_BYTES = 64
 FLOAT_STEP_BYTES = 128
 """What 32 columns of one row take as a product's input; `kernels/products.py` gives the layouts."""
@@ -70,6 +67,30 @@ class Take(NamedTuple):
     out: Ints
     x: Ints
     rows: Ints
+
+
+class Scatter(NamedTuple):
+    x: Floats
+    buffer: Floats
+    rows: Ints
+    """Has width 0 if each row keeps its number."""
+
+
+class Scale(NamedTuple):
+    out: Floats
+    x: Floats
+    factor: float
+
+
+class Glu(NamedTuple):
+    """The numbers are an `Activation`'s."""
+
+    out: Floats
+    gates: Floats
+    ups: Floats
+    slope: float
+    cubic: float
+    shift: float
 
 
 class Map(NamedTuple):
@@ -228,6 +249,9 @@ class Attend(NamedTuple):
     """How many (row, span) pairs `partials` holds."""
     scale: float
     window: int
+    sinks: Floats
+    """Has width 0 if there are none."""
+    softcap: float
 
 
 class Memory(NamedTuple):
@@ -266,100 +290,6 @@ class DeltaRule(NamedTuple):
     tiled: int
 
 
-class HyperGates(NamedTuple):
-    pre: Floats
-    post: Floats
-    carry: Floats
-    logits: Floats
-    rounds: int
-    eps: float
-
-
-class RopePairs(NamedTuple):
-    out: Floats
-    x: Floats
-    cos_sin: Floats
-    head_dim: int
-    backwards: int
-
-
-class Round(NamedTuple):
-    out: Floats
-    x: Floats
-    columns: int
-
-
-class RingMemory(NamedTuple):
-    """`[states, size, row]`, of F32 or F16. Strides count 4-byte words. No ring at all has a span of 0."""
-
-    states: IntPointer
-    state_stride: int
-    row_stride: int
-    size: int
-    span: int
-
-
-class Recent(NamedTuple):
-    """The tokens before each row: those of this step, and then a ring's."""
-
-    runs: Ints
-    slots: Ints
-    cells: Ints
-    latest: Ints
-    """This step's rows, as the ring holds them."""
-    ring: RingMemory
-
-
-class PooledPages(NamedTuple):
-    """`[pages, rows, row]` in F16. Strides count values. No pages at all have a row stride of 0."""
-
-    data: HalfPointer
-    page_stride: int
-    row_stride: int
-    ratio: int
-    reach: int
-
-
-class Pool(NamedTuple):
-    out: Floats
-    recent: Recent
-    ratio: int
-
-
-class StorePooled(NamedTuple):
-    x: Floats
-    pages: PooledPages
-    rows: Cells
-
-
-class Score(NamedTuple):
-    scores: Floats
-    queries: Floats
-    weights: Floats
-    pages: PooledPages
-    rows: Cells
-    kept: int
-
-
-class Choose(NamedTuple):
-    out: Ints
-    scores: Floats
-    kv_lens: Ints
-    ratio: int
-
-
-class LatentAttend(NamedTuple):
-    out: Floats
-    queries: Floats
-    sinks: Floats
-    recent: Recent
-    pages: PooledPages
-    chosen: Ints
-    """Has width 0 when every pooled row is seen."""
-    rows: Cells
-    scale: float
-
-
 class Sample(NamedTuple):
     tokens: Ints
     logprobs: Floats
@@ -374,6 +304,7 @@ class Sample(NamedTuple):
     masks: Ints
     allowed: Ints
     history: Ints
+    biases: Floats
 
 
 class Probe(NamedTuple):

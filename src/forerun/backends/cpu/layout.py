@@ -24,7 +24,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forerun.backends.cpu.memory import LINE, round_up
+from forerun.backends.common.memory import round_up
+from forerun.backends.cpu.memory import LINE
 from forerun.weights.quant import TYPES, Bytes, WeightType
 
 LANES = 16

@@ -48,9 +48,9 @@ def target_machine(isa: Isa) -> Any:
 def _source_digest() -> str:
     """Covers every file whose text can reach a kernel."""
     cpu = _PACKAGE / "backends" / "cpu"
-    files = sorted((cpu / "kernels").glob("*.py"))
+    files = sorted([*(cpu / "kernels").glob("*.py"), *(cpu / "latent").glob("*.py")])
     files += [cpu / f"{name}.py" for name in ("calls", "isa", "layout", "memory", "library")]
-    files += [_PACKAGE / "contracts" / f"{name}.py" for name in ("batch", "extras", "sampling")]
+    files += [_PACKAGE / "contracts" / f"{name}.py" for name in ("batch", "latent", "ops", "sampling")]
     files += [_PACKAGE / "weights" / "quant.py"]
     return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
 

@@ -14,10 +14,6 @@ LINE = 64
 HUGE_PAGE = 2 << 20
 
 
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
 def allocate(nbytes: int) -> NDArray[np.uint8]:
     """Zeroed, line-aligned bytes that cost nothing until touched. Large blocks ask for huge pages."""
     alignment = HUGE_PAGE if nbytes >= HUGE_PAGE else LINE

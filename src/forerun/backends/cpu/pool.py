@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import sys
 import threading
 import time
@@ -15,7 +16,6 @@ from forerun.backends.cpu.calls import POOL_CLOCK, POOL_CLOCK_ID, POOL_PLAN, POO
 from forerun.backends.cpu.library import Library
 from forerun.backends.cpu.memory import allocate
 from forerun.contracts.errors import BackendError
-from forerun.contracts.profile import Watch
 
 KERNELS = ("replay.lead", "replay.follow")
 
@@ -31,7 +31,7 @@ def _yield_address() -> int:
 
 
 @functools.cache
-def _clock_address() -> int:
+def clock_address() -> int:
     if sys.platform == "win32":
         raise BackendError("the CPU backend cannot be profiled on Windows, which has no clock_gettime")
     return ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
@@ -65,8 +65,8 @@ class _Shared:
 class ThreadPool:
     def __init__(self, library: Library, threads: int) -> None:
         lead, follow = map(library.address, KERNELS)
-        self.threads = threads
-        self.watch: Watch | None = None
+        self.library, self.threads = library, threads
+        self._timed = False
         self._lead = _Entry(lead)
         self._lock = threading.Lock()
         self._shared = shared = _Shared(allocate(8 * POOL_WORDS).view(np.int64))
@@ -83,19 +83,39 @@ class ThreadPool:
             worker.start()
         self.close = weakref.finalize(self, shared.stop, workers)
 
-    def profile(self, watch: Watch | None) -> None:
-        """While there is a watch, plans note the time after each phase."""
-        words = self._shared.words
-        words[POOL_CLOCK], words[POOL_CLOCK_ID] = (
-            (_clock_address(), time.CLOCK_MONOTONIC) if watch else (0, 0)
-        )
-        self.watch = watch
-
-    def run(self, plan: int) -> None:
-        """Run the plan at this address, with the calling thread as thread 0."""
+    def run(self, plan: int, timed: bool = False) -> None:
+        """Run the schedule at this address, as thread 0. If `timed`, it notes the time after each phase."""
         with self._lock:
+            if timed != self._timed:
+                clock = (clock_address(), time.CLOCK_MONOTONIC) if timed else (0, 0)
+                self._shared.words[[POOL_CLOCK, POOL_CLOCK_ID]], self._timed = clock, timed
             self._shared.words[POOL_PLAN] = plan
             for wake in self._shared.wakes:
                 if not wake.is_set():
                     wake.set()
             self._lead(self._address, 0, None)
+
+
+class SharedPools:
+    """One pool for all the backends of a process, so that several models take turns with the cores."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users: weakref.WeakKeyDictionary[object, ThreadPool] = weakref.WeakKeyDictionary()
+
+    def acquire(self, user: object, library: Library, threads: int) -> ThreadPool:
+        with self._lock:
+            alike = (p for p in self._users.values() if (p.library, p.threads) == (library, threads))
+            self._users[user] = pool = next(alike, None) or ThreadPool(library, threads)
+            return pool
+
+    def release(self, user: object) -> None:
+        """The last user stops the threads."""
+        with self._lock:
+            if (pool := self._users.pop(user, None)) and pool not in self._users.values():
+                pool.close()
+
+
+POOLS = SharedPools()
+if hasattr(os, "register_at_fork"):  # a child has none of the threads
+    os.register_at_fork(after_in_child=POOLS.__init__)  # type: ignore[misc]

@@ -2,7 +2,6 @@
 
 import struct
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,47 +11,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.common import pytree
+from forerun.backends.common.memory import overlay, round_up
 from forerun.backends.cpu.calls import Schedule
-from forerun.backends.cpu.latent_recorder import LatentRecorder
 from forerun.backends.cpu.library import Library
-from forerun.backends.cpu.memory import LINE, Buffer, Place, allocate, round_up
+from forerun.backends.cpu.memory import LINE, Buffer, Place, allocate
 from forerun.backends.cpu.meter import Meter
+from forerun.backends.cpu.ops import CpuOps
 from forerun.backends.cpu.pool import ThreadPool
 from forerun.backends.cpu.recorder import Phase
 from forerun.backends.cpu.tensor import Tensor
 from forerun.contracts.ops import Ops
-from forerun.contracts.profile import Timing
+from forerun.contracts.profile import Timing, Watch
 
 
 def _place_temporaries(phases: Sequence[Phase], results: Sequence[Tensor]) -> None:
-    """Give memory to the buffers that lack it. One is reused, by its like, from the phase after its last."""
-    used = [
-        [
-            leaf.buffer
-            for leaf in pytree.leaves([call.arguments for call in phase.calls])
-            if isinstance(leaf, Place)
-        ]
-        for phase in phases
-    ]
-    last_use = {
-        buffer: index for index, buffers in enumerate(used) for buffer in buffers if buffer.memory is None
-    }
-    last_use |= {result.place.buffer: len(phases) for result in results if result.place.buffer.memory is None}
-    free: dict[int, list[int]] = defaultdict(list)
-    offsets: dict[Buffer, int] = {}
-    size = 0
-    for index, buffers in enumerate(used):
-        temporaries = [buffer for buffer in dict.fromkeys(buffers) if buffer in last_use]
-        for buffer in temporaries:
-            if buffer in offsets:
-                continue
-            if not free[buffer.nbytes]:
-                free[buffer.nbytes].append(size)
-                size += round_up(buffer.nbytes, LINE)
-            offsets[buffer] = free[buffer.nbytes].pop()
-        for buffer in temporaries:
-            if last_use[buffer] == index:
-                free[buffer.nbytes].append(offsets[buffer])
+    """Give memory to the buffers that lack it. The results' stays theirs after the last phase."""
+    records = [*([call.arguments for call in phase.calls] for phase in phases), [x.place for x in results]]
+    places = ([leaf for leaf in pytree.leaves(each) if isinstance(leaf, Place)] for each in records)
+    offsets, size = overlay([[at.buffer for at in each if at.buffer.memory is None] for each in places], LINE)
     memory = allocate(size)
     for buffer, offset in offsets.items():
         buffer.memory = memory[offset : offset + buffer.nbytes]
@@ -81,14 +57,26 @@ class _Result:
         return self.array[: self.length.item(0)]
 
 
+@dataclass
+class Profiler:
+    """Shared by a backend's programs."""
+
+    watch: Watch | None = None
+
+
 class RecordedProgram:
     def __init__(
-        self, step: Callable[[Ops, Any], Any], largest: Any, library: Library, pool: ThreadPool
+        self,
+        step: Callable[[Ops, Any], Any],
+        largest: Any,
+        library: Library,
+        pool: ThreadPool,
+        profiler: Profiler,
     ) -> None:
-        inputs, recorder = pytree.apply(Tensor.holding, largest), LatentRecorder()
+        inputs, recorder = pytree.apply(Tensor.holding, largest), CpuOps()
         results = step(recorder, inputs)
         self._inputs = [(tensor.array(), tensor.length.value) for tensor in pytree.leaves(inputs)]
-        self._pool = pool
+        self._pool, self._profiler = pool, profiler
         self.phases = [phase for phase in recorder.phases if phase.calls]  # they keep every buffer alive
         _place_temporaries(self.phases, pytree.leaves(results))
         self._results = pytree.apply(lambda tensor: _Result(tensor.array(), tensor.length.value), results)
@@ -99,7 +87,7 @@ class RecordedProgram:
         count, scratch_bytes = len(self.phases), round_up(4 * recorder.scratch_floats, LINE)
         self._counters = Buffer.allocated(count * (LINE + 8 * pool.threads))
         self._stamps = Buffer.allocated(16 * (count + 1))
-        self._plan = Schedule(
+        self._schedule = Schedule(
             phases=count,
             starts=_encode(np.cumsum([0, *(len(phase.calls) for phase in self.phases)]).tolist()),
             calls=_encode(
@@ -112,7 +100,7 @@ class RecordedProgram:
             scratch=Place(Buffer.allocated(pool.threads * scratch_bytes)),
             scratch_bytes=scratch_bytes,
         )
-        self._encoded_plan = _encode(self._plan)
+        self._encoded_schedule = _encode(self._schedule)
 
     @cached_property
     def _meter(self) -> Meter:
@@ -120,7 +108,7 @@ class RecordedProgram:
 
     def _timed_run(self) -> Timing:
         started = time.perf_counter()
-        self._pool.run(self._encoded_plan.address)
+        self._pool.run(self._encoded_schedule.address, timed=True)
         finished = time.perf_counter()
         stamps = self._stamps.bytes.view(np.int64)
         nanoseconds = stamps[::2] * 10**9 + stamps[1::2]
@@ -131,8 +119,14 @@ class RecordedProgram:
             array[: len(values)] = values
             length[0] = len(values)
         self._counters.bytes.fill(0)
-        if watch := self._pool.watch:
+        if watch := self._profiler.watch:
             watch(self._timed_run())
         else:
-            self._pool.run(self._encoded_plan.address)
+            self._pool.run(self._encoded_schedule.address)
         return pytree.apply(_Result.rows, self._results)
+
+    def start(self, inputs: Any) -> None:
+        self._finished = self(inputs)
+
+    def finish(self) -> Any:
+        return self._finished

@@ -1,18 +1,21 @@
-"""`Ops` for the CPU: each op computes nothing, and adds kernel calls to a list of phases."""
+"""The ops of dense models. Each computes nothing, and adds kernel calls to a list of phases."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from forerun.backends.common.memory import round_up
 from forerun.backends.cpu import calls
 from forerun.backends.cpu.layout import LANES, STEP, TILE
-from forerun.backends.cpu.memory import Buffer, Place, round_up
+from forerun.backends.cpu.memory import Buffer, Place
 from forerun.backends.cpu.storage import RecurrentCache
 from forerun.backends.cpu.tensor import Length, Tensor
 from forerun.backends.cpu.weights import PackedMatrix
 from forerun.contracts.batch import MAX_TOP_LOGPROBS, PAGE, Delta, Drawn, Draws, Rows
+from forerun.contracts.ops import SILU, Activation
 
 COMMON_KERNELS = (
     "attention.attend",
@@ -90,6 +93,14 @@ class Recorder:
         self._rowwise("rowwise.take", rows.length, calls.Take(out.view, x.view, rows.view))
         return out
 
+    def gather(self, buffer: Tensor, rows: Tensor) -> Tensor:
+        self.phases.append(Phase([], rows.length))  # a barrier, since any task may have written these rows
+        return self.take(buffer, rows)
+
+    def scatter(self, buffer: Tensor, x: Tensor, rows: Tensor | None = None) -> None:
+        assert x.width == buffer.width
+        self._alone("rowwise.scatter", calls.Scatter(x.view, buffer.view, optional(rows, x)))
+
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         out = Tensor.new(parts[0].length, sum(part.width for part in parts))
         start = 0
@@ -106,14 +117,45 @@ class Recorder:
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
         return self._pair("rowwise.multiply", x, y)
 
+    residual = add
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        out = Tensor.new(x.length, x.width)
+        self._rowwise("rowwise.scale", x.length, calls.Scale(out.view, x.view, float(factor)))
+        return out
+
+    def clip(self, x: Tensor, low: float, high: float) -> Tensor:
+        out = Tensor.new(x.length, x.width)
+        self._rowwise("rowwise.clip", x.length, calls.Clip(out.view, x.view, float(low), float(high)))
+        return out
+
+    def mix(self, x: Tensor, weights: Tensor, parts: int) -> Tensor:
+        assert x.width % parts == weights.width % parts == 0
+        out = Tensor.new(x.length, weights.width // parts * (x.width // parts))
+        self._rowwise("rowwise.mix", x.length, calls.Mix(out.view, x.view, weights.view, parts))
+        return out
+
     def sigmoid(self, x: Tensor) -> Tensor:
         return self._map("rowwise.sigmoid", x)
 
     def tanh(self, x: Tensor) -> Tensor:
         return self._map("rowwise.tanh", x)
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self._pair("rowwise.swiglu", gate, up)
+    def gelu(self, x: Tensor) -> Tensor:
+        return self._map("rowwise.gelu", x)
+
+    def center(self, x: Tensor) -> Tensor:
+        return self._map("rowwise.center", x)
+
+    def glu(self, gate: Tensor, up: Tensor, activation: Activation = SILU) -> Tensor:
+        if limit := activation.limit:
+            gate, up = self.clip(gate, -inf, limit), self.clip(up, -limit, limit)
+        if activation.is_silu:
+            return self._pair("rowwise.swiglu", gate, up)
+        out = Tensor.new(gate.length, gate.width)
+        curve = map(float, (activation.slope, activation.cubic, activation.shift))
+        self._rowwise("rowwise.glu", gate.length, calls.Glu(out.view, gate.view, up.view, *curve))
+        return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         assert x.width % weight.width == 0
@@ -160,7 +202,14 @@ class Recorder:
         )
 
     def attention(
-        self, queries: Tensor, cache: calls.Pages, rows: Rows[Tensor], scale: float, window: int = 0
+        self,
+        queries: Tensor,
+        cache: calls.Pages,
+        rows: Rows[Tensor],
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
+        softcap: float = 0,
     ) -> Tensor:
         assert queries.width % (cache.heads * cache.head_dim) == 0
         out = Tensor.new(queries.length, queries.width)
@@ -170,7 +219,16 @@ class Recorder:
         partials = Place(Buffer(4 * room * (queries.width // cache.head_dim) * size))
         self._need_scratch(calls.ATTENTION_ROWS * (calls.SPLIT + size + cache.head_dim + LANES))
         arguments = calls.Attend(
-            out.view, queries.view, cache, cells_of(rows), partials, room, float(scale), window
+            out.view,
+            queries.view,
+            cache,
+            cells_of(rows),
+            partials,
+            room,
+            float(scale),
+            window,
+            optional(sinks, queries),
+            float(softcap),
         )
         self._alone("attention.attend", arguments)
         self._rowwise("attention.gather", out.length, arguments)
@@ -209,6 +267,11 @@ class Recorder:
         views = *(tensor.view for tensor in drawn), logits.view, names, *(tensor.view for tensor in draws)
         self._rowwise("sampling.sample", length, calls.Sample(*views))
         return drawn
+
+
+def optional(tensor: Tensor | None, stand_in: Tensor) -> calls.View[Any]:
+    """A kernel knows a missing tensor by its width of 0."""
+    return stand_in.view._replace(width=0) if tensor is None else tensor.view
 
 
 def staging_for(x: Tensor, staging: str, rows: int) -> calls.Stage:

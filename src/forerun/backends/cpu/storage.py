@@ -1,18 +1,26 @@
-"""The CPU backend's pages, and the states and logs of recurrent layers and rings.
-
-Each page, state and log is one run of memory across all layers, so only those in use are resident.
-"""
+"""The CPU backend's pages, and the states and logs of recurrent layers and rings."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.cpu.calls import LOG_ENTRIES, STRIP, Memory, Pages, PooledPages, RingMemory
+from forerun.backends.common.memory import round_up
+from forerun.backends.common.storage import FlatState, Pool, Sizes
+from forerun.backends.cpu.calls import LOG_ENTRIES, STRIP, Memory, Pages
+from forerun.backends.cpu.latent.calls import PooledPages, RingMemory
 from forerun.backends.cpu.layout import LANES
-from forerun.backends.cpu.memory import LINE, Buffer, Place, round_up
+from forerun.backends.cpu.memory import LINE, Buffer, Place
 from forerun.contracts.batch import PAGE
-from forerun.contracts.ops import RING_SLACK, KeyValues, Pooled, Recurrence, Recurrent, Ring, StateSpec
+from forerun.contracts.state import (
+    RING_SLACK,
+    KeyValues,
+    LayerState,
+    Pooled,
+    Recurrence,
+    Recurrent,
+    Ring,
+)
 
 
 class RecurrentCache(NamedTuple):
@@ -42,13 +50,6 @@ def _row_bytes(layer: Ring | Pooled) -> int:
     return round_up(layer.width * (4 if isinstance(layer, Ring) and layer.exact else 2), LINE)
 
 
-def page_bytes(spec: StateSpec) -> int:
-    pooled = sum(layer.rows_a_page * _row_bytes(layer) for layer in spec if isinstance(layer, Pooled))
-    return pooled + 2 * sum(
-        layer.heads * _head_values(layer) for layer in spec if isinstance(layer, KeyValues)
-    )
-
-
 def _parts(layer: Recurrent, entries: str) -> tuple[_Part, _Part]:
     columns, strip = round_up(sum(layer.widths), LANES), layer.key_dim * STRIP
     strips = layer.value_heads * _strips(layer.value_dim)
@@ -56,53 +57,54 @@ def _parts(layer: Recurrent, entries: str) -> tuple[_Part, _Part]:
     return _Part((layer.taps - 1) * columns, columns, 1), _Part(strips * strip, entry, strips)
 
 
-def _state_and_log_bytes(spec: StateSpec, recurrence: Recurrence) -> tuple[int, int]:
-    parts = [p for layer in spec if isinstance(layer, Recurrent) for p in _parts(layer, recurrence.entries)]
-    row = sum(part.entry * part.entries_a_row for part in parts)
-    rings = sum(layer.size * _row_bytes(layer) for layer in spec if isinstance(layer, Ring))
-    return rings + 4 * sum(part.state for part in parts), 4 * recurrence.depth * row
-
-
-def recurrent_bytes(spec: StateSpec, recurrence: Recurrence) -> int:
-    state, log = _state_and_log_bytes(spec, recurrence)
-    return recurrence.states * state + recurrence.logs * log
-
-
-class _Shelf:
-    """Equal items, each of which is shared out among the layers."""
-
+class _Pool(Pool):
     def __init__(self, count: int, size: int) -> None:
-        self.size, self._buffer, self._taken = size, Buffer.allocated(count * size), 0
-        self.items: NDArray[np.uint8] = self._buffer.bytes.reshape(count, size)
+        super().__init__(size)
+        self._buffer = Buffer.allocated(count * size)
+        self._items: NDArray[np.uint8] = self._buffer.bytes.reshape(count, size)
 
     def take(self, nbytes: int) -> Place:
         """The next part of the first item."""
-        self._taken += nbytes
-        return Place(self._buffer, self._taken - nbytes)
+        return Place(self._buffer, self.claim(nbytes))
+
+    def copy(self, source: int, target: int) -> None:
+        self._items[target] = self._items[source]
+
+    def read(self, item: int) -> bytes:
+        return bytes(self._items[item].data)
+
+    def write(self, item: int, data: bytes) -> None:
+        self._items[item] = np.frombuffer(data, np.uint8)
 
 
-class Storage:
-    """A `contracts.ops.State`."""
+class Storage(FlatState[_Pool]):
+    @staticmethod
+    def _sizes(layer: LayerState, recurrence: Recurrence) -> Sizes:
+        if isinstance(layer, KeyValues):
+            return Sizes(page=2 * layer.heads * _head_values(layer))
+        if isinstance(layer, Pooled):
+            return Sizes(page=layer.rows_a_page * _row_bytes(layer))
+        if isinstance(layer, Ring):
+            return Sizes(state=layer.size * _row_bytes(layer))
+        parts = _parts(layer, recurrence.entries)
+        row = sum(part.entry * part.entries_a_row for part in parts)
+        return Sizes(state=4 * sum(part.state for part in parts), log=4 * recurrence.depth * row)
 
-    def __init__(self, spec: StateSpec, pages: int, recurrence: Recurrence) -> None:
-        state, log = _state_and_log_bytes(spec, recurrence)
-        self._recurrence = recurrence
-        self._pages = _Shelf(pages, page_bytes(spec))
-        self._states, self._logs = _Shelf(recurrence.states, state), _Shelf(recurrence.logs, log)
-        self.caches = [*map(self._cache, spec)]
+    def _pool(self, count: int, size: int) -> _Pool:
+        return _Pool(count, size)
 
-    def _cache(self, layer: KeyValues | Recurrent | Ring | Pooled) -> object:
+    def _cache(self, layer: LayerState) -> object:
         if isinstance(layer, Ring):
             assert self._recurrence.depth <= RING_SLACK
             place, words = self._states.take(layer.size * _row_bytes(layer)), _row_bytes(layer) // 4
             return RingMemory(place, self._states.size // 4, words, layer.size, layer.span)
         if isinstance(layer, Pooled):
-            place = self._pages.take(page_bytes((layer,)))
+            place = self._pages.take(self.page_bytes((layer,)))
             return PooledPages(place, self._pages.size // 2, _row_bytes(layer) // 2, layer.ratio, layer.reach)
         return self._paged(layer) if isinstance(layer, KeyValues) else self._recurrent(layer)
 
     def _paged(self, layer: KeyValues) -> Pages:
-        place, shape = self._pages.take(page_bytes((layer,))), (layer.heads, layer.head_dim)
+        place, shape = self._pages.take(self.page_bytes((layer,))), (layer.heads, layer.head_dim)
         return Pages(place, self._pages.size // 2, _head_values(layer), *shape, _strips(layer.head_dim))
 
     def _recurrent(self, layer: Recurrent) -> RecurrentCache:
@@ -114,18 +116,3 @@ class Storage:
 
         inputs, matrices = map(memory, _parts(layer, entries))
         return RecurrentCache(layer, inputs, matrices, LOG_ENTRIES.index(entries))
-
-    def copy_page(self, source: int, target: int) -> None:
-        self._pages.items[target] = self._pages.items[source]
-
-    def read_page(self, page: int) -> bytes:
-        return bytes(self._pages.items[page].data)
-
-    def write_page(self, page: int, data: bytes) -> None:
-        self._pages.items[page] = np.frombuffer(data, np.uint8)
-
-    def read_recurrent(self, state: int) -> bytes:
-        return bytes(self._states.items[state].data)
-
-    def write_recurrent(self, state: int, data: bytes) -> None:
-        self._states.items[state] = np.frombuffer(data, np.uint8)

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.common.memory import round_up
 from forerun.backends.cpu.calls import View
 from forerun.backends.cpu.layout import LANES, STEP
-from forerun.backends.cpu.memory import Buffer, Place, round_up
+from forerun.backends.cpu.memory import Buffer, Place
 
 
 class Length:

@@ -15,17 +15,23 @@ from forerun.backends.gpu.kernels.probe import read_through
 from forerun.backends.gpu.memory import total_bytes
 from forerun.backends.gpu.program import RecordedProgram
 from forerun.backends.gpu.tensor import Tensor
-from forerun.contracts.extras import EVERYTHING
-from forerun.contracts.ops import NO_RECURRENCE, Ops, Recurrence, State, StateSpec
+from forerun.contracts.backend import Capabilities, StepSize
+from forerun.contracts.ops import Ops
 from forerun.contracts.profile import Watch
 from forerun.contracts.progress import Progress
+from forerun.contracts.state import NO_RECURRENCE, Recurrence, State, StateSpec
+from forerun.weights.quant import BASIC_TYPES
 from forerun.weights.stored import StoredTensor
 
 LEAST_ON_HOST = 1 << 28
 
+_EXTRA_TYPES = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 MXFP4 NVFP4".split()  # noqa: SIM905
+
 
 class GpuBackend:
-    extras = EVERYTHING
+    capabilities = Capabilities(
+        weight_types=frozenset([*BASIC_TYPES, *_EXTRA_TYPES]), own_memory=True, asynchronous=True
+    )
 
     def __init__(self, device: Device | None = None) -> None:
         self.device = device or Device(current_card())
@@ -54,6 +60,9 @@ class GpuBackend:
         self._matrices += bank
         return bank
 
+    def buffer(self, rows: int, width: int) -> Tensor:
+        return self.constant(np.zeros((rows, width), np.float32))
+
     def constant(self, values: NDArray[np.float32] | NDArray[np.int32]) -> Tensor:
         vector = values.ndim == 1 and values.dtype == np.float32
         tensor = Tensor.like(values[None] if vector else values)
@@ -68,15 +77,16 @@ class GpuBackend:
         return sum(total_bytes(matrix.buffers) for matrix in self._matrices if not matrix.on_host)
 
     def page_bytes(self, spec: StateSpec) -> int:
-        return storage.page_bytes(spec)
+        return storage.Storage.page_bytes(spec)
 
     def recurrent_bytes(self, spec: StateSpec, recurrence: Recurrence) -> int:
-        return storage.recurrent_bytes(spec, recurrence)
+        return storage.Storage.recurrent_bytes(spec, recurrence)
 
     def available_bytes(self) -> int:
         return self.device.available()
 
-    def scratch_bytes(self, rows: int, draws: int, vocabulary: int, queries: int, experts: int = 1) -> int:
+    def scratch_bytes(self, step: StepSize) -> int:
+        rows, draws, vocabulary, queries, experts = step
         card, tuning = self.device.card, self.device.tuning
 
         def product(matrix: weights.PackedMatrix) -> int:

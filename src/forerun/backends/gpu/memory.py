@@ -1,20 +1,13 @@
 """Device memory that is named first and placed later."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
+from forerun.backends.common.memory import round_up
+
 ALIGNMENT = 256
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
-def power_of_two(value: int) -> int:
-    """The least that is no smaller."""
-    return 1 << max(value - 1, 0).bit_length()
 
 
 class Buffer:
@@ -53,23 +46,3 @@ def share_out(memory: torch.Tensor, buffers: Iterable[Buffer]) -> None:
     for buffer in buffers:
         buffer.memory = memory[offset : offset + buffer.nbytes]
         offset += buffer.nbytes
-
-
-def overlay(uses: Sequence[Sequence[Buffer]]) -> dict[Buffer, int]:
-    """Offsets for the buffers of each launch in turn. Two overlap only if their times of use do not."""
-    last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
-    offsets: dict[Buffer, int] = {}
-    live: list[Buffer] = []
-    for index, buffers in enumerate(uses):
-        live = [buffer for buffer in live if last_use[buffer] >= index]
-        for buffer in buffers:
-            if buffer in offsets:
-                continue
-            offset = 0
-            for other in sorted(live, key=offsets.__getitem__):
-                if offset + buffer.nbytes <= offsets[other]:
-                    break
-                offset = offsets[other] + other.nbytes
-            offsets[buffer] = offset
-            live.append(buffer)
-    return offsets

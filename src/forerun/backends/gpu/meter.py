@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.contracts.batch import Rows
-from forerun.contracts.extras import LatentKV
-from forerun.contracts.ops import Pooled
+from forerun.contracts.latent import LatentKV
 from forerun.contracts.profile import cells_read
+from forerun.contracts.state import Pooled
 
 
 class Given(NamedTuple):

@@ -14,10 +14,11 @@ import torch
 from numpy.typing import NDArray
 
 from forerun.backends.common import pytree
+from forerun.backends.common.memory import overlay
 from forerun.backends.gpu.device import Device, Launch
-from forerun.backends.gpu.memory import Buffer, Place, overlay, share_out, total_bytes
+from forerun.backends.gpu.memory import ALIGNMENT, Buffer, Place, share_out, total_bytes
 from forerun.backends.gpu.meter import Given
-from forerun.backends.gpu.recorder_latent import LatentRecorder
+from forerun.backends.gpu.ops import GpuOps
 from forerun.backends.gpu.schedule import Call, buffers_of
 from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.contracts.ops import Ops
@@ -79,7 +80,7 @@ class RecordedProgram:
     def __init__(
         self, step: Callable[[Ops, Any], Any], largest: Any, device: Device, progress: Progress | None = None
     ) -> None:
-        inputs, recorder = pytree.apply(Tensor.like, largest), LatentRecorder(device.card, device.tuning)
+        inputs, recorder = pytree.apply(Tensor.like, largest), GpuOps(device.card, device.tuning)
         self._device, self._inputs, schedule = device, pytree.leaves(inputs), recorder.schedule
         self._sending = _Exchange(device, buffers_of([(x.node, x.length.place) for x in self._inputs]))
 
@@ -112,8 +113,8 @@ class RecordedProgram:
 
     def _place_temporaries(self, calls: Sequence[Call]) -> int:
         uses = [[buffer for buffer in buffers_of(call.arguments) if buffer.memory is None] for call in calls]
-        offsets = overlay(uses)
-        memory = self._device.zeros(max((at + buffer.nbytes for buffer, at in offsets.items()), default=0))
+        offsets, size = overlay(uses, ALIGNMENT)
+        memory = self._device.zeros(size)
         for buffer, offset in offsets.items():
             buffer.memory = memory[offset : offset + buffer.nbytes]
         return len(memory)
@@ -129,10 +130,10 @@ class RecordedProgram:
         return launches
 
     def __call__(self, inputs: Any) -> Any:
-        return self.start(inputs)()
+        self.start(inputs)
+        return self.finish()
 
-    def start(self, inputs: Any) -> Callable[[], Any]:
-        """Queue the step. What it returns waits for the results, and must be called before the next start."""
+    def start(self, inputs: Any) -> None:
         leaves = pytree.leaves(inputs)
         sizes = tuple(map(len, leaves))
         for (array, count), values, size in zip(self._targets, leaves, sizes, strict=True):
@@ -150,14 +151,12 @@ class RecordedProgram:
                 self._graphs[bucket]()
             for host, card in self._receiving.spans(self._large_results, counts):
                 host.copy_(card, non_blocking=True)
-        results = pytree.apply(lambda x: self._arrays[x][: counts[x.length]], self._results)
+        self._pending = pytree.apply(lambda x: self._arrays[x][: counts[x.length]], self._results)
 
-        def finish() -> Any:
-            with self._device.running():
-                self._device.wait()
-            return results
-
-        return finish
+    def finish(self) -> Any:
+        with self._device.running():
+            self._device.wait()
+        return self._pending
 
     def _timed(self, bucket: int, given: Given) -> Timing:
         if bucket not in self._timed_graphs:

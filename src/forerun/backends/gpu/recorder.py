@@ -1,24 +1,27 @@
-"""`Ops` for the GPU: each op computes nothing, and returns an expression or adds launches to a schedule."""
+"""The ops of dense models. Each computes nothing, and returns an expression or adds launches."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from math import inf
 from typing import Any, TypeVar
 
 import torch
 import triton.language as tl
 
 from forerun.backends.common import pytree
+from forerun.backends.common.memory import power_of_two, round_up
 from forerun.backends.gpu import meter
 from forerun.backends.gpu.kernels import attention, products, recurrent, rowwise, sampling
 from forerun.backends.gpu.kernels.common import Read, fixed_all
 from forerun.backends.gpu.kernels.jobs import THIN_OUTPUTS, Scatter, Thin
-from forerun.backends.gpu.memory import Place, power_of_two, round_up, total_bytes
+from forerun.backends.gpu.memory import Place, total_bytes
 from forerun.backends.gpu.schedule import THIN_PIECE, Grid, Schedule, kinds_of
 from forerun.backends.gpu.storage import PagedCache, RecurrentCache, journal_columns
 from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.backends.gpu.tuning import Card, Tuning
 from forerun.backends.gpu.weights import FLOATS, PackedMatrix
 from forerun.contracts.batch import MAX_TOP_LOGPROBS, PAGE, Delta, Drawn, Draws, Rows
+from forerun.contracts.ops import SILU, Activation
 
 LARGEST_EXPRESSION = 64
 """In leaves. An operand beyond this is written to memory, which bounds compile time and repeated work."""
@@ -61,10 +64,6 @@ class Recorder:
         """For a kernel that evaluates it in tiles of its own."""
         return self.schedule.resolve(self._operand(x, fits=False).node)
 
-    def _kept(self, x: Tensor) -> Tensor:
-        """The residual stream: whoever first computes it also writes it out."""
-        return replace(x, node=rowwise.Keep(x.node, Tensor.new(x.length, x.width).node))
-
     def _map(self, kind: str, x: Tensor) -> Tensor:
         x = self._operand(x)
         return replace(x, node=rowwise.Map(x.node, tl.constexpr(kind)))
@@ -83,6 +82,16 @@ class Recorder:
         taken = rowwise.Take(self.schedule.resolve(x.node), self._read(rows).at)
         return self.schedule.copy(replace(x, node=taken, length=rows.length))
 
+    gather = take
+
+    def scatter(self, buffer: Tensor, x: Tensor, rows: Tensor | None = None) -> None:
+        assert x.width == buffer.width
+        at, stride = buffer.node.at, buffer.node.stride
+        places = rows and self._read(rows).at
+        self.schedule.overwrite(
+            x, Scatter(at, stride, stride, places, tl.constexpr(1)) if places else buffer.node
+        )
+
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         out, start = Tensor.new(parts[0].length, sum(part.width for part in parts)), 0
         for part in parts:
@@ -91,9 +100,29 @@ class Recorder:
         return out
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
-        total = self._pair("add", x, y)
-        mixed = isinstance(x.node, rowwise.Mix) and isinstance(y.node, rowwise.Mix)
-        return self._kept(total) if mixed else total
+        return self._pair("add", x, y)
+
+    def residual(self, x: Tensor, branch: Tensor) -> Tensor:
+        """Whoever first computes the sum also writes it out, so that expressions do not grow by the layer."""
+        total = self._pair("add", branch, self._operand(x, fits=False))
+        return replace(total, node=rowwise.Keep(total.node, Tensor.new(x.length, x.width).node))
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        x = self._operand(x)
+        return replace(x, node=rowwise.Scale(x.node, tl.constexpr(float(factor))))
+
+    def clip(self, x: Tensor, low: float, high: float) -> Tensor:
+        x = self._operand(x)
+        return replace(x, node=rowwise.Clip(x.node, *fixed_all(float(low), float(high))))
+
+    def mix(self, x: Tensor, weights: Tensor, parts: int) -> Tensor:
+        assert x.width % parts == weights.width % parts == 0
+        x, weights = (
+            self._repeated(each) if parts > 1 else self._operand(each, False) for each in (x, weights)
+        )
+        width = x.width // parts
+        node = rowwise.Mix(x.node, weights.node, *fixed_all(parts, width, width))
+        return Tensor(node, x.length, weights.width // parts * width)
 
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
         return self._pair("multiply", x, y)
@@ -104,8 +133,21 @@ class Recorder:
     def tanh(self, x: Tensor) -> Tensor:
         return self._map("tanh", x)
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self._pair("swiglu", gate, up)
+    def gelu(self, x: Tensor) -> Tensor:
+        return self._map("gelu", x)
+
+    def glu(self, gate: Tensor, up: Tensor, activation: Activation = SILU) -> Tensor:
+        if limit := activation.limit:
+            gate, up = self.clip(gate, -inf, limit), self.clip(up, -limit, limit)
+        pair = self._pair("swiglu", gate, up)
+        if activation.is_silu:
+            return pair
+        curve = fixed_all(*map(float, (activation.slope, activation.cubic, activation.shift)))
+        return replace(pair, node=rowwise.Glu(pair.node.x, pair.node.y, *curve))
+
+    def center(self, x: Tensor) -> Tensor:
+        x = self._operand(x, x.group == x.width)
+        return replace(x, node=rowwise.Center(x.node, tl.constexpr(x.width)), group=x.width)
 
     def decay(self, x: Tensor, rates: Tensor) -> Tensor:
         return self._pair("decay", x, rates)
@@ -127,11 +169,7 @@ class Recorder:
         (part,), normed = matrix.parts, isinstance(x.node, rowwise.Norm) and x.group == x.width
         thin = normed and part.kind in FLOATS and part.rows <= THIN_OUTPUTS.value
         (out,) = [self._thin(x, matrix)] if thin else self.linears(x, matrix)
-        return (
-            out
-            if residual is None
-            else self._kept(self._pair("add", out, self._operand(residual, fits=False)))
-        )
+        return out if residual is None else self.residual(residual, out)
 
     def _thin(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         """A norm commutes with a product. So no program needs the whole row, and this is just a job."""
@@ -141,7 +179,7 @@ class Recorder:
         )
         squares = Read(Place.new(x.length.capacity * pieces), pieces, 1, tl.constexpr(pieces))
         inner = replace(x, node=norm.x, group=0)
-        if "norm" in kinds_of(norm.x):
+        if not {"norm", "center"}.isdisjoint(kinds_of(norm.x)):
             inner = self.schedule.stored(replace(x, node=norm.x))
         self.schedule.thin(inner, Thin(sums, squares, matrix.slabs[0], norm.weight))
         return Tensor(rowwise.LateNorm(sums, squares, norm.eps, norm.group), x.length, matrix.parts[0].rows)
@@ -198,7 +236,14 @@ class Recorder:
         return tiles
 
     def attention(
-        self, queries: Tensor, cache: PagedCache, rows: Rows[Tensor], scale: float, window: int = 0
+        self,
+        queries: Tensor,
+        cache: PagedCache,
+        rows: Rows[Tensor],
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
+        softcap: float = 0,
     ) -> Tensor:
         heads, head_dim, tuning, length = cache.spec.heads, cache.spec.head_dim, self._tuning, queries.length
         assert queries.width % (heads * head_dim) == 0
@@ -217,7 +262,7 @@ class Recorder:
                 self._read(rows.pages),
                 Place.new(partials * head_dim),
                 Place.new(partials * 2),
-                *fixed_all(window, heads, group, head_dim, padded_dim, block, tuning.splits),
+                *fixed_all(window, float(softcap), heads, group, head_dim, padded_dim, block, tuning.splits),
             )
         )
         constants = {"LINES": lines, "STAGES": tuning.attention_stages}
@@ -230,7 +275,7 @@ class Recorder:
             meter.for_each_cell("attention", 4 * heads * head_dim, rows, window),
         )
         out = Tensor.new(length, queries.width)
-        arguments = layer, out.node, length.place
+        arguments = layer, sinks and sinks.node.at, out.node, length.place
         self.schedule.launch(attention.gather, arguments, length, lambda rows: ((rows, heads * group), {}))
         return out
 

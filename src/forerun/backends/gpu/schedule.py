@@ -13,12 +13,13 @@ import torch
 import triton.language as tl
 
 from forerun.backends.common import pytree
+from forerun.backends.common.memory import power_of_two, round_up
 from forerun.backends.gpu.kernels.common import Read
 from forerun.backends.gpu.kernels.jobs import Job, RingRows, Scatter, Thin, run_jobs
 from forerun.backends.gpu.kernels.products import MAX_SEGMENTS, Staged
 from forerun.backends.gpu.kernels.rowwise import Keep
 from forerun.backends.gpu.layout import BLOCK
-from forerun.backends.gpu.memory import Buffer, Place, power_of_two, round_up
+from forerun.backends.gpu.memory import Buffer, Place
 from forerun.backends.gpu.meter import Meter
 from forerun.backends.gpu.tensor import Length, Tensor
 
@@ -167,6 +168,12 @@ class Schedule:
         group = x.group or min(power_of_two(x.width), PIECE)
         lines = max(1, min(PIECE // power_of_two(group), power_of_two(x.width // group)))
         self._add(x, out, lines * group, group, lines, power_of_two(group))
+
+    def overwrite(self, x: Tensor, out: Read | Scatter) -> None:
+        """As `write`, to memory that jobs may have read: it waits for all of them."""
+        self.flush()
+        self._named[out.at.buffer] = len(self.calls) - 1
+        self.write(x, out)
 
     def thin(self, x: Tensor, out: Thin) -> None:
         self._add(replace(x, group=THIN_PIECE), out, THIN_PIECE, THIN_PIECE, 1, THIN_PIECE)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from forerun.backends.common.memory import round_up
 from forerun.backends.gpu.kernels.common import Read
-from forerun.backends.gpu.memory import Place, round_up
+from forerun.backends.gpu.memory import Place
 
 DTYPES = {"float32": torch.float32, "int32": torch.int32}
 

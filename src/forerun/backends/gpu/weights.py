@@ -11,12 +11,13 @@ import numpy as np
 import torch
 import triton.language as tl
 
+from forerun.backends.common.memory import round_up
 from forerun.backends.gpu import layout
 from forerun.backends.gpu.device import THREADS, Device
 from forerun.backends.gpu.kernels.products import repack
 from forerun.backends.gpu.kernels.unpack import Form, Slab
 from forerun.backends.gpu.layout import BLOCK, FIELDS, GRID, LANES, MOVED, TILE, bit_map, plane_words
-from forerun.backends.gpu.memory import Place, round_up, share_out, total_bytes
+from forerun.backends.gpu.memory import Place, share_out, total_bytes
 from forerun.contracts.progress import Progress
 from forerun.weights.quant import TYPES, Bytes
 from forerun.weights.stored import StoredTensor

@@ -9,26 +9,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.common import pytree
+from forerun.backends.common.host import BlockingProgram, HostBackend
 from forerun.backends.metal.arrays import Tensor, settled
-from forerun.backends.metal.latent import MetalLatentOps
 from forerun.backends.metal.meter import Meter
-from forerun.backends.metal.storage import Storage
+from forerun.backends.metal.ops import MetalOps
+from forerun.backends.metal.storage import Buffer, Storage
 from forerun.backends.metal.weights import Bank, Part, part_for
-from forerun.contracts.extras import EVERYTHING
-from forerun.contracts.ops import NO_RECURRENCE, Ops, Program, Recurrence, StateSpec
+from forerun.contracts.backend import Program
+from forerun.contracts.ops import Ops
 from forerun.contracts.profile import Timing, Watch
 from forerun.contracts.progress import Progress
+from forerun.contracts.state import NO_RECURRENCE, Recurrence, StateSpec
 from forerun.weights.stored import StoredTensor
 
 SPARE_BYTES = 512 << 20
 """Freed buffers that MLX may keep. Their sizes change as texts grow, so most would never be used again."""
 
 
-class MetalBackend:
+class MetalBackend(HostBackend):
     """Describes a step anew at each call, since the graph's shapes follow the sequences' lengths."""
 
     name = "metal"
-    extras = EVERYTHING
 
     def __init__(self) -> None:
         self._parts: list[Part] = []
@@ -48,6 +49,9 @@ class MetalBackend:
 
     def bank(self, gate: StoredTensor, up: StoredTensor, down: StoredTensor) -> Bank:
         return Bank(*self.matrix(gate, up, down))
+
+    def buffer(self, rows: int, width: int) -> Buffer:
+        return Buffer(rows, width)
 
     def constant(self, values: NDArray[np.float32] | NDArray[np.int32]) -> Tensor:
         return values.copy() if values.dtype == np.int32 else settled(values)
@@ -75,7 +79,7 @@ class MetalBackend:
 
     def compile(self, step: Callable[[Ops, Any], Any], largest: Any) -> Program:
         def program(inputs: Any) -> Any:
-            ops, started = MetalLatentOps(), time.perf_counter()
+            ops, started = MetalOps(), time.perf_counter()
             meter = Meter(ops)
             results = step(cast(Ops, meter if self._watch else ops), inputs)
             ops.evaluate(results)
@@ -83,7 +87,7 @@ class MetalBackend:
                 self._watch(Timing(started, time.perf_counter(), meter.costs))
             return pytree.apply(np.array, results)
 
-        return program
+        return BlockingProgram(program)
 
     def probes(self, nbytes: int) -> Sequence[Callable[[], object]]:
         values = settled(mx.random.uniform(shape=(nbytes >> 14, 4096), key=mx.random.key(0)))

@@ -1,14 +1,14 @@
-"""`contracts.extras.ExpertOps` as an MLX graph."""
+"""The ops of mixtures of experts as an MLX graph."""
 
 import mlx.core as mx
 
-from forerun.backends.metal.arrays import Tensor, device, silu, softplus, split_rows, without_nan
-from forerun.backends.metal.ops import MetalOps
+from forerun.backends.metal.arrays import Tensor, device, softplus, without_nan
+from forerun.backends.metal.graph import Graph
 from forerun.backends.metal.weights import Bank
-from forerun.contracts.extras import LEAST_SUM, Choice, Routing
+from forerun.contracts.ops import LEAST_SUM, SILU, Activation, Choice, Routing
 
 
-class MetalExpertOps(MetalOps):
+class ExpertOps(Graph):
     def route(
         self, logits: Tensor, routing: Routing, bias: mx.array | None = None, fixed: Tensor | None = None
     ) -> Choice[mx.array]:
@@ -27,19 +27,12 @@ class MetalExpertOps(MetalOps):
             shares = shares / mx.maximum(shares.sum(axis=1, keepdims=True), LEAST_SUM)
         return Choice(device(fixed), routing.scale * shares)
 
-    def experts(self, x: Tensor, bank: Bank, choice: Choice[Tensor], limit: float = 0) -> mx.array:
+    def experts(
+        self, x: Tensor, bank: Bank, choice: Choice[Tensor], activation: Activation = SILU
+    ) -> mx.array:
         if not len(x):
             return mx.zeros((0, bank.down.stored.shape[1]))
         chosen, inputs = device(choice.experts), device(x)[:, None, None]
         gate, up = bank.gate.chosen_times(inputs, chosen), bank.up.chosen_times(inputs, chosen)
-        if limit:
-            gate, up = mx.minimum(gate, limit), mx.clip(up, -limit, limit)
-        results = bank.down.chosen_times(silu(gate) * up, chosen)[:, :, 0]  # [rows, used, out]
+        results = bank.down.chosen_times(self.glu(gate, up, activation), chosen)[:, :, 0]  # [rows, used, out]
         return (results * device(choice.shares)[..., None]).sum(axis=1)
-
-    def clip(self, x: Tensor, low: float, high: float) -> mx.array:
-        return mx.clip(device(x), low, high)
-
-    def mix(self, x: Tensor, weights: Tensor, parts: int) -> mx.array:
-        by_row = split_rows(weights if weights.ndim > 1 else weights[None], parts)
-        return (by_row @ split_rows(x, x.shape[1] // parts)).flatten(1)

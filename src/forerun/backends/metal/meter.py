@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from forerun.backends.metal.ops import MetalOps
+from forerun.backends.metal.graph import Graph
 from forerun.contracts.batch import PAGE
 from forerun.contracts.profile import OpCost, cells_read
 
 
-def _attention_bytes(_: Any, cache: Any, rows: Any, scale: float, window: int = 0) -> int:
+def _attention_bytes(
+    _: Any, cache: Any, rows: Any, scale: float, window: int = 0, *_rest: Any, **_named: Any
+) -> int:
     slots, cells, kv_lens = (np.asarray(each).tolist() for each in (rows.slots, rows.cells, rows.kv_lens))
     return int(cells_read(slots, cells, kv_lens, window) * 2 * cache.keys.nbytes // PAGE)
 
@@ -21,7 +23,7 @@ def _product_bytes(x: Any, matrix: Any, residual: Any = None) -> int:
     return sum(part.nbytes for part in matrix) if len(x) else 0
 
 
-def _expert_bytes(_: Any, bank: Any, choice: Any, limit: float = 0) -> int:
+def _expert_bytes(_: Any, bank: Any, choice: Any, activation: Any = None) -> int:
     touched = len(np.unique(np.asarray(choice.experts)))
     return sum(part.nbytes // part.stored.shape[0] * touched for part in bank)
 
@@ -40,7 +42,7 @@ _READS: dict[str, Callable[..., int]] = {
 class Meter:
     """Stands in for the ops that it is given."""
 
-    def __init__(self, ops: MetalOps) -> None:
+    def __init__(self, ops: Graph) -> None:
         self._ops = ops
         self.costs: list[OpCost] = []
 

@@ -20,12 +20,20 @@ def _below_peak(x: mx.array) -> mx.array:
     return mx.where(mx.equal(x, peak), 0.0, x - peak)
 
 
+def _biased(logits: mx.array, draws: Draws[Host], tokens: Host) -> mx.array:
+    def row(start: int, end: int) -> Host:
+        ids, biases = draws.biases[start:end].reshape(-1, 2).T
+        return np.bincount(ids.astype(np.intp), biases, minlength=tokens[-1] + 1)[tokens]
+
+    return logits + device(np.array([row(*span) for span in draws.spans[:, 3:]], np.float32))
+
+
 def _penalised(logits: mx.array, draws: Draws[Host], tokens: Host) -> mx.array:
     def times(start: int, end: int) -> Host:
         return np.bincount(draws.history[start:end], minlength=tokens[-1] + 1)[tokens]
 
-    seen = device(np.array([times(start, end) > 0 for start, _, end in draws.spans]))
-    said = device(np.array([times(reply, end) for _, reply, end in draws.spans], np.float32))
+    seen = device(np.array([times(start, end) > 0 for start, _, end in draws.spans[:, :3]]))
+    said = device(np.array([times(reply, end) for _, reply, end in draws.spans[:, :3]], np.float32))
     repeat, frequency, presence = map(_column, draws.shaping.T[3:])
     logits = mx.where(seen, mx.where(logits > 0, logits / repeat, logits * repeat), logits)
     return mx.where(said > 0, logits - (said * frequency + presence), logits)
@@ -81,7 +89,9 @@ def sample(logits: mx.array, draws: Draws[Host], ids: Host | None) -> Drawn[Any]
     (temperature, top_p, min_p), (top_k, alternatives) = draws.shaping.T[:3], draws.counts.T
 
     scores = given = without_nan(logits[:count])
-    if draws.spans.any():
+    if len(draws.biases):
+        scores = _biased(scores, draws, tokens)
+    if draws.spans[:, :3].any():
         scores = _penalised(scores, draws, tokens)
     if draws.masks.any():
         scores = _masked(scores, draws, tokens)

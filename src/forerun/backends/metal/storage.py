@@ -9,7 +9,7 @@ import numpy as np
 
 from forerun.backends.metal.arrays import Host, device, gather, settled
 from forerun.contracts.batch import PAGE
-from forerun.contracts.ops import KeyValues, Pooled, Recurrence, Recurrent, Ring, StateSpec
+from forerun.contracts.state import KeyValues, Pooled, Recurrence, Recurrent, Ring, StateSpec
 
 
 class Pages:
@@ -75,6 +75,16 @@ class Layer:
         return [part.arrays() for parts in (self.pages, self.states) for part in parts]
 
 
+class Buffer(Layer):
+    """From `Backend.buffer`. It is evaluated as a layer's writes are."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        self.rows = settled(mx.zeros((rows, width)))
+
+    def arrays(self) -> list[Any]:
+        return [self.rows]
+
+
 class KeyValueLayer(Layer):
     def __init__(self, spec: KeyValues, pages: int) -> None:
         self.spec = spec
@@ -136,7 +146,7 @@ def _write(parts: Sequence[Pages | States], number: int, data: bytes) -> None:
 
 
 class Storage:
-    """A `contracts.ops.State`. It takes no memory before `allocate`."""
+    """A `State`. It takes no memory before `allocate`."""
 
     def __init__(self, spec: StateSpec, pages: int, recurrence: Recurrence) -> None:
         self.caches = [_layer(layer, pages, recurrence) for layer in spec]

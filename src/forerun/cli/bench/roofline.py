@@ -16,7 +16,7 @@ from forerun.config.settings import Settings
 from forerun.contracts.errors import CapacityError, ModelError, SettingsError
 
 if TYPE_CHECKING:
-    from forerun.bench.config_shape import Bits
+    from forerun.bench.sizes import Bits
     from forerun.bench.traffic import ModelSize
     from forerun.contracts.progress import Progress
     from forerun.loading.plan import LoadPlan
@@ -60,11 +60,11 @@ def roofline(
     )
     depth = depth or settings.context or DEPTH
 
-    from forerun.bench import record, shapes
+    from forerun.bench import record, sizes
     from forerun.bench import roofline as bench
-    from forerun.bench.config_shape import Bits
     from forerun.bench.driving import without_drafters
-    from forerun.loading.plan import choose_backend
+    from forerun.bench.sizes import Bits
+    from forerun.loading.backends import choose_backend
 
     quant = settings.quant or settings.model.rpartition(":")[2].lower()
     widths = Bits(dense, dense, dense) if dense else Bits.of(quant)
@@ -73,11 +73,11 @@ def roofline(
         raise SettingsError("--bits and --expert-bits are for a config.json; a GGUF has its own types")
     readings, cache = bench.Readings([], []), 0
     with terminal.ProgressDisplay() as progress:
-        if given or dense or experts or shapes.is_config(settings.model):
-            plan, shape = None, shapes.described_shape(settings.model, widths, progress)
+        if given or dense or experts or sizes.is_config(settings.model):
+            plan, model = None, sizes.described_size(settings.model, widths, progress)
         else:
             loading = replace(without_drafters(settings), context=bench.context_needed(depth, repeats))
-            plan, shape = _plan_if_it_runs(loading, widths, progress)
+            plan, model = _plan_if_it_runs(loading, widths, progress)
         if not given:
             loaded = plan and plan.load(progress)
             with closing(loaded.backend if loaded else choose_backend(settings)()) as backend:
@@ -89,13 +89,13 @@ def roofline(
                     backend.load(progress)
                     readings = bench.read_bandwidth(backend, size, repeats, progress)
 
-    traffic = shape.traffic(depth)
+    traffic = model.traffic(depth)
     found = bench.Roofline(traffic, given * 1e9, None) if given else bench.Roofline.of(traffic, readings)
-    setup = record.setup_of_plan(plan) if plan else record.setup_of(settings, {"name": shape.name}, not given)
+    setup = record.setup_of_plan(plan) if plan else record.setup_of(settings, {"name": model.name}, not given)
     report = {
         "depth": depth,
-        "parameters": shape.parameters,
-        "stored_bytes": shape.stored,
+        "parameters": model.parameters,
+        "stored_bytes": model.stored,
         "weight_bytes": traffic.weights,
         **{f"{part}_bytes": nbytes for part, nbytes in traffic._asdict().items()},
         "bytes": traffic.total,
@@ -120,7 +120,7 @@ def roofline(
 def _plan_if_it_runs(
     settings: Settings, bits: "Bits", progress: "Progress"
 ) -> tuple["LoadPlan | None", "ModelSize"]:
-    from forerun.bench import shapes
+    from forerun.bench import sizes
     from forerun.loading.plan import LoadPlan
 
     try:
@@ -129,11 +129,11 @@ def _plan_if_it_runs(
     except (ModelError, CapacityError) as error:
         if isinstance(error, CapacityError) or Path(settings.model).exists():
             with suppress(ModelError):
-                shape = shapes.described_shape(settings.model, bits, progress)
+                model = sizes.described_size(settings.model, bits, progress)
                 terminal.note(f"note: this is only a prediction, as the model cannot run here: {error}")
-                return None, shape
+                return None, model
         raise
-    return plan, shapes.loaded_shape(plan.source)
+    return plan, sizes.loaded_size(plan.source)
 
 
 def _size(nbytes: int) -> str:

@@ -89,7 +89,7 @@ def _threads(settings: Settings, asked: Sequence[int] | None) -> tuple[int | Non
     """The count in use, and the others to try. Only the CPU backend has any."""
     from forerun.backends.cpu import CpuBackend, cores
     from forerun.bench.tune import thread_counts
-    from forerun.loading.plan import choose_backend
+    from forerun.loading.backends import choose_backend
 
     with closing(choose_backend(settings)()) as backend:
         if not isinstance(backend, CpuBackend):

@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.cache.pages import pool_pages
-from forerun.contracts.batch import PAGE, Draws, Rows
+from forerun.contracts.backend import Backend
+from forerun.contracts.batch import PAGE, Draws, Rows, Tensor
 from forerun.contracts.drafter import Decoding, Draft, Drafter, NextTokens
-from forerun.contracts.ops import Backend, Cache, Ops, Tensor
+from forerun.contracts.ops import Ops
 from forerun.contracts.sampling import Path, Sampling, largest_draws, plan_draws
+from forerun.contracts.state import Cache
 from forerun.drafters.dspark.network import DSpark, Guess
 from forerun.engine.runner import largest_rows
 from forerun.scheduling.odds import LEAST, MOST, chance_of, log_odds
@@ -58,7 +60,7 @@ class BlockDrafter(Drafter):
         self._owners, self._offsets = np.divmod(np.arange(sequences * self.reach, dtype=np.int32), self.reach)
         self._calibration = np.array(self._config.calibration, np.float64).T
 
-    def bind(self, caches: Sequence[Cache]) -> None:
+    def bind(self, caches: Sequence[Cache], draws: int) -> None:
         self._caches = caches
         network, block, sequences = self._network, self.reach, self._sequences
         successors = self._backend.constant(np.arange(1, sequences * block + 2, dtype=np.int32))
@@ -78,13 +80,9 @@ class BlockDrafter(Drafter):
         self._step = self._backend.compile(step, largest)
 
     def consume(
-        self, ops: Ops, rows: Rows[Tensor], taps: Sequence[Tensor], next_tokens: NextTokens[Tensor]
-    ) -> tuple[()]:
-        self._network.inject(ops, rows, taps, self._caches)
-        return ()
-
-    def alight(self, luggage: tuple[()]) -> None:
-        """Nothing is read back."""
+        self, ops: Ops, rows: Rows[Tensor], hidden_states: Sequence[Tensor], next_tokens: NextTokens[Tensor]
+    ) -> None:
+        self._network.inject(ops, rows, hidden_states, self._caches)
 
     def propose(self, sequences: Sequence[Decoding], limits: Sequence[int], floor: float) -> list[Draft]:
         """A sequence whose pages have no room for a block gets no draft."""

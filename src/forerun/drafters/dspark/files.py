@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.contracts.extras import require
+from forerun.contracts.backend import Backend, require
 from forerun.contracts.model import Model
-from forerun.contracts.ops import Backend
-from forerun.drafters.dspark import deepseek4
+from forerun.drafters.dspark import ds4
 from forerun.drafters.dspark.layouts import Layout, read_layout
 from forerun.drafters.dspark.network import GATES, DSpark, DSparkConfig, MarkovKind
-from forerun.models.fields import Fields
-from forerun.models.llama_weights import layer_tensors
-from forerun.models.registry import Architecture
-from forerun.models.weights import Inventory, rounded
+from forerun.layers.drafter_trunk import DrafterTrunkSpec
+from forerun.models import Architecture
+from forerun.models.common.fields import Fields
+from forerun.models.common.inventory import Inventory, rounded
 from forerun.weights import quant
 from forerun.weights.checkpoint import Checkpoint
 from forerun.weights.stored import StoredTensor
@@ -33,7 +32,7 @@ _TABLE, _HEAD = "token_embd.weight", "output.weight"
 
 def signature(architecture: Architecture) -> list[float]:
     """Values that tell a model from its relatives, and that no quantization changes."""
-    names = ("output_norm", f"blk.{architecture.config.layers - 1}.ffn_norm", "blk.0.attn_norm")
+    names = ("output_norm", f"blk.{architecture.config.depth - 1}.ffn_norm", "blk.0.attn_norm")
     return [float(value) for name in names for value in architecture.weights[f"{name}.weight"].floats()[:64]]
 
 
@@ -54,12 +53,12 @@ class DSparkFile:
     config: DSparkConfig
     weights: Mapping[str, StoredTensor] = field(repr=False)
     vocabulary: NDArray[np.int32] | None = field(repr=False)
-    network: type[DSpark] = DSpark
+    stages: DrafterTrunkSpec | None = None
 
     def build(self, backend: Backend, target: Model, context: int) -> DSpark:
         """Declare the weights. The caller then calls `backend.load()`."""
         require(backend, self.weights.values())
-        return self.network(backend, self.config, self.weights, self.vocabulary, target, context)
+        return DSpark(backend, self.config, self.weights, self.vocabulary, target, context, self.stages)
 
 
 class _Tensors:
@@ -71,8 +70,8 @@ class _Tensors:
         if checkpoint.format == "safetensors":
             self._names |= {
                 f"blk.{index}.{ours}": f"layers.{index}.{theirs}"
-                for index in range(layout.trunk.layers)
-                for ours, theirs, _ in layer_tensors(layout.trunk)
+                for index, layer in enumerate(layout.trunk.layers)
+                for ours, theirs, _ in layer.tensors(layout.trunk.width)
             }
 
     def peek(self, name: str) -> StoredTensor | None:
@@ -85,9 +84,9 @@ class _Tensors:
 
 def read_dspark(checkpoint: Checkpoint, target: Architecture) -> DSparkFile:
     """Check the settings, every tensor's name and shape, and the fit. No large tensor is read."""
-    if checkpoint.metadata.get("general.architecture") == deepseek4.FAMILY:
-        found = deepseek4.read_support_file(checkpoint, target.config)
-        return DSparkFile("ds4", *found, None, deepseek4.DeepSeek4DSpark)
+    if checkpoint.metadata.get("general.architecture") == ds4.ARCHITECTURE:
+        config, tensors_of_stages, stages = ds4.read_support_file(checkpoint, target)
+        return DSparkFile("ds4", config, tensors_of_stages, None, stages)
     layout, keys = read_layout(checkpoint), _own_keys(checkpoint)
     if keys.get("version", VERSION) != VERSION:
         raise keys.bad("version", f"{VERSION}; a later one needs a later Forerun")
@@ -96,7 +95,7 @@ def read_dspark(checkpoint: Checkpoint, target: Architecture) -> DSparkFile:
     stated = layout.trunk.vocab_size if layout.trunk.vocab_size > 1 else target.vocab_size
     size = next((table.rows for table in tables if table), stated)
     trunk = replace(layout.trunk, vocab_size=min(size, target.vocab_size))
-    taps = layout.taps if isinstance(layout.taps, tuple) else _usual_taps(layout.taps, target.config.layers)
+    taps = layout.taps if isinstance(layout.taps, tuple) else _usual_taps(layout.taps, target.config.depth)
     if reason := _misfit(layout, taps, size, target):
         raise keys.error(f"this drafter does not fit the model: {reason}")
     if layout.block <= layout.first_row:
@@ -106,8 +105,8 @@ def read_dspark(checkpoint: Checkpoint, target: Architecture) -> DSparkFile:
     tensors.take("fc.weight", width, len(taps) * width)
     for name in ("enc.output_norm.weight", "output_norm.weight"):
         tensors.take(name, width)
-    for index in range(trunk.layers):
-        for name, _, shape in layer_tensors(trunk):
+    for index, layer in enumerate(trunk.layers):
+        for name, _, shape in layer.tensors(width):
             tensors.take(f"blk.{index}.{name}", *shape)
     for name in (_TABLE, _HEAD):
         if tensors.peek(name):
@@ -134,7 +133,9 @@ def read_dspark(checkpoint: Checkpoint, target: Architecture) -> DSparkFile:
         block=layout.block,
         mask_token=layout.mask_token,
         first_row=int(layout.first_row),
-        causal=tuple(window > 0 if layout.causal is None else layout.causal for window in trunk.windows),
+        causal=tuple(
+            layer.window > 0 if layout.causal is None else layout.causal for layer in trunk.attention
+        ),
         markov=markov,
         rank=rank,
         confident="conf_proj.weight" in weights,
@@ -163,7 +164,7 @@ def _usual_taps(count: int, layers: int) -> tuple[int, ...]:
 
 
 def _misfit(layout: Layout, taps: tuple[int, ...], size: int, target: Architecture) -> str | None:
-    width, layers = target.config.width, target.config.layers
+    width, layers = target.config.width, target.config.depth
     if layout.trunk.width != width:
         return f"it reads states of width {layout.trunk.width}, and the model's have {width}"
     if layout.target_layers not in (None, layers):

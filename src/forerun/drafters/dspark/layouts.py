@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from forerun.contracts.drafter import MAX_DRAFT
-from forerun.models.fields import Fields
-from forerun.models.llama import LlamaConfig
-from forerun.models.llama_config import MAX_LAYERS, MAX_VOCABULARY, config_from_gguf, config_from_json
-from forerun.models.rope import MAX_CONTEXT
+from forerun.layers.transformer import ModelConfig
+from forerun.models.common.config import MAX_LAYERS, MAX_VOCABULARY
+from forerun.models.common.fields import Fields
+from forerun.models.common.rope import MAX_CONTEXT
+from forerun.models.qwen import qwen3_from_gguf, qwen3_from_json
 from forerun.weights.checkpoint import Checkpoint
 from forerun.weights.disk import quoted
 
@@ -43,7 +44,7 @@ class Layout(NamedTuple):
     name: str
     names: Mapping[str, str]
     """The file's name for each tensor outside the layers that llama.cpp calls otherwise."""
-    trunk: LlamaConfig
+    trunk: ModelConfig
     """Its `vocab_size` is 1 where the file does not say."""
     taps: tuple[int, ...] | int
     """Or only how many there are."""
@@ -53,12 +54,6 @@ class Layout(NamedTuple):
     first_row: int
     causal: bool | None
     """Whether rows are blind to the block's later rows. None: in the layers that have a window."""
-
-
-def is_block_drafter(keys: Mapping[str, Any]) -> bool:
-    """From GGUF's keys or `config.json`. True too of relatives that `read_layout` refuses."""
-    claimed = str(keys.get("general.architecture") or keys.get("architectures")).lower()
-    return "dflash" in claimed or "dspark" in claimed or "dflash_config" in keys
 
 
 def read_layout(checkpoint: Checkpoint) -> Layout:
@@ -121,7 +116,7 @@ def layout_from_json(values: Mapping[str, Any], source: str) -> Layout:
 
     windowed = "sliding_attention" in str(config.get("layer_types")) or config.flag("use_sliding_window")
     plain = {**values, "architectures": None, "is_causal": None, "use_sliding_window": windowed}
-    trunk = config_from_json("qwen3", Fields(plain, source))
+    trunk = qwen3_from_json(Fields(plain, source))
     deepspec = "dspark" in str(config.get("architectures")).lower()
     taps = holder("target_layer_ids")
     depth = config.get("num_target_layers") and config.integer("num_target_layers", 1, MAX_LAYERS)
@@ -130,7 +125,7 @@ def layout_from_json(values: Mapping[str, Any], source: str) -> Layout:
         name="DeepSpec" if deepspec else "z-lab",
         names=_SAFETENSORS_NAMES,
         trunk=trunk,
-        taps=_layer_ids(taps, "target_layer_ids") if taps.get("target_layer_ids") else trunk.layers,
+        taps=_layer_ids(taps, "target_layer_ids") if taps.get("target_layer_ids") else trunk.depth,
         target_layers=depth or None,
         block=_block(holder("block_size")),
         mask_token=holder("mask_token_id").integer("mask_token_id", 0, MAX_VOCABULARY),
@@ -150,7 +145,7 @@ def _layer_ids(fields: Fields, key: str) -> tuple[int, ...]:
     return tuple(ids)
 
 
-def _gguf_trunk(keys: Fields, checkpoint: Checkpoint) -> LlamaConfig:
+def _gguf_trunk(keys: Fields, checkpoint: Checkpoint) -> ModelConfig:
     """Read as a Qwen3 model's, but for what only drafters have."""
     # A multimodal target's drafter lists RoPE sections, though it turns every pair by the text position.
     apart = ("attention.causal", "attention.sliding_window_pattern", "rope.dimension_sections")
@@ -164,9 +159,9 @@ def _gguf_trunk(keys: Fields, checkpoint: Checkpoint) -> LlamaConfig:
     if not checkpoint.tensors:
         raise keys.error("the file holds no tensors")
     tensors = {"token_embd.weight": next(iter(checkpoint.tensors.values())), **checkpoint.tensors}
-    trunk = config_from_gguf("qwen3", replace(keys, values=values), tensors)
-    pattern = keys.get("attention.sliding_window_pattern", [True] * trunk.layers)
-    if not isinstance(pattern, list) or len(pattern) != trunk.layers:
-        raise keys.bad("attention.sliding_window_pattern", f"a flag for each of the {trunk.layers} layers")
-    windows = (window if flag else 0 for window, flag in zip(trunk.windows, pattern, strict=True))
-    return replace(trunk, windows=tuple(windows))
+    trunk = qwen3_from_gguf(replace(keys, values=values), tensors)
+    pattern = keys.get("attention.sliding_window_pattern", [True] * trunk.depth)
+    if not isinstance(pattern, list) or len(pattern) != trunk.depth:
+        raise keys.bad("attention.sliding_window_pattern", f"a flag for each of the {trunk.depth} layers")
+    windows = [layer.window if flag else 0 for layer, flag in zip(trunk.attention, pattern, strict=True)]
+    return trunk.with_attention(window=windows)

@@ -3,18 +3,23 @@
 A Markov head then ties each token to the one before, and a confidence head rates it. DFlash has neither.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.contracts.batch import Draws, Rows, T
+from forerun.contracts.backend import Backend
+from forerun.contracts.batch import Draws, Rows, T, Tensor
 from forerun.contracts.model import Model
-from forerun.contracts.ops import Backend, Cache, Ops, Tensor
-from forerun.models.llama import Layer, LlamaConfig, Projection
-from forerun.weights.stored import StoredTensor
+from forerun.contracts.ops import Ops
+from forerun.contracts.state import Cache
+from forerun.layers.block import Block
+from forerun.layers.drafter_trunk import DrafterTrunk, DrafterTrunkSpec
+from forerun.layers.rope import RopeTables
+from forerun.layers.transformer import ModelConfig
+from forerun.layers.weights import Norm, Projections, Scope, Weights
 
 MarkovKind = Literal["none", "vanilla", "gated", "rnn"]
 
@@ -24,7 +29,7 @@ _BY_DRAW = ("keys", "shaping", "counts", "spans", "masks")
 
 @dataclass(frozen=True, kw_only=True)
 class DSparkConfig:
-    trunk: LlamaConfig
+    trunk: ModelConfig
     taps: tuple[int, ...]
     """Tap `i` is the residual stream leaving the target's layer `i`; -1 is its embedding."""
     block: int
@@ -54,89 +59,84 @@ class Guess(NamedTuple, Generic[T]):
 class Markov:
     """A low-rank bias on the logits, from the token before."""
 
-    def __init__(self, backend: Backend, config: DSparkConfig, weights: Mapping[str, StoredTensor]) -> None:
-        self.kind = config.markov
-        self.w1 = backend.matrix(weights["markov_w1.weight"])
-        self.w2 = backend.matrix(weights["markov_w2.weight"])
+    def __init__(self, own: Scope, config: DSparkConfig) -> None:
+        self.kind, self.w1, self.w2 = config.markov, own.matrix("markov_w1"), own.matrix("markov_w2")
         if self.kind in GATES:
-            self.gates = Projection(backend, weights, *GATES[self.kind])
-            self.zero, self.minus = (backend.constant(np.full(config.rank, x, np.float32)) for x in (0, -1))
+            self.gates = Projections(own, *GATES[self.kind])
+            self.zero, self.minus = own.filled(config.rank, 0), own.filled(config.rank, -1)
 
     def __call__(self, ops: Ops, h: Tensor, e: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """What `w2` turns into the bias, and the next state. `e` is the previous token's row of `w1`."""
         if self.kind == "vanilla":
             return e, None
         if self.kind == "gated":
-            [gate] = self.gates.parts(ops, ops.concat([h, e]))
+            [gate] = self.gates(ops, ops.concat([h, e]))
             return ops.multiply(ops.sigmoid(gate), e), None
         if state is None:
             state = ops.multiply(e, self.zero)
-        keep, update, out = self.gates.parts(ops, ops.concat([state, e, h]))
+        keep, update, out = self.gates(ops, ops.concat([state, e, h]))
         keep, fresh = ops.sigmoid(keep), ops.sigmoid(ops.multiply(keep, self.minus))
         return ops.tanh(out), ops.add(ops.multiply(keep, state), ops.multiply(fresh, ops.tanh(update)))
 
 
-class DSpark:
-    """For anchors below `context`. `weights` go by their GGUF names; the target lends what they lack.
+class Trunk:
+    """The usual `DrafterTrunk`, of Qwen3 layers."""
 
-    `vocabulary` names the rows of the head and of `markov_w2`, if they cover only some tokens.
+    def __init__(self, own: Scope, config: DSparkConfig, positions: int) -> None:
+        trunk, self.causal = config.trunk, config.causal
+        self.rope = RopeTables(own.backend, trunk.ropes, positions)
+        self.keys_values = own.matrix(*(f"blk.{n}.attn_{part}" for n in range(trunk.depth) for part in "kv"))
+        self.layers = [Block(own.under(f"blk.{n}."), spec, trunk.eps) for n, spec in enumerate(trunk.layers)]
+        self.norm = Norm(own, "output_norm", trunk.eps)
+        self.successors = own.backend.constant(np.arange(1, positions + 1, dtype=np.int32))
+
+    def store_context(self, ops: Ops, fused: Tensor, rows: Rows[Tensor], caches: Sequence[Cache]) -> None:
+        parts, cos_sin = ops.linears(fused, self.keys_values), self.rope.at(ops, rows.positions)
+        for layer, cache, k, v in zip(self.layers, caches, parts[::2], parts[1::2], strict=True):
+            layer.mixer.store(ops, k, v, rows, cos_sin, cache)
+
+    def states(
+        self, ops: Ops, x: Tensor, rows: Rows[Tensor], caches: Sequence[Cache]
+    ) -> tuple[Tensor, Tensor]:
+        cos_sin = self.rope.at(ops, rows.positions)
+        causal = rows._replace(kv_lens=ops.take(self.successors, rows.cells)) if any(self.causal) else rows
+        for layer, cache, is_causal in zip(self.layers, caches, self.causal, strict=True):
+            x = layer(ops, x, causal if is_causal else rows, cos_sin, [cache])
+        states = self.norm(ops, x)
+        return states, states
+
+
+class DSpark:
+    """For anchors below `context`. The target lends what `weights` lack.
+
+    `vocabulary` names the rows of the head and of `markov_w2`, if they cover only some tokens. `stages` stand
+    in for the usual trunk.
     """
 
     def __init__(
         self,
         backend: Backend,
         config: DSparkConfig,
-        weights: Mapping[str, StoredTensor],
+        weights: Weights,
         vocabulary: NDArray[np.int32] | None,
         target: Model,
         context: int,
+        stages: DrafterTrunkSpec | None = None,
     ) -> None:
-        def norm(name: str) -> Tensor:
-            return backend.constant(weights[f"{name}.weight"].floats())
-
-        self.config, trunk = config, config.trunk
-        self.cos_sin = backend.constant(trunk.rope.table(context + config.block))
-        self.fc = backend.matrix(weights["fc.weight"])
-        self.context_norm = norm("enc.output_norm")
-        own_table, own_head = weights.get("token_embd.weight"), weights.get("output.weight")
-        self.embedding = backend.matrix(own_table) if own_table else target.embedding
-        self._declare_layers(backend, weights)
-        self.norm = norm("output_norm")
-        self.head = backend.matrix(own_head) if own_head else target.head
+        own, positions, self.config = Scope(backend, weights), context + config.block, config
+        self.fc, self.context_norm = own.matrix("fc"), Norm(own, "enc.output_norm", config.trunk.eps)
+        self.embedding = own.matrix("token_embd") if own.has("token_embd") else target.embedding
+        self.trunk: DrafterTrunk = stages.build(own, positions) if stages else Trunk(own, config, positions)
+        self.head = own.matrix("output") if own.has("output") else target.head
         self.vocabulary = None if vocabulary is None else backend.constant(vocabulary)
-        self.markov = None if config.markov == "none" else Markov(backend, config, weights)
-        self.confidence = Projection(backend, weights, "conf_proj") if config.confident else None
-        self.kv_lens = backend.constant(np.arange(1, context + config.block + 1, dtype=np.int32))
-
-    def _declare_layers(self, backend: Backend, weights: Mapping[str, StoredTensor]) -> None:
-        trunk = self.config.trunk
-        self.keys_values = backend.matrix(
-            *(weights[f"blk.{index}.attn_{part}.weight"] for index in range(trunk.layers) for part in "kv")
-        )
-        self.layers = [Layer(backend, trunk, weights, index) for index in range(trunk.layers)]
+        self.markov = None if config.markov == "none" else Markov(own, config)
+        self.confidence = Projections(own, "conf_proj") if config.confident else None
 
     def inject(self, ops: Ops, rows: Rows[Tensor], taps: Sequence[Tensor], caches: Sequence[Cache]) -> None:
         """Store the target's rows as context: every layer projects the same fused state."""
-        fused = ops.rms_norm(ops.linear(ops.concat(taps), self.fc), self.context_norm, self.config.trunk.eps)
-        self._store_context(ops, fused, rows, caches)
-
-    def _store_context(self, ops: Ops, fused: Tensor, rows: Rows[Tensor], caches: Sequence[Cache]) -> None:
-        eps, head_dim = self.config.trunk.eps, self.config.trunk.head_dim
-        parts = ops.linears(fused, self.keys_values)
-        cos_sin = ops.take(self.cos_sin, rows.positions)
-        for layer, cache, k, v in zip(self.layers, caches, parts[::2], parts[1::2], strict=True):
-            ops.store(cache, ops.rope(ops.rms_norm(k, layer.k_norm, eps), cos_sin, head_dim), v, rows)
-
-    def _states(
-        self, ops: Ops, x: Tensor, rows: Rows[Tensor], caches: Sequence[Cache]
-    ) -> tuple[Tensor, Tensor]:
-        """Run the layers. Returns what the vocabulary head reads, and what the other heads read."""
-        config, cos_sin = self.config, ops.take(self.cos_sin, rows.positions)
-        causal = rows._replace(kv_lens=ops.take(self.kv_lens, rows.cells)) if any(config.causal) else rows
-        for layer, cache, blind in zip(self.layers, caches, config.causal, strict=True):
-            x = layer(ops, x, cos_sin, causal if blind else rows, cache)
-        states = ops.rms_norm(x, self.norm, config.trunk.eps)
-        return states, states
+        self.trunk.store_context(
+            ops, self.context_norm(ops, ops.linear(ops.concat(taps), self.fc)), rows, caches
+        )
 
     def draft(
         self,
@@ -148,7 +148,7 @@ class DSpark:
     ) -> tuple[Guess[Tensor], ...]:
         """`places[k]` lists each block's row `k`. `draws` has a line a row; row `k`'s is for draft `k`."""
         config = self.config
-        normed, states = self._states(ops, ops.embed(self.embedding, rows.tokens), rows, caches)
+        normed, states = self.trunk.states(ops, ops.embed(self.embedding, rows.tokens), rows, caches)
         all_logits = ops.linear(normed, self.head)
 
         guesses = []
@@ -164,7 +164,7 @@ class DSpark:
                     rated = ops.concat([h, e])
             how = {name: ops.take(getattr(draws, name), line) for name in _BY_DRAW}
             drawn = ops.sample(logits, draws._replace(**how), self.vocabulary)
-            confidence = self.confidence.parts(ops, rated) if self.confidence else ()
+            confidence = self.confidence(ops, rated) if self.confidence else ()
             guesses.append(Guess(drawn.tokens, drawn.logprobs, tuple(confidence)))
             previous = drawn.tokens
         return tuple(guesses)

@@ -1,6 +1,7 @@
 """The compiler process. Reads kernel names, a line each, and answers each with its object code in base64.
 
-A name is `module.kernel`, or `module.factory.TYPE` for a kernel that depends on a weight type.
+A name is `module.kernel`, or `module.factory.TYPE` for a kernel that depends on a weight type. Modules
+of another folder than this one are `folder_module`.
 """
 
 import base64
@@ -17,7 +18,8 @@ from forerun.backends.cpu.library import symbol, target_machine
 def compile_kernel(name: str) -> bytes:
     """Numba turns the kernel into LLVM's language; we optimise it whole, and keep only the entry point."""
     module_name, attribute, *kind = name.split(".")
-    declared = getattr(importlib.import_module(f"{__package__}.{module_name}"), attribute)
+    module_path = module_name.replace("_", ".") if "_" in module_name else f"kernels.{module_name}"
+    declared = getattr(importlib.import_module(f"forerun.backends.cpu.{module_path}"), attribute)
     function = (declared(*kind) if kind else declared)()
     module = llvm.parse_assembly(function.inspect_llvm())
     for definition in (*module.functions, *module.global_variables):

@@ -137,6 +137,13 @@ def _visible(a: Attend, number: int) -> tuple[int, int]:
 
 
 @helper
+def _cap(scores: Pointer, cells: int, scale: float, softcap: float) -> None:
+    """`tanh(score * scale / softcap)`"""
+    for i in range(0, cells, LANES):
+        store(scores, i, 1 - 2 / (1 + exp(load(scores, i) * (2 * scale / softcap))))
+
+
+@helper
 def _softmax(scores: Pointer, cells: int, first: int, end: int, scale: float, tail: Pointer) -> None:
     """Turn scores into weights, zero outside `first` to `end`. `tail` gets the peak and the total weight."""
     highest = spread(HIDDEN)
@@ -161,7 +168,7 @@ def _span(a: Attend, first_row: int, query: int, count: int, head: int, span: in
     group = a.queries.width // width // a.pages.heads
     scores, partials = work, advance(work, QUERIES * SPLIT)
     queries = advance(partials, QUERIES * size)
-    origin, cells, kv_len = span * SPLIT, 0, 0
+    origin, cells, kv_len, first_page = span * SPLIT, 0, 0, SPLIT // PAGE
     for q in range(count):
         number, member = first_row + (query + q) // group, (query + q) % group
         source = advance(row(a.queries, number), (head * group + member) * width)
@@ -171,16 +178,17 @@ def _span(a: Attend, first_row: int, query: int, count: int, head: int, span: in
         first, end = _visible(a, number)
         if first < origin + SPLIT:
             cells, kv_len = max(cells, min(end - origin, SPLIT)), max(kv_len, end)
+            first_page = min(first_page, max(first - origin, 0) // PAGE)
 
     table = advance(row(a.rows.table, row(a.rows.slots, first_row)[0]), origin // PAGE)
     pages = -(-cells // PAGE)
-    for page in range(pages):
+    for page in range(first_page, pages):
         keys = _keys(a.pages, table, page, head)
         upcoming = advance(keys, PAGE * width)  # this page's values, unless there are more keys
         if page + 1 < pages:
             upcoming = _keys(a.pages, table, page + 1, head)
-        elif page:
-            upcoming = advance(_keys(a.pages, table, 0, head), PAGE * width)
+        elif page > first_page:
+            upcoming = advance(_keys(a.pages, table, first_page, head), PAGE * width)
         _score(
             advance(scores, page * PAGE),
             SPLIT,
@@ -196,8 +204,11 @@ def _span(a: Attend, first_row: int, query: int, count: int, head: int, span: in
     for q in range(count):
         first, end = _visible(a, first_row + (query + q) // group)
         tail = advance(partials, (q + 1) * size - 2 * LANES)
-        _softmax(advance(scores, q * SPLIT), cells, first - origin, end - origin, a.scale, tail)
-    for page in range(pages):
+        if a.softcap:
+            _cap(advance(scores, q * SPLIT), cells, a.scale, a.softcap)
+        scale = a.softcap if a.softcap else a.scale
+        _softmax(advance(scores, q * SPLIT), cells, first - origin, end - origin, scale, tail)
+    for page in range(first_page, pages):
         values = advance(_keys(a.pages, table, page, head), PAGE * width)
         if page + 1 < pages:
             upcoming = advance(_keys(a.pages, table, page + 1, head), PAGE * width)
@@ -215,18 +226,32 @@ def _span(a: Attend, first_row: int, query: int, count: int, head: int, span: in
 
 
 @helper
-def _spans(rows: Cells, first: int, end: int) -> int:
-    kv_len = 0
-    for number in range(first, end):
-        kv_len = max(kv_len, row(rows.kv_lens, number)[0])
-    return -(-kv_len // SPLIT)
+def _tile_end(rows: Cells, first: int, band_end: int) -> int:
+    """A *tile* is the neighbouring rows of one sequence within a band of `ATTENTION_ROWS`."""
+    end = first + 1
+    while end < band_end and row(rows.slots, end)[0] == row(rows.slots, first)[0]:
+        end += 1
+    return end
+
+
+@helper
+def _spans(a: Attend, first: int, end: int) -> tuple[int, int]:
+    """The range of spans that any of these rows sees."""
+    lowest, highest = _visible(a, first)
+    for number in range(first + 1, end):
+        start, stop = _visible(a, number)
+        lowest, highest = min(lowest, start), max(highest, stop)
+    return lowest // SPLIT, -(-highest // SPLIT)
 
 
 @helper
 def _shares(a: Attend) -> int:
     """How many tasks share a query: one for each span if their partials fit, or else one."""
-    rows = a.out.length[0]
-    spans = _spans(a.rows, 0, rows)
+    rows, spans, first = a.out.length[0], 0, 0
+    while first < rows:
+        end = _tile_end(a.rows, first, min((first // ATTENTION_ROWS + 1) * ATTENTION_ROWS, rows))
+        start, stop = _spans(a, first, end)
+        spans, first = max(spans, stop - start), end
     return spans if rows * spans <= a.room else 1
 
 
@@ -244,11 +269,9 @@ def attend(a: Attend, task: int, scratch: Pointer) -> None:
     share, band, head = task % shares, task // shares % bands, task // shares // bands
     first, band_end = band * ATTENTION_ROWS, min((band + 1) * ATTENTION_ROWS, rows)
     while first < band_end:
-        end = first + 1
-        while end < band_end and row(a.rows.slots, end)[0] == row(a.rows.slots, first)[0]:
-            end += 1
-        queries = (end - first) * group
-        for span in range(share, share + 1 if shares > 1 else _spans(a.rows, first, end)):
+        end = _tile_end(a.rows, first, band_end)
+        queries, (start, stop) = (end - first) * group, _spans(a, first, end)
+        for span in range(start + share, start + share + 1 if shares > 1 else stop):
             for query in range(0, queries, QUERIES):
                 count = min(QUERIES, queries - query)
                 partials = _span(a, first, query, count, head, span, scratch)
@@ -257,7 +280,7 @@ def attend(a: Attend, task: int, scratch: Pointer) -> None:
                     into = advance(
                         a.partials, ((number * shares + share) * heads + head * group + member) * size
                     )
-                    if span == share:
+                    if span == start + share:
                         _clear(into, size)
                     _fold(into, advance(partials, q * size), size)
         first = end
@@ -272,6 +295,12 @@ def gather(a: Attend, task: int, scratch: Pointer) -> None:
         _clear(scratch, size)
         for share in range(shares):
             _fold(scratch, advance(a.partials, ((task * shares + share) * heads + head) * size), size)
+        if a.sinks.width:
+            sink = advance(scratch, size)
+            _clear(sink, size)
+            store(sink, size - 2 * LANES, spread(a.sinks.data[head]))
+            store(sink, size - LANES, spread(1))
+            _fold(scratch, sink, size)
         inverse = 1 / load(scratch, size - LANES)
         for i in range(0, width, LANES):
             store(out, head * width + i, load(scratch, i) * inverse)

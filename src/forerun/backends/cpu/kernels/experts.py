@@ -36,7 +36,7 @@ from forerun.backends.cpu.kernels.vectors import (
     where_ints,
 )
 from forerun.backends.cpu.layout import HALVES, LANES, STEP, TILE, Layout
-from forerun.contracts.extras import LEAST_SUM
+from forerun.contracts.ops import LEAST_SUM
 
 LAST = -1e30  # the key of an expert whose score is NaN
 TAKEN = -np.inf

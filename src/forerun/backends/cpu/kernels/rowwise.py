@@ -1,6 +1,6 @@
 """Kernels in which a task is one row, and reads nothing of any other row but constants."""
 
-from forerun.backends.cpu.calls import Clip, Copy, Map, Mix, Norm, Pair, Rope, Take
+from forerun.backends.cpu.calls import Clip, Copy, Glu, Map, Mix, Norm, Pair, Rope, Scale, Scatter, Take
 from forerun.backends.cpu.kernels.language import Pointer, kernel
 from forerun.backends.cpu.kernels.vectors import (
     exp,
@@ -15,6 +15,7 @@ from forerun.backends.cpu.kernels.vectors import (
     square_root,
     store,
     total,
+    where,
 )
 from forerun.backends.cpu.layout import LANES
 
@@ -31,6 +32,20 @@ def take(a: Take, task: int, _scratch: Pointer) -> None:
     out, x = row(a.out, task), row(a.x, row(a.rows, task)[0])
     for i in range(a.x.width):
         out[i] = x[i]
+
+
+@kernel(Scatter)
+def scatter(a: Scatter, task: int, _scratch: Pointer) -> None:
+    out, x = row(a.buffer, row(a.rows, task)[0] if a.rows.width else task), row(a.x, task)
+    for i in range(0, a.x.width, LANES):
+        store(out, i, load(x, i))
+
+
+@kernel(Scale)
+def scale(a: Scale, task: int, _scratch: Pointer) -> None:
+    out, x = row(a.out, task), row(a.x, task)
+    for i in range(0, a.out.width, LANES):
+        store(out, i, load(x, i) * a.factor)
 
 
 @kernel(Pair)
@@ -92,6 +107,39 @@ def swiglu(a: Pair, task: int, _scratch: Pointer) -> None:
     for i in range(0, a.out.width, LANES):
         gate = load(gates, i)
         store(out, i, gate / (1 + exp(0 - gate)) * load(ups, i))
+
+
+@kernel(Glu)
+def glu(a: Glu, task: int, _scratch: Pointer) -> None:
+    out, gates, ups = row(a.out, task), row(a.gates, task), row(a.ups, task)
+    for i in range(0, a.out.width, LANES):
+        gate = load(gates, i)
+        logit = gate * fma(gate * a.cubic, gate, a.slope)
+        store(out, i, gate / (1 + exp(0 - logit)) * (load(ups, i) + a.shift))
+
+
+@kernel(Map)
+def gelu(a: Map, task: int, _scratch: Pointer) -> None:
+    """The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, good to 1e-7."""
+    out, inputs = row(a.out, task), row(a.x, task)
+    for i in range(0, a.out.width, LANES):
+        x = load(inputs, i)
+        t = 1 / fma(maximum(x, 0 - x), 0.3275911 * 0.5**0.5, 1)
+        series = fma(
+            fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592
+        )
+        tail = 0.5 * t * series * exp(-0.5 * x * x)
+        store(out, i, x * where(x < 0, tail, 1 - tail))
+
+
+@kernel(Map)
+def center(a: Map, task: int, _scratch: Pointer) -> None:
+    out, x, width, sums = row(a.out, task), row(a.x, task), a.out.width, spread(0)
+    for i in range(0, width, LANES):
+        sums += load_up_to(x, i, width, 0.0)
+    mean = spread(total(sums)) / width
+    for i in range(0, width, LANES):
+        store(out, i, load(x, i) - mean)
 
 
 @kernel(Norm)

@@ -71,6 +71,14 @@ def _column_of(a: Sample, token: int) -> int:
 
 
 @helper
+def _bias(a: Sample, task: int, scores: Pointer) -> None:
+    for i in range(row(a.spans, task)[3], row(a.spans, task)[4], 2):
+        column = _column_of(a, int(a.biases.data[i]))
+        if column >= 0:
+            scores[column] += a.biases.data[i + 1]
+
+
+@helper
 def _penalise(a: Sample, task: int, scores: Pointer, met: Pointer) -> None:
     """`met` marks each column: 1 once it is on the path, 2 once it is in the reply."""
     span, shaping = row(a.spans, task), row(a.shaping, task)
@@ -204,6 +212,7 @@ def sample(a: Sample, task: int, scratch: Pointer) -> None:
     width = a.logits.width
     scores, spare = scratch, advance(scratch, -(-width // LANES) * LANES)
     _read(scores, row(a.logits, task), width)
+    _bias(a, task, scores)
     if row(a.spans, task)[0] < row(a.spans, task)[2]:
         _penalise(a, task, scores, as_ints(spare))
     if row(a.masks, task)[0] < row(a.masks, task)[1]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from forerun.backends.gpu.kernels.common import INFINITY, Fixed, Pointer, Read, Tile, await_inputs
+from forerun.backends.gpu.kernels.common import INFINITY, Fixed, Pointer, Read, Tile, await_inputs, tanh
 from forerun.backends.gpu.kernels.rowwise import PAGE
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -31,6 +31,7 @@ class Attention(NamedTuple):
     weights: Pointer
     """`[rows, query heads, splits, 2]`: the largest score, and the sum of the weights relative to it."""
     window: Fixed
+    softcap: Fixed
     heads: Fixed
     group: Fixed
     head_dim: Fixed
@@ -111,6 +112,8 @@ def attend(
                 page = tl.load(table + cell // PAGE).to(tl.int64)
                 at = page * layer.page_stride + cell % PAGE * (layer.heads * layer.head_dim)
                 scores = tl.dot(q, tl.trans(tl.load(layer.keys + at + in_block, used, 0))) * (scale * LOG2_E)
+                if layer.softcap:
+                    scores = tanh(scores / (layer.softcap * LOG2_E)) * (layer.softcap * LOG2_E)
                 cells = (cell + within)[None, :]
                 scores = tl.where((cells >= lowest[:, None]) & (cells < kv_lens[:, None]), scores, -INFINITY)
                 higher = tl.maximum(peak, tl.max(scores, 1))
@@ -131,8 +134,8 @@ def attend(
 
 
 @triton.jit
-def gather(layer: Attention, out: Read, length: Pointer, CHAINED: tl.constexpr) -> None:
-    """Merge the splits that a row can see. The grid is (rows, query heads)."""
+def gather(layer: Attention, sinks: Pointer, out: Read, length: Pointer, CHAINED: tl.constexpr) -> None:
+    """Merge the splits that a row can see. `sinks` may be None. The grid is (rows, query heads)."""
     row, head, count = tl.program_id(0), tl.program_id(1), tl.load(length)
     await_inputs(CHAINED)
     if row < count:
@@ -144,7 +147,13 @@ def gather(layer: Attention, out: Read, length: Pointer, CHAINED: tl.constexpr) 
         at = layer.sums + partials[:, None] * layer.head_dim + dims[None, :]
         sums = tl.load(at, seen[:, None] & used[None, :], 0)
         peaks = tl.load(layer.weights + 2 * partials, seen, NO_PEAK)
-        fades = tl.exp2(peaks - tl.max(peaks))
+        peak = tl.max(peaks)
+        if sinks is not None:
+            sink = tl.load(sinks + head) * LOG2_E
+            peak = tl.maximum(peak, sink)
+        fades = tl.exp2(peaks - peak)
         total = tl.sum(tl.load(layer.weights + 2 * partials + 1, seen, 0) * fades)
+        if sinks is not None:
+            total += tl.exp2(sink - peak)
         merged = tl.sum(sums * fades[:, None], 0) / tl.maximum(total, 1e-30)
         tl.store(out.at + row * out.stride + head * layer.head_dim + dims, merged, used)

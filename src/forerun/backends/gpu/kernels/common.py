@@ -62,6 +62,11 @@ def sigmoid(x: Tile) -> Tile:
 
 
 @triton.jit
+def tanh(x: Tile) -> Tile:
+    return 1.0 - 2.0 / (1.0 + tl.exp(2.0 * x))
+
+
+@triton.jit
 def softmax(x: Tile, real: Tile, AXIS: tl.constexpr) -> Tile:
     """If the largest value is infinite, its equals share everything."""
     peak = tl.max(tl.where(real, x, -INFINITY), AXIS, keep_dims=True)

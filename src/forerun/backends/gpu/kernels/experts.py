@@ -21,14 +21,14 @@ from forerun.backends.gpu.kernels.common import (
 )
 from forerun.backends.gpu.kernels.products import Staged, segment_sums
 from forerun.backends.gpu.kernels.rowwise import evaluate
-from forerun.contracts import extras
+from forerun.contracts import ops
 
 BAND = tl.constexpr(16)
-LEAST_SUM = tl.constexpr(extras.LEAST_SUM)
+LEAST_SUM = tl.constexpr(ops.LEAST_SUM)
 
 
 class Router(NamedTuple):
-    """`contracts.extras.Routing`. Each room is a power of two."""
+    """`contracts.ops.Routing`. Each room is a power of two."""
 
     experts: Fixed
     room: Fixed

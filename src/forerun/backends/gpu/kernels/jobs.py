@@ -15,7 +15,7 @@ COPIED_PLACES = tl.constexpr(8)
 
 
 class RingRows(NamedTuple):
-    """A `contracts.ops.Ring`, as a step's rows see it. As a job's target, it takes them in."""
+    """A `Ring`, as a step's rows see it. As a job's target, it takes them in."""
 
     at: Pointer
     """`[states, size, stride]`"""

@@ -29,7 +29,7 @@ def hadamard(x: Tile) -> Tile:
 
 @triton.jit
 def to_minifloat(x: Tile, kind: tl.tuple) -> Tile:
-    """`kind` has the fields of a `contracts.extras.Minifloat`."""
+    """`kind` has the fields of a `contracts.latent.Minifloat`."""
     BLOCK: tl.constexpr = min(kind.block, x.shape[1])
     blocks = tl.reshape(x, (x.shape[0] * x.shape[1] // BLOCK, BLOCK))
     peak = tl.maximum(tl.max(tl.abs(blocks), 1, keep_dims=True), kind.floor)

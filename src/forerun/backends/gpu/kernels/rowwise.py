@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from forerun.backends.gpu.kernels.common import Fixed, Pointer, Read, Tile, sigmoid, silu, softplus
+from forerun.backends.gpu.kernels.common import Fixed, Pointer, Read, Tile, sigmoid, silu, softplus, tanh
 from forerun.backends.gpu.kernels.rounding import hadamard, to_minifloat
 from forerun.backends.gpu.kernels.unpack import Slab, weights_at
 from forerun.contracts import batch
@@ -17,7 +17,7 @@ RUN_FIELDS = tl.constexpr(len(batch.Run._fields))
 class Map(NamedTuple):
     x: Any
     kind: Fixed
-    """sigmoid or tanh"""
+    """sigmoid, tanh or gelu"""
 
 
 class Pair(NamedTuple):
@@ -25,6 +25,31 @@ class Pair(NamedTuple):
     y: Any
     kind: Fixed
     """add, multiply, swiglu or decay"""
+
+
+class Glu(NamedTuple):
+    """Of gates `x` and ups `y`. The numbers are an `Activation`'s."""
+
+    x: Any
+    y: Any
+    slope: Fixed
+    cubic: Fixed
+    shift: Fixed
+    kind: Fixed = tl.constexpr("glu")
+
+
+class Scale(NamedTuple):
+    x: Any
+    factor: Fixed
+    kind: Fixed = tl.constexpr("scale")
+
+
+class Center(NamedTuple):
+    """Needs a tile with one group a line."""
+
+    x: Any
+    group: Fixed
+    kind: Fixed = tl.constexpr("center")
 
 
 class Clip(NamedTuple):
@@ -216,7 +241,13 @@ def _apply(node: tl.tuple, x: Tile, row: Tile, columns: Tile, mask: Tile) -> Til
     elif node.kind == "sigmoid":
         value = sigmoid(x)
     elif node.kind == "tanh":
-        value = 1.0 - 2.0 / (1.0 + tl.exp(2.0 * x))
+        value = tanh(x)
+    elif node.kind == "gelu":
+        value = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    elif node.kind == "scale":
+        value = x * node.factor
+    elif node.kind == "center":
+        value = x - tl.sum(tl.where(mask, x, 0.0), 1, keep_dims=True) / node.group
     elif node.kind == "norm":
         mean = tl.sum(tl.where(mask, x * x, 0.0), 1, keep_dims=True) / node.group
         value = x * tl.rsqrt(mean + node.eps) * tl.load(node.weight + columns % node.group, mask, 0)
@@ -246,6 +277,8 @@ def _apply(node: tl.tuple, x: Tile, row: Tile, columns: Tile, mask: Tile) -> Til
             value = x * y
         elif node.kind == "swiglu":
             value = silu(x) * y
+        elif node.kind == "glu":
+            value = x * sigmoid(x * (node.slope + node.cubic * x * x)) * (y + node.shift)
         else:
             tl.static_assert(node.kind == "decay")
             value = tl.exp(y * softplus(x))

@@ -156,6 +156,9 @@ def score(sampler: Sampler, draws: Draws, CHAINED: tl.constexpr) -> None:
         scores, tokens = _logits(sampler, row, columns), _tokens(sampler, columns, real)
         if field(draws.counts, row, 1) >= 0:
             _summarise(sampler, 2 * row + 1, scores, columns, real)
+        for pair in range(field(draws.spans, row, 3), field(draws.spans, row, 4), 2):
+            token, bias = tl.load(draws.biases.at + pair).to(tl.int32), tl.load(draws.biases.at + pair + 1)
+            scores = tl.where(tokens == token, scores + bias, scores)
         if field(draws.spans, row, 0) < field(draws.spans, row, 2):
             scores = _penalised(sampler, draws, row, scores, tokens, real)
         start, end = field(draws.masks, row, 0), field(draws.masks, row, 1)

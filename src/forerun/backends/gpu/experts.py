@@ -1,0 +1,100 @@
+"""The ops of mixtures of experts for the GPU."""
+
+import torch
+import triton.language as tl
+
+from forerun.backends.common.memory import power_of_two
+from forerun.backends.gpu import meter
+from forerun.backends.gpu.kernels import experts as kernels
+from forerun.backends.gpu.kernels import rowwise
+from forerun.backends.gpu.kernels.common import Read, fixed_all
+from forerun.backends.gpu.kernels.products import Staged
+from forerun.backends.gpu.memory import Place, total_bytes
+from forerun.backends.gpu.recorder import Recorder
+from forerun.backends.gpu.schedule import Folds, Grid
+from forerun.backends.gpu.tensor import Length, Tensor
+from forerun.backends.gpu.weights import PackedBank, PackedMatrix
+from forerun.contracts.ops import SILU, Activation, Choice, Routing
+
+ROUTED_A_WARP, COUNTED_A_WARP = 1 << 13, 1 << 18
+"""Pairs of an expert and a choice. A thread's share of them is unrolled, so this bounds compile time."""
+MOST_WARPS = 16
+
+
+def _most_bands(members: int, copies: int) -> int:
+    return min(members, copies + members // int(kernels.BAND.value))
+
+
+class ExpertRecorder(Recorder):
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None, fixed: Tensor | None = None
+    ) -> Choice[Tensor]:
+        length, used = logits.length, routing.used
+        sizes = logits.width, power_of_two(logits.width), used, power_of_two(used)
+        scoring = routing.scores == "softmax", routing.normalised, float(routing.scale)
+        router = kernels.Router(*fixed_all(*sizes, *scoring, bias is not None, fixed is not None))
+        choice = Choice(Tensor.new(length, used, torch.int32), Tensor.new(length, used))
+        inputs = self._inlined(logits), bias and bias.node.at, fixed and self._read(fixed)
+        arguments = router, *inputs, choice.experts.node, choice.shares.node, length.place
+        warps = min(max(power_of_two(logits.width) * power_of_two(used) // ROUTED_A_WARP, 1), MOST_WARPS)
+        self.schedule.launch(kernels.route, arguments, length, lambda rows: ((rows,), {"num_warps": warps}))
+        return choice
+
+    def experts(
+        self, x: Tensor, bank: PackedBank, choice: Choice[Tensor], activation: Activation = SILU
+    ) -> Tensor:
+        (inputs, down), length, used = bank, x.length, choice.experts.width
+        first = self._tuning.expert_segment(self._card, used * inputs.outputs, inputs.blocks)
+        second = self._tuning.segment(self._card, used * down.outputs, down.blocks)
+        staged = self.schedule.stage(x, first)
+        bands = self._bands(choice.experts, length, inputs.copies)
+        hidden = self._with_experts(staged, inputs, bands, length, used, shared=used)
+        gate, up = (hidden.columns(start, down.columns) for start in inputs.starts)
+        staged = self.schedule.stage(self.glu(gate, up, activation), second, Folds(used, inputs.outputs))
+        results = self._with_experts(staged, down, bands, length, used, shared=1)
+        node = rowwise.Mix(results.node, self._read(choice.shares), *fixed_all(used, x.width, down.outputs))
+        return Tensor(node, length, x.width)
+
+    def _bands(self, chosen: Tensor, length: Length, copies: int) -> kernels.Bands:
+        most = _most_bands(length.capacity * chosen.width, copies)
+        bands = kernels.Bands(
+            *(Place.new(size, torch.int32) for size in (1, most, most * kernels.BAND.value))
+        )
+
+        def shape(rows: int) -> Grid:
+            members, experts = power_of_two(max(rows * chosen.width, 128)), power_of_two(max(copies, 64))
+            warps = min(max(members * experts // COUNTED_A_WARP, 4), MOST_WARPS)
+            return (copies,), {
+                "USED": chosen.width,
+                "EXPERTS": experts,
+                "MEMBERS": members,
+                "num_warps": warps,
+            }
+
+        self.schedule.launch(kernels.make_bands, (self._read(chosen), bands, length.place), length, shape)
+        return bands
+
+    def _with_experts(
+        self, x: Staged, matrix: PackedMatrix, bands: kernels.Bands, length: Length, used: int, shared: int
+    ) -> Tensor:
+        """Each row has its members' results side by side."""
+        tiling = self._tuning.expert_tiling(self._card, matrix.bits)
+        segments, width = -(-matrix.blocks // x.segment), used * matrix.outputs
+        gap = length.capacity * width
+        sums = Read(Place.new(segments * gap), width, gap, tl.constexpr(segments))
+        constants = {"SHARED": shared, "OUTPUTS": tiling.outputs, "SLICES": tiling.slices}
+        constants |= {"STAGES": tiling.stages, "PTX": self._tuning.ptx, "num_warps": tiling.warps}
+
+        def shape(rows: int) -> Grid:
+            return (
+                matrix.outputs // tiling.outputs,
+                segments,
+                _most_bands(rows * used, matrix.copies),
+            ), constants
+
+        arguments = tuple(matrix.slabs), x, Read(sums.at, matrix.outputs, gap), bands
+        read = meter.for_experts(
+            f"experts {matrix.label}", total_bytes(matrix.buffers), used / matrix.copies, length
+        )
+        self.schedule.launch(kernels.expert_product, arguments, length, shape, read)
+        return Tensor(sums, length, width)

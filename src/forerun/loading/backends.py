@@ -1,0 +1,52 @@
+"""Which backend runs here."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from forerun.backends import gpu, metal
+from forerun.config.settings import Settings
+from forerun.contracts.backend import Backend
+from forerun.contracts.errors import BackendError
+
+_log = logging.getLogger(__name__)
+
+
+def _wants_gpu(name: str) -> bool:
+    if name in gpu.DRIVER_FILES:
+        if obstacle := gpu.obstacle(name):
+            raise BackendError(f"the {name} backend cannot run here: {obstacle}")
+        return True
+    if name != "auto" or not gpu.has_driver("cuda"):
+        return False
+    if obstacle := gpu.obstacle("cuda"):
+        _log.info("the GPU is not used: %s", obstacle)
+    return not obstacle
+
+
+def _wants_metal(name: str) -> bool:
+    if name != "metal" and not (name == "auto" and metal.is_apple_silicon()):
+        return False
+    if (obstacle := metal.obstacle()) and name == "metal":
+        raise BackendError(f"the metal backend cannot run here: {obstacle}")
+    if obstacle:
+        _log.info("the GPU is not used: %s", obstacle)
+    return not obstacle
+
+
+def choose_backend(settings: Settings) -> Callable[[], Backend]:
+    if _wants_metal(settings.backend):
+        from forerun.backends.metal.backend import MetalBackend
+
+        return MetalBackend
+    if _wants_gpu(settings.backend):
+        from forerun.backends.gpu.backend import GpuBackend
+
+        return GpuBackend
+    if settings.backend == "reference":
+        from forerun.backends.reference import ReferenceBackend
+
+        return ReferenceBackend
+    from forerun.backends.cpu import CpuBackend
+
+    return partial(CpuBackend, settings.threads)

@@ -1,0 +1,1 @@
+"""Reading settings and tensors from model files, in the ways that families share."""
