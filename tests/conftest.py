@@ -60,6 +60,7 @@ def pytest_configure(config):
     # Compiled kernels are worth keeping from one run to the next.
     cache = config.cache.mkdir("forerun") if hasattr(config, "cache") else scratch.name
     patch.setenv("FORERUN_CACHE_DIR", str(cache))
+    patch.setenv("FORERUN_SCHEDULER_CACHE", "0")  # or a test would start from what an earlier one had learnt
     config.addinivalue_line("markers", "gpu: tests the GPU backend")
     config.addinivalue_line("markers", "interpreted: a gpu test that also runs without --gpu")
     config.addinivalue_line("markers", "cluster: starts Ray, and needs --cluster")

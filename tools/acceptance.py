@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import forerun
+from forerun.bench import FRESH
 from forerun.cli.prompts import read_prompts
 
 
@@ -54,7 +55,7 @@ def main():
         families[entry.family].append(entry.prompt)
     alone = {"draft": "dspark", "dspark_confidence": 0, "pauses": False, "verbose": True}
     with forerun.load(
-        given.model, mtp=given.mtp, temp=given.temp, tokens=given.tokens, seed=0, **alone
+        given.model, mtp=given.mtp, temp=given.temp, tokens=given.tokens, seed=0, **alone, **FRESH
     ) as llm:
         earlier = []
         if given.after:

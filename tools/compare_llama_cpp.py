@@ -27,6 +27,7 @@ from forerun.bench.gguf_shape import shape_of_gguf
 
 import forerun
 from forerun.backends.cpu import CpuBackend
+from forerun.bench import FRESH
 from forerun.engine.statistics import Stats
 from forerun.models import read_architecture
 from forerun.weights.source import open_checkpoint
@@ -59,7 +60,7 @@ def plain(options: argparse.Namespace) -> None:
     random, depth, figures = np.random.default_rng(0), options.depth, defaultdict(list)
     prefill = 0 if depth else WINDOW
     llm = forerun.load(
-        options.model, backend="cpu", threads=options.threads, draft="none", context=depth + 1024
+        options.model, backend="cpu", threads=options.threads, draft="none", context=depth + 1024, **FRESH
     )
     with llm, closing(CpuBackend(options.threads)) as backend:
         probes, context = backend.probes(PROBE_BYTES), random.integers(99, 9999, max(1, depth)).tolist()
@@ -176,7 +177,9 @@ def speculation(options: argparse.Namespace) -> None:
     prompts = [json.loads(line)["prompt"] for line in lines if line.strip()]
     speeds = defaultdict(lambda: defaultdict(list))
     with ExitStack() as stack:
-        llm = stack.enter_context(forerun.load(options.model, backend="cpu", threads=options.threads))
+        llm = stack.enter_context(
+            forerun.load(options.model, backend="cpu", threads=options.threads, **FRESH)
+        )
         urls = {name: stack.enter_context(serving(options, *flags)) for name, flags in modes.items()}
         for url in urls.values():
             their_speed(url, "Say hello.", 16)

@@ -21,8 +21,7 @@ from forerun.contracts.sampling import Sampling
 from forerun.drafters.dspark.drafter import BlockDrafter
 from forerun.drafters.dspark.files import read_dspark
 from forerun.drafters.dspark.network import DSpark
-from forerun.engine import Engine, Request
-from forerun.engine.engine import PREFILL_CHUNK
+from forerun.engine import PREFILL_CHUNK, Engine, Request
 from forerun.loading.backends import choose_backend
 from forerun.loading.plan import LoadPlan
 from forerun.util.files import replacing

@@ -13,6 +13,7 @@ from statistics import geometric_mean, median
 import numpy as np
 
 import forerun
+from forerun.bench import FRESH
 from forerun.bench.compare import WORKLOADS
 from forerun.cli.prompts import read_prompts
 from forerun.config.settings import Settings
@@ -45,7 +46,7 @@ class Parts:
 
     def _llm(self, **more: str) -> forerun.LLM:
         sizes = {"sequences": max(TOGETHER), "max_tokens": self.options.tokens}
-        llm = forerun.load(self.path, context=CONTEXT, temperature=0, seed=1, **sizes, **more)
+        llm = forerun.load(self.path, context=CONTEXT, temperature=0, seed=1, **sizes, **more, **FRESH)
         llm.generate("Count from one to twenty.", max_tokens=32)
         return llm
 

@@ -3,7 +3,6 @@
 import platform
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import fields
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from forerun.bench import FRESH
 from forerun.config.settings import ROWS, Settings
 from forerun.contracts.backend import Backend
 from forerun.loading.backends import choose_backend
@@ -76,9 +76,9 @@ def setup_of(
         "versions": _versions(name),
         "model": model,
         "settings": {
-            each.name: getattr(settings, each.name)
-            for each in fields(settings)
-            if ROWS[each.name].group in _GROUPS and getattr(settings, each.name) != each.default
+            name: getattr(settings, name)
+            for name, row in ROWS.items()
+            if row.group in _GROUPS and getattr(settings, name) != FRESH.get(name, getattr(Settings, name))
         },
     }
 

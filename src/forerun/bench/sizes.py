@@ -57,7 +57,9 @@ def described_size(model: str, bits: Bits, progress: Progress | None = None) -> 
     if os.path.isfile(path) and path.suffix != ".safetensors":  # noqa: PTH113 (never raises)
         return size_of_header(path)
     try:
-        return loaded_size(Source(open_checkpoint(model, progress=progress, vet=_stop_at_config)))
+        return loaded_size(
+            Source(open_checkpoint(model, progress=progress, vet=_stop_at_config, headers_only=True))
+        )
     except _Found as found:
         values, source = found.args
         return size_of_config(values, source, model, bits)

@@ -33,7 +33,9 @@ def _probe(runner: Runner) -> tuple[bytes, bytes]:
 
 def open_archive(runner: Runner, folder: Path, budget: int, weights: str) -> "Archive":
     """Before the runner has fed anything. `weights` differs whenever the model's weights may."""
-    return (SnapshotArchive if runner.rollback else Archive)(runner, CacheFiles(folder, budget), weights)
+    return (SnapshotArchive if runner.rollback else Archive)(
+        runner, CacheFiles(folder, budget, weights), weights
+    )
 
 
 class Archive:

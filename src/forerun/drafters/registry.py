@@ -1,8 +1,11 @@
 """The kinds of drafter that there are."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
+from forerun.config.settings import Settings
 from forerun.contracts.backend import Backend
 from forerun.contracts.drafter import Drafter
 from forerun.drafters.dspark.source import BlockSource
@@ -14,14 +17,17 @@ from forerun.layers.transformer import Transformer
 from forerun.models.source import Source
 
 
+@dataclass(frozen=True)
 class LookupSource(DrafterSource):
     """It has no file and no weights."""
 
     name = LookupDrafter.name
 
+    history: int
+
     @classmethod
-    def at_hand(cls, target: Source) -> Self:
-        return cls()
+    def at_hand(cls, target: Source, settings: Settings) -> Self:
+        return cls(settings.lookup_history)
 
     def footprint(self, backend: Backend, target: Transformer, sequences: int) -> Footprint:
         return Footprint()
@@ -29,7 +35,7 @@ class LookupSource(DrafterSource):
     def declare(
         self, backend: Backend, target: Transformer, context: int, sequences: int
     ) -> Callable[[], Drafter]:
-        return LookupDrafter
+        return partial(LookupDrafter, self.history)
 
 
 SOURCES: tuple[type[DrafterSource], ...] = (ModelSource, BlockSource, MtpSource, LookupSource)

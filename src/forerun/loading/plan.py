@@ -17,8 +17,7 @@ from forerun.contracts.policy import DEFAULT_ROLLBACK, Rollback
 from forerun.contracts.progress import Progress
 from forerun.contracts.state import Recurrence, Recurrent
 from forerun.drafters.source import Footprint
-from forerun.engine import Engine
-from forerun.engine.loop import draft_rows
+from forerun.engine import Engine, draft_rows
 from forerun.layers.transformer import Transformer
 from forerun.loading.backends import choose_backend
 from forerun.loading.drafting import choose_drafters, find_drafters
@@ -32,8 +31,9 @@ MAX_SNAPSHOTS = 64
 SNAPSHOT_MB = 512
 """Room for the three snapshots of one conversation with Qwen3.6-27B."""
 
-MIXTURE_CHUNKS = 4
-"""A mixture's prefill chunk is so many times a dense model's. Each expert gets only a share of the rows."""
+MIXTURE_CHUNKS = 2
+"""A mixture's prefill chunk is so many times a dense model's, since each expert gets only a share of the rows.
+More would be faster still, but a request that arrives during a step has to wait for its end."""
 
 _log = logging.getLogger(__name__)
 
@@ -48,15 +48,28 @@ class Loaded(NamedTuple):
 class LoadPlan:
     """Making one opens and checks the model and its drafter, downloading them if need be.
 
-    `available` is the bytes that it may use, where that is less than all the free memory.
+    `available` is the bytes that it may use, where that is less than all the free memory. With
+    `headers_only` no weights are downloaded, so the plan can be described but not loaded.
     """
 
     def __init__(
-        self, settings: Settings, progress: Progress | None = None, available: int | None = None
+        self,
+        settings: Settings,
+        progress: Progress | None = None,
+        available: int | None = None,
+        *,
+        headers_only: bool = False,
     ) -> None:
         self.settings, self._budget = settings, available
         self._new_backend = choose_backend(settings)
-        self.source = Source(settings.model, settings.quant, progress, settings.chat_template)
+        self.source = Source(
+            settings.model,
+            settings.quant,
+            progress,
+            settings.chat_template,
+            drafter=settings.download_drafter,
+            headers_only=headers_only,
+        )
         self._apply_model_options()
         if settings.backend == "auto":
             self._fall_back_to_cpu()

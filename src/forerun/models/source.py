@@ -36,11 +36,24 @@ class Source:
         quant: str | None = None,
         progress: Progress | None = None,
         chat_template: str | None = None,
+        *,
+        drafter: bool = False,
+        headers_only: bool = False,
     ) -> None:
-        """`chat_template` is a file, which takes the place of the model's own template."""
+        """`chat_template` is a file, which takes the place of the model's own template.
+
+        `drafter` and `headers_only` are as for `open_checkpoint`.
+        """
         self._chat_template = read_template(Path(chat_template)) if chat_template else None
         if isinstance(model, str):
-            model = open_checkpoint(model, quant=quant, progress=progress, vet=vet_model)
+            model = open_checkpoint(
+                model,
+                quant=quant,
+                progress=progress,
+                vet=vet_model,
+                drafter=drafter,
+                headers_only=headers_only,
+            )
         _refuse_drafter(model.metadata, model.path)
         self.checkpoint = model
         self.architecture = read_architecture(self.checkpoint)

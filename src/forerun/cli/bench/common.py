@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from forerun.bench import FRESH
 from forerun.cli import terminal
 from forerun.cli.flags import with_settings
 from forerun.cli.prompts import Entry, encode_entry
@@ -40,7 +41,7 @@ def with_bench_settings(*groups: Group) -> Callable[[Callable[..., None]], Calla
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         @wraps(function)
         def command(settings: Settings, **arguments: Any) -> None:
-            function(replace(settings, kv_disk_dir=None, profile=False, verbose=False), **arguments)
+            function(replace(settings, kv_disk_dir=None, profile=False, verbose=False, **FRESH), **arguments)
 
         return with_settings(*groups)(command)
 
