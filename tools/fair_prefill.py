@@ -12,7 +12,7 @@ import time
 import forerun
 
 GREETINGS = ("Hi", "Hello", "Hey")
-FIRST, INTERVAL = 0.05, 0.25
+FIRST, INTERVAL = 0.1, 0.2
 """When the first greeting is sent, and the pause after each reply, as shares of the long prompt's time."""
 
 
@@ -27,23 +27,26 @@ def main() -> None:
     parser.add_argument("model", nargs="?")
     parser.add_argument("--tokens", type=int, default=3000)
     options = parser.parse_args()
-    with forerun.load(options.model, context=options.tokens + 1024, temperature=0) as llm:
+    with forerun.load(options.model, context=options.tokens + 1024, temperature=0, lookup_history=0) as llm:
         rolls = random.Random(0)
         first, second = (rolls.choices(range(llm.tokenizer.size), k=options.tokens) for _ in range(2))
-        seconds, reply = timed(llm, "Good morning")
-        print(f"a greeting alone: {seconds:.2f} s for {len(reply.tokens)} tokens")
+        llm.generate("Good morning")  # the first reply touches new memory
         alone, _ = timed(llm, first, max_tokens=1)
         print(f"{options.tokens} tokens alone: {alone:.2f} s, {options.tokens / alone:.0f} tokens a second")
 
         start, long = time.perf_counter(), llm.stream(second, max_tokens=1)
+        beside = {}
         for number, greeting in enumerate(GREETINGS):
             time.sleep(alone * (INTERVAL if number else FIRST))
-            seconds, reply = timed(llm, greeting)
-            print(
-                f"{greeting}: {seconds:.2f} s for {len(reply.tokens)} tokens, {seconds / alone:.3f} of that"
-            )
+            beside[greeting], _ = timed(llm, greeting)
         long.result()
         print(f"{options.tokens} tokens beside them: {time.perf_counter() - start:.2f} s")
+        for greeting, seconds in beside.items():
+            own, reply = timed(llm, greeting)
+            print(
+                f"{greeting}: {len(reply.tokens)} tokens in {seconds:.2f} s ({own:.2f} s alone), "
+                f"{seconds / alone:.3f} of the long prompt's time"
+            )
 
 
 if __name__ == "__main__":

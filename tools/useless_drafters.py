@@ -18,11 +18,9 @@ from forerun.cli.prompts import read_prompts
 from forerun.config.settings import Settings
 from forerun.contracts.drafter import Decoding, Draft, Drafter
 from forerun.contracts.sampling import Sampling
-from forerun.drafters.dspark.drafter import BlockDrafter
-from forerun.drafters.lookup import LookupDrafter
-from forerun.drafters.model import ModelDrafter
 from forerun.engine import Engine
-from forerun.loading.plan import LoadPlan, choose_backend
+from forerun.loading.backends import choose_backend
+from forerun.loading.plan import LoadPlan
 
 NEVER_DRAWN = 5
 
@@ -48,14 +46,9 @@ def main() -> None:
         plan = LoadPlan(Settings.resolve(given))
         backend = stack.enter_context(closing(choose_backend(plan.settings)()))
         model = plan.source.architecture.build(backend, 2048)
-        network = plan.drafting.block.build(backend, model, 2048)
-        small = plan.drafting.small.architecture.build(backend, 2048)
+        declared = [source.declare(backend, model, 2048, 1) for source in plan.drafter_sources.values()]
         backend.load()
-        drafters = [
-            LookupDrafter(),
-            BlockDrafter(backend, network, context=2048, sequences=1),
-            ModelDrafter(backend, small, context=2048, sequences=1),
-        ]
+        drafters = [build() for build in declared]
         engines = {"none": Engine(backend, model, context=2048, sequences=1)}
         for drafter in drafters:
             spoil(drafter)

@@ -135,6 +135,23 @@ def test_logprobs_have_their_text_and_still_unpack(llm):
         assert entry.top_texts[0] == entry.text and len(entry.top_texts) == len(top) == 2
 
 
+def test_logit_bias_bans_and_forces_tokens_and_leaves_logprobs_alone(llm):
+    free = llm.generate("Hello", temperature=0, logprobs=2)
+    banned = llm.generate("Hello", temperature=0, logprobs=2, logit_bias={free.tokens[0]: -100})
+    assert free.tokens[0] not in banned.tokens
+    assert banned.logprobs[0][:2] == free.logprobs[0].top[1]
+    assert llm.generate("Hello", logit_bias={77: 100}).tokens == [77] * 24
+
+
+@pytest.mark.parametrize("history", [0, 1000])
+def test_lookup_draws_on_earlier_replies_unless_told_not_to(folder, history):
+    options = {"seed": 1, "max_tokens": 60, "ignore_eos": True, "dspark_confidence": 0, "pauses": False}
+    with forerun.load(folder, threads=1, lookup_history=history, **options) as llm:
+        first, second = llm.generate("Hello"), llm.generate("Hello")
+    assert first.tokens == second.tokens
+    assert (second.stats.accepted_draft > first.stats.accepted_draft + 30) == bool(history)
+
+
 def test_a_prompts_logprobs_match_transformers(folder):
     import torch
     from transformers import AutoModelForCausalLM

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from forerun.contracts.ops import Recurrent
 from forerun.contracts.policy import Policy, Rollback
+from forerun.contracts.state import Recurrent
 from tests.support.engines import GREEDY, Clock, ScriptedEngine, answer, drain
 
 TEXT = list(range(0, 20000, 2))
@@ -37,7 +37,7 @@ def test_a_short_request_is_answered_while_a_long_prompt_is_read(scheduler):
     engine = ScriptedEngine(TEXT, processor, clock)
     long = engine.submit(LONG, GREEDY, 1, policy=policy)
     engine.step()
-    asked, short = clock.now, engine.submit(prompt(0, 30), GREEDY, 6, policy=policy)
+    asked, short = clock.now, engine.submit(prompt(0, 30), GREEDY, 40, policy=policy)
     engine.step()
     assert len(short.output) == 1
     run_until(engine, short)
@@ -45,6 +45,15 @@ def test_a_short_request_is_answered_while_a_long_prompt_is_read(scheduler):
     run_until(engine, long)
     assert waited < clock.now / 10
     assert engine.row_counts[-5:-1] == [128] * 4  # once it has gone, steps are whole again
+
+
+def test_a_latecomer_with_a_long_reply_lets_the_prompt_go_on():
+    engine = ScriptedEngine(TEXT, processor, Clock())
+    long = engine.submit(LONG, GREEDY, 1)
+    engine.step()
+    late = engine.submit(prompt(0, 30), GREEDY, 1000)
+    run_until(engine, long)
+    assert 64 < len(late.output) < 300
 
 
 def test_prompts_that_nobody_waits_beside_fill_every_step():
@@ -80,7 +89,7 @@ def test_a_queue_of_long_prompts_is_read_at_full_speed():
 def test_no_stream_of_shorter_prompts_starves_a_long_one():
     engine = ScriptedEngine(TEXT, processor, Clock())
     first, second = (engine.submit(prompt(number, 600), GREEDY, 1) for number in (0, 1))
-    for number in range(2, 90):
+    for number in range(2, 220):
         engine.submit(prompt(number, 125), GREEDY, 1)
         engine.step()
     assert first.output and second.output

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from forerun.contracts.policy import Policy, Rules
+from forerun.contracts.policy import Policy, Rollback, Rules
 from forerun.contracts.sampling import Sampling
 from forerun.drafters.dspark.drafter import BlockDrafter
 from forerun.drafters.dspark.files import read_dspark
@@ -14,6 +14,7 @@ from forerun.drafters.model import ModelDrafter
 from forerun.engine import Engine
 from tests.support.drafters import random_drafter, target_architecture
 from tests.support.engines import EVERYTHING, PLAIN, Oracle, answer, drain, random_tokens
+from tests.support.hybrid import hybrid_architecture
 from tests.support.tiny import tiny_model
 
 PROMPT = random_tokens(70)
@@ -27,6 +28,7 @@ SAMPLINGS = {
         repeat_penalty=1.1,
         frequency_penalty=0.02,
         presence_penalty=0.1,
+        logit_bias=((5, 0.4), (17, -100.0), (200, 0.3)),
         seed=7,
         logprobs=2,
     ),
@@ -172,6 +174,19 @@ def test_a_prompts_logprobs_are_those_that_its_tokens_had_when_drawn(new_engine,
     assert request.prompt_logprobs[69:] == expected.logprobs[:50]
     unscored = answer(new_engine(), expected.tokens[:120], SAMPLED, max_tokens)
     assert (outcome(request), request.finish_reason) == (outcome(unscored), "length")
+
+
+@pytest.mark.parametrize("state", ["recurrent", "windowed"])
+def test_a_prompts_logprobs_where_the_cache_resumes_only_at_marks(backend, state):
+    if state == "recurrent":
+        model = hybrid_architecture().build(backend, 2048)
+        backend.load()
+    else:
+        model = tiny_model(backend, "mistral", context=2048)
+    engine = Engine(backend, model, context=2048, sequences=2, chunk=40, rollback=Rollback(snapshots=2))
+    drawn = answer(engine, PROMPT, SAMPLED, 30)
+    scored = answer(engine, drawn.tokens[:-1], SAMPLED, 1, score_prompt=True)
+    assert [*scored.prompt_logprobs[69:], *scored.logprobs] == drawn.logprobs
 
 
 def test_a_draft_model_with_a_shorter_context_and_vocabulary(backend, new_engine, plain):

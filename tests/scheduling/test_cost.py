@@ -5,8 +5,8 @@ import random
 import pytest
 
 from forerun.contracts.drafter import Draft
-from forerun.contracts.ops import Recurrent
 from forerun.contracts.policy import Policy, Rollback
+from forerun.contracts.state import Recurrent
 from forerun.drafters.lookup import LookupDrafter
 from tests.support.engines import EVERYTHING, GREEDY, Clock, Oracle, ScriptedEngine, answer, drain
 

@@ -94,12 +94,13 @@ class ScriptedEngine(Engine):
             rows = inputs.rows
             self.row_counts.append(len(rows.tokens))
             clock.now += seconds(len(rows.tokens))
-            return Drawn([self.text[at + 1] for at in rows.positions[inputs.wanted].tolist()], None, None), ()
+            return Drawn([self.text[at + 1] for at in rows.positions[inputs.wanted].tolist()], None, None)
 
         backend = SimpleNamespace(
             state=lambda *_: SimpleNamespace(
                 caches=[None] * len(state), copy_page=lambda source, target: None
             ),
+            capabilities=SimpleNamespace(asynchronous=False),
             compile=lambda step, largest: program,
         )
         model = SimpleNamespace(state=state, vocab_size=1 << 20)

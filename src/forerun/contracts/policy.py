@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
-    from forerun.contracts.ops import Recurrence
+    from forerun.contracts.state import Recurrence
 
 
 class Rules(NamedTuple):
@@ -65,7 +65,7 @@ class Rollback(NamedTuple):
         return self.mode == "journal" or (self.mode == "checkpoint" and accepted_rows >= self.threshold)
 
     def storage(self, sequences: int) -> "Recurrence":
-        from forerun.contracts.ops import Recurrence  # here, so that `--help` does not wait for NumPy
+        from forerun.contracts.state import Recurrence  # here, so that `--help` does not wait for NumPy
 
         plan = Recurrence(
             sequences + self.snapshots, sequences, 0 if self.mode == "replay" else self.rows - 1

@@ -33,18 +33,19 @@ class Admission:
         self.running: dict[Request, Slot] = {}
         self.archive: Archive | None = None
         self._pool, self._sequences, self._chunk, self._on_leave = pool, sequences, chunk, on_leave
-        self._numbers = count()
+        self._numbers, self._steps = count(), 0
         self._stuck = False
         """Whether those that wait were refused pages, and no request has come or gone since."""
 
     def add(self, request: Request) -> None:
-        request.number = next(self._numbers)
+        request.number, request.arrival_step = next(self._numbers), self._steps
         self.waiting[request] = None
         self._stuck = False
 
     def refresh(self) -> Batch:
         """Give every running request room for its tokens, then start waiting ones while there is room."""
         running = self.running
+        self._steps += 1
         for request in list(running):
             while request in running and not self._pool.reserve(running[request], len(request.tokens)):
                 self.suspend(next(reversed(running)))

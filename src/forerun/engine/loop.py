@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from forerun.cache.archive import open_archive
 from forerun.cache.recurrent import snapshot_points
+from forerun.contracts.backend import Backend
 from forerun.contracts.batch import Drawn
 from forerun.contracts.drafter import MAX_DRAFT, Drafter
 from forerun.contracts.errors import CapacityError, ContextError, PromptError, SettingsError
 from forerun.contracts.model import Model
-from forerun.contracts.ops import Backend
 from forerun.contracts.policy import DEFAULT_ROLLBACK, Policy, Rollback
 from forerun.contracts.sampling import Sampling
 from forerun.contracts.scheduler import Proposal
@@ -104,7 +104,7 @@ class Engine:
     ) -> Request:
         """Queue a prompt. `watch` sees each committed token but a stop token; True ends the reply.
 
-        `turn_ends` are the tokens that close a chat's turns, which is where recurrent state is worth keeping.
+        `turn_ends` are the tokens that close a chat's turns, where recurrent state or a window is worth keeping.
         `score_prompt` asks for the logprobs of the prompt's own tokens. With `max_tokens` 0 it is only read.
         """
         context = self.runner.context
@@ -120,7 +120,7 @@ class Engine:
         )
         if score_prompt:
             request.unscored = len(tokens) - 1
-        if self.runner.rollback:
+        if self.runner.wants_marks:
             request.marks = snapshot_points(tokens, turn_ends)
         self._queue.add(request)
         return request

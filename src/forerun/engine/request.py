@@ -89,6 +89,7 @@ class Request(Decoding):
     first_token_time: float = 0.0
     number: int = 0
     """Its place in the order of arrival."""
+    arrival_step: int = 0
     observed: bool = False
     """Whether it has drawn a token since it last got its pages. Drafters know nothing of it until then."""
 

@@ -119,6 +119,8 @@ class Speculator:
 
     def run_deferred(self) -> None:
         """What can wait: until the device runs the next step, if the host is free then."""
+        if not self.drafters:
+            return
         self.curve.run_deferred()
         for scheduler in self._schedulers.values():
             scheduler.run_deferred()

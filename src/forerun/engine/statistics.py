@@ -61,8 +61,7 @@ class Stats:
         self.accepted_lengths[accepted] += 1
         self.propose_seconds += verdict.propose_seconds
         self.verify_seconds += verdict.verify_seconds
-        self.extra_seconds += verdict.extra_seconds
-        self.saved_seconds += verdict.saved_seconds
+        self.extra_seconds += verdict.extra_seconds if length else verdict.propose_seconds
         if skipped == "tail":
             self.tail_skips += 1
         elif not length:
@@ -76,6 +75,7 @@ class Stats:
             self.miss_first += 1
         if not length:
             return
+        self.saved_seconds += verdict.saved_seconds
         if rollback:
             (self.restored if rollback.is_fast(1 + accepted) else self.replayed)[1 + accepted] += 1
         sources = draft.sources[:length]

@@ -8,7 +8,7 @@ from typing import Any
 from forerun.config.settings import Settings
 from forerun.contracts.errors import ContextError, PromptError
 from forerun.generation.query import Prompt, Query
-from forerun.loading.source import Source
+from forerun.models.source import Source
 from forerun.text.tools import Call, Dialect, Encoded, Turn, encode_turns, thinking_after
 
 _ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
