@@ -23,7 +23,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 import numpy as np
-from forerun.bench.gguf_shape import shape_of_gguf
+from forerun.bench.sizes import size_of_header
 
 import forerun
 from forerun.backends.cpu import CpuBackend
@@ -98,7 +98,7 @@ def plain(options: argparse.Namespace) -> None:
     report(f"decoding at depth {depth}, t/s", figures["decoding"], figures["their decoding"])
     if prefill:
         report(f"prefill of {prefill}, t/s", figures["prefill"], figures["their prefill"])
-    gigabytes = shape_of_gguf(options.model).traffic(depth + options.tokens // 2).total / 1e9
+    gigabytes = size_of_header(options.model).traffic(depth + options.tokens // 2).total / 1e9
     report("read, and the floor, GB/s", [gigabytes * t for t in figures["decoding"]], figures["bandwidth"])
 
 

@@ -32,7 +32,7 @@ SNAPSHOT_MB = 512
 """Room for the three snapshots of one conversation with Qwen3.6-27B."""
 
 MIXTURE_CHUNKS = 2
-"""A mixture's prefill chunk is so many times a dense model's, since each expert gets only a share of the rows.
+"""A mixture's prefill chunk is so many times a dense model's, since each expert gets only some of the rows.
 More would be faster still, but a request that arrives during a step has to wait for its end."""
 
 _log = logging.getLogger(__name__)
