@@ -45,7 +45,7 @@ def stream(client, messages, tokens=TOKENS):
 
 
 def serve(arguments):
-    return Served("-m", arguments.model, "-c", CONTEXT)
+    return Served("-m", arguments.model, "-c", CONTEXT, "--lookup-history", 0)
 
 
 @contextlib.contextmanager

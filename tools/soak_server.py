@@ -1,8 +1,9 @@
 """Soak `forerun serve` on loopback with good, bad and abandoned requests; then kill it, and fill its disk.
 
-    python -m tools.soak_server [MODEL] [--requests 500] [--small-disk FOLDER] [--replies-only]
+    python -m tools.soak_server [MODEL] [--requests 500] [--small-disk FOLDER] [--replies-only | --pool-only]
 
-It first checks that a seeded reply is the same however it is served.
+It first checks that a seeded reply is the same however it is served. It ends with a soak of three tiny
+models, with room for two.
 Without a model it uses tiny random weights. --small-disk is an empty folder on a file system of a few MiB,
 which it fills. Exits with 1 if a check fails.
 """
@@ -24,7 +25,8 @@ import httpx
 import psutil
 
 from tests.support.chats import WEATHER, WEATHER_SCHEMA, chat_folder
-from tests.support.serving import Served, eventually, metric
+from tests.support.serving import Served, eventually, metric, private_store, stored_at
+from tests.support.tiny import tiny_folder
 
 PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 KINDS = ("plain",) * 4 + (
@@ -136,6 +138,66 @@ def soak(flags, requests, cache):
         check("a clean exit", served.stop() == 0 and "Traceback" not in "".join(served.notes))
 
 
+def soak_pool(requests, folder):
+    """Every reply must be what a server of its model alone gives. Some clients leave early."""
+    names, env = [f"soak/{letter}" for letter in "abc"], private_store(folder)
+    flags, expected = ("-c", 1024, "-t", 1), {}
+
+    def said(client, name, number):
+        chooser = random.Random(number % 20)
+        text = " ".join(chooser.choices(WORDS, k=chooser.randrange(1, 120)))
+        if number % 2:
+            options = {"seed": number % 20, "num_predict": 24}
+            reply = client.post(
+                "/api/chat", json=body(text, model=name, options=options, logprobs=True, stream=False)
+            )
+            return reply.status_code, reply.json().get("logprobs")
+        reply = client.post(PATHS[0], json=body(text, model=name, seed=number % 20, logprobs=True))
+        return reply.status_code, reply.json().get("choices")
+
+    for seed, name in enumerate(names):
+        with Served(
+            "-m", tiny_folder("qwen2", stored_at(folder / "cache", name), seed), *flags, env=env
+        ) as served:
+            expected[name] = [said(served.client, name, number) for number in range(20)]
+            size = served.client.get("/api/ps").json()["models"][0]["size"]
+    check("the three models differ", len({json.dumps(each) for each in expected.values()}) == 3)
+
+    with Served("--default-model", names[0], "--memory-mb", int(2.5 * size) >> 20, *flags, env=env) as served:
+
+        def ask(number):
+            chooser = random.Random(number)
+            name = chooser.choice(names)
+            if chooser.random() < 0.1:
+                with contextlib.suppress(httpx.TimeoutException):
+                    endless = body("Count.", model=name, ignore_eos=True, max_tokens=None)
+                    served.client.post(PATHS[0], json=endless, timeout=chooser.uniform(0.01, 0.2))
+            reply = said(served.client, name, number)
+            return (
+                reply[0],
+                reply == expected[name][number % 20],
+                len(served.client.get("/api/ps").json()["models"]),
+            )
+
+        outcomes, memory, process = [], [], psutil.Process(served.process.pid)
+        with ThreadPoolExecutor(6) as pool:
+            for part in range(ROUNDS):
+                outcomes += pool.map(ask, range(part, requests, ROUNDS))
+                eventually(lambda: not metric(served.client, "forerun_requests_active"))
+                memory.append((process.memory_info().rss >> 20, process.num_threads()))
+        statuses, same, loaded = zip(*outcomes, strict=True)
+        check("no 5xx", set(statuses) == {200} and 'status="5' not in served.client.get("/metrics").text)
+        check("the tokens that each would get alone", all(same), f"({sum(same)} of {len(same)})")
+        unloads = sum(line.startswith("unloaded ") for line in served.notes)
+        check("room for two", max(loaded) == 2 and unloads > 0, f"({unloads} unloads)")
+        check(
+            "flat memory",
+            memory[-1][0] <= 1.05 * memory[1][0],
+            f"(MiB and threads after each fifth: {memory})",
+        )
+        check("a clean exit", served.stop() == 0 and "Traceback" not in "".join(served.notes))
+
+
 def answer(served, number):
     text = " ".join(random.Random(number).choices(WORDS, k=300))
     reply = served.client.post(PATHS[0], json=body(text, seed=1, logprobs=True)).json()
@@ -219,8 +281,12 @@ def main():
     parser.add_argument("--requests", type=int, default=500)
     parser.add_argument("--small-disk", type=Path)
     parser.add_argument("--replies-only", action="store_true", help="stop after the first check")
+    parser.add_argument("--pool-only", action="store_true", help="run only the soak of three models")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
+        if arguments.pool_only:
+            soak_pool(arguments.requests, Path(scratch))
+            sys.exit(bool(failures))
         flags = "-m", arguments.model or chat_folder("smollm2", Path(scratch, "model")), "-c", 4096, "-t", 1
         compare_replies(flags, Path(scratch, "replies"))
         if arguments.replies_only:
@@ -229,6 +295,7 @@ def main():
         kill_during_a_write(flags, Path(scratch, "kill"))
         if arguments.small_disk:
             fill_the_disk(flags, arguments.small_disk)
+        soak_pool(arguments.requests, Path(scratch))
     sys.exit(bool(failures))
 
 

@@ -52,6 +52,8 @@ def respond(server, stream, **fields):
         items = [each.item for each in heard if each.type == f"response.output_item.{stage}"]
         assert [item.id for item in items] == [item.id for item in final.output]
     for item in final.output:
+        if item.type.endswith("_call") and not hasattr(item, "name"):  # it has no deltas
+            continue
         text = "".join(
             each.delta for each in heard if each.type.endswith(".delta") and each.item_id == item.id
         )
@@ -334,3 +336,24 @@ def test_documents_of_text_are_read_and_others_refused(server):
     assert "\n\n".join("ABCDE") in ask(plain, found)
     with pytest.raises(BadRequestError, match="reads only text"):
         ask({"type": "document", "source": {"type": "base64", "data": "JVBERg=="}})
+
+
+@each_way
+def test_a_stored_response_stands_for_its_history(server, stream):
+    server.script.lines += [f"{THOUGHT}Looking.\n{CALL}", *["Sunny."] * 4]
+    first = respond(server, stream, instructions="ONCE", tools=[FUNCTION])
+    result = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "CLEAR"}
+    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+    second = respond(server, stream, previous_response_id=first.id, input=[result])
+    respond(server, stream, input=[*HI, *references, result])
+    respond(server, stream, input=[*HI, *(item.to_dict() for item in first.output), result])
+    assert len(set(server.script.prompts[-3:])) == 1
+    assert "ONCE" not in server.script.prompts[-1]
+
+    third = respond(server, stream, previous_response_id=second.id, input="More", store=False)
+    assert all(word in server.script.prompts[-1] for word in ("Hi", "02134", "CLEAR", "Sunny.", "More"))
+    assert server.openai.responses.retrieve(second.id).output_text == "Sunny."
+    server.openai.responses.delete(second.id)
+    for gone in (second, third):
+        with pytest.raises(openai.BadRequestError, match="is not stored"):
+            server.openai.responses.create(model="any", input="Hi", previous_response_id=gone.id)

@@ -1,6 +1,7 @@
 """What is refused, and how."""
 
 import json
+from collections import Counter
 
 import pytest
 from hypothesis import given, settings
@@ -9,8 +10,9 @@ from starlette.testclient import TestClient
 
 from forerun.config.settings import Settings
 from forerun.contracts.errors import SettingsError
-from forerun.server.app import create_app
 from tests.support.chats import WEATHER, chat_model
+from tests.support.serving import app_for
+from tools import fuzz_server
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 CHAT = "/v1/chat/completions"
@@ -38,9 +40,13 @@ def schema(value):
         ({"tools": [{"type": "function", "name": "f"}]}, '"function": {"name"'),
         ({"guided_json": {"type": "object"}}, "guided_json is not supported"),
         ({"temperature": -1}, "temperature must be a number from 0"),
-        ({"max_tokens": 0}, "max_tokens must be"),
-        ({"n": 2}, "n is not supported"),
-        ({"logit_bias": {"1": 5}}, "logit_bias is not supported"),
+        ({"max_tokens": -2}, "max_tokens must be"),
+        ({"n": 0}, "n: "),
+        ({"n": 513}, "the limit is 512"),
+        ({"n": 2, "best_of": 3}, "best_of is not supported"),
+        ({"logit_bias": {"word": 5}}, "logit_bias"),
+        ({"logit_bias": {"9999": 5}}, "9999"),
+        ({"thinking_budget": -2}, "thinking_budget"),
         ({"stop": ["x"] * 65}, "at most 64"),
         ({"logprobs": True, "top_logprobs": 21}, "from 0 to 20"),
         ({"tool_choice": "required"}, "no tool to call"),
@@ -91,7 +97,8 @@ def test_a_default_that_would_fail_every_request_is_refused(server, folder):
         ("/chat/completions", f"the route is {CHAT},"),
         (f"{CHAT}/", f"the route is {CHAT},"),
         ("/v1/v1/messages", "the route is /v1/messages,"),
-        ("/api/chat", f"replies come from {CHAT},"),
+        ("/v1/api/chat", "the route is /api/chat,"),
+        ("/chat", f"replies come from {CHAT},"),
         ("/metrics", "use GET"),
     ],
 )
@@ -122,7 +129,7 @@ def test_bodies(server, body, status):
 
 
 def test_what_is_not_there(server):
-    for path in ("/v1/embeddings", "/docs", "/openapi.json", "/v1/responses/resp_1", "/health/"):
+    for path in ("/v1/rerank", "/docs", "/openapi.json", "/v1/responses/resp_1", "/health/"):
         assert server.http.get(path).status_code == 404
     assert server.http.get(CHAT).status_code == 405
     reply = server.http.post("/v1/responses", json={"input": "Hi", "previous_response_id": "resp_1"})
@@ -197,7 +204,7 @@ def status(folder):
 
     def ask(settings, path="/v1/models", method="GET", **headers):
         with chat_model(folder, backend="reference", context=64, **settings) as model:
-            reply = TestClient(create_app(model), "http://localhost").request(method, path, headers=headers)
+            reply = TestClient(app_for(model), "http://localhost").request(method, path, headers=headers)
         return reply.status_code, reply.headers.get("access-control-allow-origin")
 
     return ask
@@ -268,3 +275,13 @@ def test_the_key(status):
     assert status(keyed, "/health")[0] == 200
     assert status(keyed, authorization="Bearer sesam")[0] == status(keyed, authorization="sesame")[0] == 401
     assert [status(keyed, path)[0] for path in ("/metrics", "/v1/settings", CHAT)] == [401] * 3
+
+
+def test_a_short_run_of_the_fuzzer(serving):
+    statuses = Counter()
+    for number in range(100):
+        path, body = fuzz_server.make(0, number, ["qwen3", "qwen3.5", "deepseek4"])
+        status, fault = fuzz_server.send(serving(body["model"]).http, path, body)
+        assert fault is None, (number, path)
+        statuses[status] += 1
+    assert min(statuses[200], statuses[400]) > 10

@@ -21,7 +21,7 @@ HI = [{"role": "user", "content": "Hi"}]
 
 def test_without_the_extra_the_flag_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(SettingsError, match=r"--replicas needs Ray Serve: pip install '\.\[cluster\]'"):
+    with pytest.raises(SettingsError, match=r"--replicas needs Ray Serve: .*install .*ray\[serve\]"):
         require_ray()
 
 

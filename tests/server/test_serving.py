@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import socket
 import threading
@@ -15,7 +16,7 @@ from forerun.generation.chat import Answer
 from forerun.server import exchange, listener
 from tests.support.chats import WEATHER, chat_model
 from tests.support.command import refusal
-from tests.support.serving import Served, events, eventually, metric, served_here
+from tests.support.serving import Served, events, eventually, hanging_on, metric, served_here
 
 CHAT = "/v1/chat/completions"
 ENDLESS = {"ignore_eos": True, "max_tokens": 60000}
@@ -38,16 +39,6 @@ def said(reply):
 
 def cached(reply):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
-@contextlib.contextmanager
-def hanging_on(client, fields):
-    """A request whose reply nobody reads, and which is dropped at the end."""
-    data = json.dumps(fields).encode()
-    with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
-        head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
-        connection.sendall(head.encode() + data)
-        yield
 
 
 @pytest.fixture
@@ -94,7 +85,7 @@ def test_a_seeded_request_gets_one_reply_however_it_is_served(folder, tmp_path, 
     assert replies[2]["speculation"]["proposed"] == 0 < replies[3]["speculation"]["proposed"]
     if "tools" in fields:
         forced = replies[0]["speculation"]["drafters"]["grammar"]
-        assert forced["accepted"] == forced["proposed"] > 30
+        assert forced["accepted"] > 30  # not all: a call may be spelled otherwise than the grammar drafts it
 
 
 def test_a_title_request_leaves_the_chat_cached(server):
@@ -124,7 +115,10 @@ def test_a_full_queue_refuses_and_a_disconnection_frees_its_place(folder, gate, 
         with hanging_on(client, body(stream=stream, **ENDLESS)):
             eventually(lambda: metric(client, "forerun_pages_held") > 1)  # decoding
         eventually(lambda: not metric(client, "forerun_pages_held"))
-        assert 'status="499"} 3.0' in client.get("/metrics").text
+        assert (
+            'forerun_requests_total{route="/v1/chat/completions",status="499"} 3.0'
+            in client.get("/metrics").text
+        )
         assert metric(client, "forerun_generated_tokens_total") == 1
 
 
@@ -175,6 +169,7 @@ def test_the_command_drains_and_then_exits(folder):
     with Served("-m", folder, "-t", 1, "--stats", env={"FORERUN_API_KEY": "k"}) as served:
         assert served.client.post(CHAT, json=body()).status_code == 401
         assert "already in use" in refusal("serve", "-m", folder, "--port", served.client.base_url.port)
+        assert "API key is missing" in refusal("ps", "--port", served.client.base_url.port)
         fields = body(stream=True, ignore_eos=True, max_tokens=3000)
         with served.client.stream("POST", CHAT, json=fields, headers={"x-api-key": "k"}) as reply:
             heard = events(reply)
@@ -184,6 +179,31 @@ def test_the_command_drains_and_then_exits(folder):
         assert served.wait() == 0
     assert "reply 3000 tokens" in "".join(served.notes)
     assert "warning" not in "".join(served.notes)
+
+
+def test_a_request_whose_body_is_still_arriving_is_refused_when_the_server_stops(server, caplog):
+    with contextlib.ExitStack() as connections:
+        with served_here(server.model) as client:
+            connection = connections.enter_context(hanging_on(client, body(), withheld=10))
+            eventually(lambda: metric(client, "forerun_requests_active"))
+        assert connection.recv(4096).startswith(b"HTTP/1.1 503")
+    assert not any(record.exc_info for record in caplog.records)
+
+
+def test_a_request_gets_one_line_in_the_log_with_none_of_its_text(server, caplog):
+    caplog.set_level("INFO", "forerun")
+    server.script.lines.append("PRIVATE reply")
+    usage = ask(server.http, "PRIVATE question")["usage"]
+    server.http.get("/health")
+    server.http.post(CHAT, json=body(temperature="PRIVATE"))
+    server.http.get("/v1/models?PRIVATE", headers={"origin": "http://other.example"})
+    eventually(lambda: len(caplog.messages) >= 3)
+    answered, *refused = caplog.messages
+    figures = f"prompt={usage['prompt_tokens']} cached=\\d+ generated={usage['completion_tokens']}"
+    assert re.fullmatch(
+        rf"POST {CHAT} 200 model=\S+ {figures} tokens/s=\S+ tokens/cycle=\S+ seconds=\S+", answered
+    )
+    assert [line.partition(" seconds")[0] for line in refused] == [f"POST {CHAT} 400", "GET /v1/models 403"]
 
 
 def test_a_second_interrupt_ends_the_running_replies_with_an_error(folder):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import socket
 import subprocess
 import threading
 import time
@@ -76,9 +77,55 @@ class Served:
 
 
 def served_here(model):
-    from forerun.server.app import create_app
+    return served_app(app_for(model), model.settings)
 
-    return served_app(create_app(model), model.settings)
+
+def app_for(model):
+    from forerun.server.app import create_app
+    from forerun.server.models import OneModel
+    from forerun.server.service import Service
+
+    return create_app(Service(OneModel(model)))
+
+
+@contextlib.contextmanager
+def served_pool(**given):
+    """A server of all stored models, on a thread. Yields a client."""
+    from forerun.config.settings import Settings
+    from forerun.server.app import create_app
+    from forerun.server.pool import ModelPool
+    from forerun.server.service import Service
+
+    settings = Settings.resolve({"threads": 1, "port": 0, **given})
+    with contextlib.closing(ModelPool(settings)) as pool:
+        pool.load_default()
+        with served_app(create_app(Service(pool)), settings) as client:
+            yield client
+
+
+def stored_at(cache, repo):
+    """The folder in which a model's files make it a stored one, if `cache` is the hub's."""
+    home, commit = cache / f"models--{repo.replace('/', '--')}", "0" * 40
+    (home / "refs").mkdir(parents=True, exist_ok=True)
+    (home / "refs" / "main").write_text(commit)
+    return home / "snapshots" / commit
+
+
+def private_store(folder):
+    """The variables under which a command sees only the models in `folder / "cache"`, and no hub."""
+    names = "HF_HUB_CACHE", "HOME", "USERPROFILE", "LLAMA_CACHE", "OLLAMA_MODELS"
+    places = {name: str(folder / ("cache" if name == "HF_HUB_CACHE" else "home")) for name in names}
+    return places | {"HF_HUB_OFFLINE": "1"}
+
+
+@contextlib.contextmanager
+def hanging_on(client, fields, path="/v1/chat/completions", withheld=0):
+    """A request whose reply nobody reads, and which is dropped at the end. Its last bytes may never come."""
+    data = json.dumps(fields).encode()
+    with socket.create_connection((client.base_url.host, client.base_url.port), PATIENCE) as connection:
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data) + withheld}\r\n\r\n"
+        connection.sendall(head.encode() + data)
+        yield connection
 
 
 @contextlib.contextmanager
@@ -86,9 +133,9 @@ def served_app(app, settings):
     """Yields a client."""
     from forerun.server import listener
 
-    with listener.listen(settings) as socket, client_for(listener.address(socket)) as client:
+    with listener.listen(settings) as bound, client_for(listener.address(bound)) as client:
         server = listener.make_server(app)
-        thread = threading.Thread(target=server.run, args=([socket],))
+        thread = threading.Thread(target=server.run, args=([bound],))
         thread.start()
         try:
             yield client

@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 app.command("run")(run.run)
 app.command("serve")(serve.serve)
+app.command("ps")(serve.ps)
 app.command("agent")(agent.agent)
 app.command("pull")(store.pull)
 app.command("list")(store.list_models)

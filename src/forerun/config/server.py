@@ -1,9 +1,26 @@
 """The settings that only `forerun serve` reads."""
 
+import math
+import re
 from dataclasses import dataclass
+from typing import Any
 
 from forerun.config import parsers
 from forerun.config.rows import setting
+
+_UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
+_AMOUNT = r"(\d{1,18}(?:\.\d{0,18})?)(ns|us|ms|s|m|h|$)"
+
+
+def duration(value: Any) -> float:
+    """Seconds, from a number of them or from Ollama's spelling. A negative time never ends."""
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return float(value) if 0 <= value < 1e18 else math.inf
+    text = value.strip() if isinstance(value, str) else ""
+    if not re.fullmatch(f"-?(?:{_AMOUNT}){{1,6}}", text):
+        raise ValueError("must be a time, such as 90, 90s, 5m or 1h30m, or -1 for no end")
+    seconds = sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT, text))
+    return math.inf if seconds and text.startswith("-") else seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +44,18 @@ class ServerSettings:
     max_queue: int = setting(
         64, "Server", parsers.whole(0), "--max-queue N",
         "The most requests that wait, beyond --sequences; further ones get 429.")
+    default_model: str | None = setting(
+        None, "Server", parsers.source, "--default-model MODEL",
+        "Serve all stored models, and answer with this one a request that names none of them.")
+    memory_mb: int | None = setting(
+        None, "Server", parsers.whole(1), "--memory-mb N",
+        "The MiB that the loaded models share. By default, what is free when none is loaded.")
+    keep_alive: float = setting(
+        1800, "Server", duration, "--keep-alive TIME",
+        "How long an idle model stays loaded: seconds, or such as 5m; -1 is until its room is needed.")
+    manage_models: bool = setting(
+        False, "Server", parsers.switch, "--manage-models",
+        "Let clients download and delete models, through Ollama's API.")
     replicas: int | None = setting(
         None, "Server", parsers.whole(1, 1024), "--replicas N",
         "Run this many engines on Ray Serve, each with a GPU or a share of the cores.")

@@ -1,1 +1,1 @@
-"""The HTTP server: OpenAI's and Anthropic's APIs, as adapters over `generation.chat.Query`."""
+"""The HTTP server: OpenAI's, Anthropic's and Ollama's APIs, as adapters over `generation.chat.Query`."""

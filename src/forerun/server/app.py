@@ -1,13 +1,6 @@
-"""The routes."""
+"""The routes, put together behind the guards."""
 
-import asyncio
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -15,118 +8,32 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from forerun.config.settings import ROWS, Settings, setting_named
+import forerun
+from forerun.config.settings import Settings
 from forerun.contracts.errors import ForerunError
-from forerun.generation.chat import ChatModel, check_stops
-from forerun.generation.reply import Completion
 from forerun.server import page
-from forerun.server.adapter import Adapter
-from forerun.server.completions import ChatCompletions, Completions
-from forerun.server.errors import Json, RefusalError
-from forerun.server.exchange import EVENT_STREAM, Exchange, refusal_for
-from forerun.server.guards import OPEN_PATHS, Guard, parse_body, read_body
-from forerun.server.messages import Messages
-from forerun.server.metrics import Metrics
-from forerun.server.responses import Responses
+from forerun.server.access_log import logged
+from forerun.server.errors import Json, RefusalError, refusal_for
+from forerun.server.guards import OPEN_PATHS, Guard
+from forerun.server.routes import listing, ollama, replies, tokens
+from forerun.server.service import Endpoint, Route, Service
+from forerun.server.visit import Visit
 
-T = TypeVar("T")
-Adapt: TypeAlias = Callable[[dict[str, Any], str], Adapter]
 
-APIS: dict[str, Adapt] = {
-    "/v1/chat/completions": ChatCompletions,
-    "/v1/completions": Completions,
-    "/v1/responses": Responses,
-    "/v1/messages": Messages,
+async def _tune(service: Service, visit: Visit, fields: dict[str, Any]) -> Response:
+    models = list(service.chat_models().values())
+    service.tuning.change(fields, models)
+    return Json(service.tuning.show(models))
+
+
+ROUTES = {
+    **replies.ROUTES,
+    **tokens.ROUTES,
+    **ollama.ROUTES,
+    **listing.ROUTES,
+    "/v1/settings": Route(_tune, ("PATCH", "POST"), queued=False, counted=False),
 }
-
-TUNABLE = [
-    name
-    for name, row in ROWS.items()
-    if row.group in ("Text", "Speculation") and name not in ("draft_model", "raw_prompt", "logprobs")
-]
-
-
-class Service:
-    """What the routes share. It lives on the event loop, and leaves all slow work to other threads."""
-
-    def __init__(self, model: ChatModel, on_reply: Callable[[Completion], None]) -> None:
-        self.model = model
-        self.started = int(time.time())
-        self._on_reply = on_reply
-        self._at_start = model.settings
-        self._threads = ThreadPoolExecutor(2, "forerun-prompts")
-        self._active = 0
-        self.metrics = metrics = Metrics()
-        metrics.watch("requests_active", "Requests being read, queued or answered.", lambda: self._active)
-        metrics.watch("pages", "Pages of K/V.", lambda: model.pages()[1])
-        metrics.watch("pages_held", "Pages that running requests hold.", lambda: model.pages()[0])
-
-    async def aside(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
-
-    @contextmanager
-    def place(self) -> Iterator[None]:
-        """Taken before a body is read, so that the queue bounds their memory too."""
-        if self._active >= self.model.settings.sequences + self.model.settings.max_queue:
-            raise RefusalError("the queue is full; try again", 429, "queue_full", {"retry-after": "1"})
-        self._active += 1
-        try:
-            yield
-        finally:
-            self._active -= 1
-
-    async def reply(self, adapt: Adapt, request: Request, send: Send) -> int:
-        """Returns the status to count."""
-        arrived, adapter = time.monotonic(), None
-        try:
-            with self.place():
-                body = await read_body(request)
-                adapter = await self.aside(lambda: adapt(parse_body(body), self.model.name))
-                adapter.answer = await self.aside(partial(self.model.prepare, adapter.query))
-                exchange = Exchange(adapter, request.scope, request.receive, send)
-                status = await exchange.run()
-        except Exception as error:
-            refusal = refusal_for(error)
-            response: Response = refusal.response(request.scope["path"])
-            if events := adapter and adapter.refused(refusal):
-                response = Response(events, media_type=EVENT_STREAM)
-            await response(request.scope, request.receive, send)
-            return refusal.status
-        if completion := adapter.answer.completion:
-            first = exchange.first_output and exchange.first_output - arrived
-            self.metrics.count(completion, first, time.monotonic() - arrived)
-            self._on_reply(completion)
-        return status
-
-    def tunable(self) -> dict[str, Any]:
-        """With what the speculation settings come to on this backend."""
-        policy = self.model.policy()
-        in_effect = {"drafters": policy.drafters, "scheduler": policy.scheduler, **policy.rules._asdict()}
-        given = {name: getattr(self.model.settings, name) for name in TUNABLE}
-        return {"settings": given, "in_effect": in_effect, "loaded_drafters": self.model.drafters}
-
-    def tune(self, changes: dict[str, Any]) -> None:
-        """All or nothing. Null restores what the server started with."""
-        for key in changes:
-            if setting_named(key) not in TUNABLE:
-                raise RefusalError(f"{key:.60} is not a setting that can change while the server runs")
-        nulls = {setting_named(key) for key, value in changes.items() if value is None}
-        restored = {name: getattr(self._at_start, name) for name in TUNABLE if name in nulls}
-        settings = replace(self.model.settings, **restored).for_request(changes)
-        self.model.policy(settings)  # refuses a drafter that is not loaded
-        check_stops(settings)
-        self.model.settings = settings
-
-
-class _Replying:
-    """A bare ASGI endpoint, since a reply must hear of a disconnection while it is still being made."""
-
-    def __init__(self, service: Service, path: str) -> None:
-        self._service, self._path = service, path
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status = await self._service.reply(APIS[self._path], Request(scope, receive), send)
-        self._service.metrics.requests.labels(self._path, status).inc()
+"""Those that take a body."""
 
 
 def _hint(request: Request, error: HTTPException) -> str:
@@ -134,10 +41,10 @@ def _hint(request: Request, error: HTTPException) -> str:
     if allowed := (error.headers or {}).get("Allow"):
         return f"; use {allowed}"
     path = request.scope["path"].rstrip("/")
-    ends = (route for route in (*APIS, "/v1/models") if path.endswith(route.removeprefix("/v1")))
-    if meant := next(ends, None):
+    known = sorted((*ROUTES, "/v1/models", "/api/tags"), key=lambda route: -len(route.removeprefix("/v1")))
+    if meant := next((route for route in known if path.endswith(route.removeprefix("/v1"))), None):
         return f"; the route is {meant}, so check the client's base URL"
-    return f"; replies come from {', '.join(APIS)}"
+    return f"; replies come from {', '.join(path for path, route in ROUTES.items() if route.counted)}"
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -147,63 +54,41 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return refusal_for(error).response(request.scope["path"])
 
 
-def create_app(model: ChatModel, on_reply: Callable[[Completion], None] = lambda _: None) -> ASGIApp:
-    service = Service(model, on_reply)
+def create_app(service: Service) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False, default_response_class=Json)
     for kind in (HTTPException, RefusalError, ForerunError, ValueError):
         app.add_exception_handler(kind, _refuse)
-    for path in APIS:
-        app.router.add_route(path, _Replying(service, path), ["POST"])  # type: ignore[arg-type]
-
-    card = {
-        "id": model.name,
-        "object": "model",
-        "created": service.started,
-        "owned_by": "forerun",
-        "context_length": model.context,
-        # For Anthropic's clients:
-        "type": "model",
-        "display_name": model.name,
-        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(service.started)),
-    }
-
-    @app.post("/v1/messages/count_tokens")
-    async def count_tokens(request: Request) -> Response:
-        with service.place():
-            body = await read_body(request)
-            count = await service.aside(lambda: model.count(Messages(parse_body(body), model.name).query))
-        return Json({"input_tokens": count})
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        ends = {"has_more": False, "first_id": model.name, "last_id": model.name}
-        return Json({"object": "list", "data": [card], **ends})
-
-    @app.get("/v1/models/{name:path}")
-    async def any_model() -> Response:
-        return Json(card)
 
     @app.get("/v1/settings")
     async def settings() -> Response:
-        return Json(service.tunable())
+        return Json(service.tuning.show(list(service.chat_models().values())))
 
-    @app.api_route("/v1/settings", methods=["PATCH", "POST"])
-    async def change_settings(request: Request) -> Response:
-        body = await read_body(request)
-        service.tune(await service.aside(lambda: parse_body(body)))
-        return Json(service.tunable())
+    @app.get("/v1/responses/{name}")
+    async def stored_response(name: str) -> Response:
+        return await service.aside(lambda: Json(service.responses.response(name)))
+
+    @app.delete("/v1/responses/{name}")
+    async def delete_response(name: str) -> Response:
+        service.responses.delete(name)
+        return Json({"id": name, "object": "response", "deleted": True})
+
+    @app.api_route("/api/version", methods=["GET", "HEAD"])
+    async def version() -> Response:
+        return Json({"version": ollama.API_VERSION, "forerun": forerun.__version__})
 
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def health() -> Response:
-        return health_reply(model.is_running)
+        return health_reply(service.models.is_healthy)
 
     for path in OPEN_PATHS:
         app.add_api_route(path, health, methods=["GET", "HEAD"])
-
-    return guarded(app, model.settings)
+    for path, route in ROUTES.items():
+        app.router.add_route(path, Endpoint(service, route), route.methods)  # type: ignore[arg-type]
+    app.include_router(listing.router(service))
+    return guarded(app, service.settings)
 
 
 def health_reply(up: bool) -> Response:
@@ -212,7 +97,7 @@ def health_reply(up: bool) -> Response:
 
 
 def guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
-    """With the chat page, which needs no model, and behind the guards."""
+    """With the chat page, which needs no model, behind the guards, and logged."""
 
     async def with_page(scope: Scope, receive: Receive, send: Send) -> None:
         request, respond = Request(scope, receive), app
@@ -223,7 +108,7 @@ def guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
                 respond = page.index()
         await respond(scope, receive, send)
 
-    guard = Guard(with_page, settings)
+    guard: ASGIApp = Guard(with_page, settings)
     if origins := settings.allow_origin:
-        return CORSMiddleware(guard, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
-    return guard
+        guard = CORSMiddleware(guard, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    return logged(guard)

@@ -1,14 +1,17 @@
 """Refusals, in the form that each API's clients recognise."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from pydantic import ValidationError
 from starlette.responses import JSONResponse
 
 from forerun.contracts.errors import ContextError, ModelError, PromptError, SettingsError
+
+Api: TypeAlias = Literal["openai", "anthropic", "ollama"]
 
 # By status: the error's type for OpenAI's clients and for Anthropic's.
 _TYPES = {
@@ -20,6 +23,14 @@ _TYPES = {
     500: ("server_error", "api_error"),
     503: ("server_error", "api_error"),
 }
+
+_log = logging.getLogger(__name__)
+
+
+def api_of(path: str) -> Api:
+    return (
+        "anthropic" if path.startswith("/v1/messages") else "ollama" if path.startswith("/api/") else "openai"
+    )
 
 
 def dump(value: Any) -> str:
@@ -60,11 +71,23 @@ class RefusalError(Exception):
             return cls(str(error)[:500])
         return cls(f"the server failed: {error!r:.300}", 500)
 
-    def body(self, anthropic: bool) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, ("invalid_request_error",) * 2)[anthropic]
-        if anthropic:
+    def body(self, api: Api) -> dict[str, Any]:
+        if api == "ollama":
+            return {"error": self.message}
+        kind = _TYPES.get(self.status, ("invalid_request_error",) * 2)[api == "anthropic"]
+        if api == "anthropic":
             return {"type": "error", "error": {"type": kind, "message": self.message}}
         return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
 
     def response(self, path: str) -> Json:
-        return Json(self.body(path.startswith("/v1/messages")), self.status, self.headers)
+        return Json(self.body(api_of(path)), self.status, self.headers)
+
+
+def refusal_for(error: BaseException) -> RefusalError:
+    """Logs what is not the client's fault. A request's task is cancelled only when the server stops."""
+    if not isinstance(error, Exception):
+        return RefusalError("the server is shutting down", 503)
+    refusal = RefusalError.of(error)
+    if refusal.status >= 500:
+        _log.error("%s", refusal.message)
+    return refusal

@@ -1,109 +1,71 @@
-"""Carries one answer from the engine's thread to a client, for as long as the client is there."""
+"""Carries a request's answers from the engine's thread to its client."""
 
 import asyncio
 import contextlib
-import logging
 import time
-from collections.abc import Iterable
+from collections import deque
 
-from starlette.types import Receive, Scope, Send
-
-from forerun.server.adapter import Adapter
-from forerun.server.errors import Json, RefusalError
+from forerun.server.apis.adapter import Adapter
+from forerun.server.visit import Visit
 
 HEARTBEAT_SECONDS = 10.0
-STALL_SECONDS = 120
-"""A client that reads nothing for this long loses its place."""
-
-EVENT_STREAM = "text/event-stream; charset=utf-8"
-_STREAM_HEADERS = [
-    (b"content-type", EVENT_STREAM.encode()),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-
-_log = logging.getLogger(__name__)
-
-
-def refusal_for(error: Exception) -> RefusalError:
-    """Logs what is not the client's fault."""
-    refusal = RefusalError.of(error)
-    if refusal.status >= 500:
-        _log.error("%s", refusal.message)
-    return refusal
 
 
 class Exchange:
-    def __init__(self, adapter: Adapter, scope: Scope, receive: Receive, send: Send) -> None:
-        self._adapter, self._scope, self._receive, self._send = adapter, scope, receive, send
+    def __init__(self, adapter: Adapter, visit: Visit, at_once: int) -> None:
+        """Only `at_once` answers are with the engine at a time, so that other requests get their turns."""
+        self._adapter, self._visit, self._at_once = adapter, visit, at_once
+        self._waiting = deque(range(len(adapter.answers)))
+        self._running: list[int] = []
+        self._loop = asyncio.get_running_loop()
         self._news = asyncio.Event()
-        self._written = time.monotonic()
         self.first_output: float | None = None
-        """When the reply's first text was ready."""
+        """Seconds from the request's arrival until its first text was ready."""
 
-    async def run(self) -> int:
-        """Returns the status to count: 499, as proxies have it, if the client left first."""
-        loop, answer = asyncio.get_running_loop(), self._adapter.answer
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._news.set)
-
-        answer.start(wake)
-        left = asyncio.create_task(self._disconnection())
-        left.add_done_callback(lambda _: self._news.set())
+    async def run(self) -> None:
+        """Until all answers have ended. It sends a stream, but not a whole reply."""
+        adapter, visit = self._adapter, self._visit
+        visit.check_present()
+        visit.left.add_done_callback(lambda _: self._news.set())
         try:
-            return await self._relay(left)
-        except TimeoutError:
-            return 499
-        except asyncio.CancelledError:
-            return await self._fail(RefusalError("the server is shutting down", 503))
-        except Exception as error:
-            return await self._fail(refusal_for(error))
-        finally:
-            left.cancel()
-            if answer.completion is None:
-                answer.cancel()
-
-    async def _disconnection(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-
-    async def _relay(self, left: asyncio.Task[None]) -> int:
-        adapter, answer = self._adapter, self._adapter.answer
-        if adapter.streamed:
-            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            await self._write(adapter.opening())
-        while answer.completion is None:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._written + HEARTBEAT_SECONDS - time.monotonic()):
-                    await self._news.wait()
-            self._news.clear()
-            if left.done():
-                return 499
-            update = answer.poll()
-            if update.deltas and self.first_output is None:
-                self.first_output = time.monotonic()
+            self._start_more()
             if adapter.streamed:
-                await self._write(adapter.progress(update))
-            if time.monotonic() >= self._written + HEARTBEAT_SECONDS:
-                self._written = time.monotonic()
-                await self._write([adapter.heartbeat()] if adapter.streamed else ())
-        if adapter.streamed:
-            await self._write(adapter.closing(), last=True)
-        else:
-            await Json(adapter.whole())(self._scope, self._receive, self._send)
-        return 200
+                await visit.start_stream(adapter.media_type, adapter.failure)
+                await visit.write(adapter.opening())
+            while self._running:
+                await self._relay()
+            if adapter.streamed:
+                await visit.write(adapter.closing(), last=True)
+        finally:
+            for index in self._running:
+                adapter.answers[index].cancel()
 
-    async def _fail(self, refusal: RefusalError) -> int:
-        if self._adapter.streamed:
-            await self._write([self._adapter.failure(refusal)], last=True)
-        else:
-            await refusal.response(self._scope["path"])(self._scope, self._receive, self._send)
-        return refusal.status
+    def _wake(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._news.set)
 
-    async def _write(self, events: Iterable[str], last: bool = False) -> None:
-        if (body := "".join(events).encode()) or last:
-            async with asyncio.timeout(STALL_SECONDS):
-                await self._send({"type": "http.response.body", "body": body, "more_body": not last})
-            self._written = time.monotonic()
+    def _start_more(self) -> None:
+        while self._waiting and len(self._running) < self._at_once:
+            self._running.append(index := self._waiting.popleft())
+            self._adapter.answers[index].start(self._wake)
+
+    async def _relay(self) -> None:
+        adapter, visit = self._adapter, self._visit
+        beat = visit.written + HEARTBEAT_SECONDS
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(beat - time.monotonic() if adapter.streamed else None):
+                await self._news.wait()
+        self._news.clear()
+        visit.check_present()
+        events: list[str] = []
+        for index in self._running:
+            update = adapter.answers[index].poll()
+            if update.deltas and self.first_output is None:
+                self.first_output = time.monotonic() - visit.arrived
+            if adapter.streamed:
+                events += adapter.progress(update, index)
+        self._running = [index for index in self._running if not adapter.answers[index].completion]
+        self._start_more()
+        if adapter.streamed and self._running and not events and time.monotonic() >= beat:
+            events.append(adapter.heartbeat())
+        await visit.write(events)

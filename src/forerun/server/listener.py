@@ -1,14 +1,16 @@
 """The socket, and the server's life on it."""
 
+import asyncio
 import gc
 import logging
 import signal
 import socket
 import sys
 from contextlib import ExitStack
+from typing import Any
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun.config.settings import Settings
 from forerun.contracts.errors import SettingsError
@@ -39,8 +41,39 @@ def address(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+class _Server(uvicorn.Server):
+    """When it stops, it does not wait for the requests whose bodies are still arriving."""
+
+    def __init__(self, app: ASGIApp, **options: Any) -> None:
+        super().__init__(uvicorn.Config(self._answer, interface="asgi3", **options))
+        self._app = app
+        self._arriving: set[asyncio.Task[Any] | None] = set()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrived = False
+
+        async def receive_noting() -> Message:
+            nonlocal arrived
+            if arrived:
+                return await receive()
+            self._arriving.add(task := asyncio.current_task())
+            try:
+                message = await receive()
+            finally:
+                self._arriving.remove(task)
+            arrived = not message.get("more_body")
+            return message
+
+        await self._app(scope, receive_noting, send)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for task in filter(None, self._arriving):
+            task.cancel()
+        await super().shutdown(sockets)
+
+
 def make_server(app: ASGIApp) -> uvicorn.Server:
-    config = uvicorn.Config(
+    return _Server(
         app,
         ws="none",
         lifespan="off",
@@ -52,7 +85,6 @@ def make_server(app: ASGIApp) -> uvicorn.Server:
         timeout_keep_alive=120,  # longer than clients', so that none sends on a connection as it closes
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
-    return uvicorn.Server(config)
 
 
 def serve(app: ASGIApp, listener: socket.socket) -> None:

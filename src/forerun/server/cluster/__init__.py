@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 
+from forerun.config.extras import install_command
 from forerun.contracts.errors import SettingsError
 
 # Ray itself installs without the packages that Ray Serve needs.
@@ -10,4 +11,4 @@ _PACKAGES = ("ray", "aiohttp", "grpc", "mmh3")
 
 def require_ray() -> None:
     if not all(map(find_spec, _PACKAGES)):
-        raise SettingsError("--replicas needs Ray Serve: pip install '.[cluster]' in Forerun's folder")
+        raise SettingsError(f"--replicas needs Ray Serve: {install_command('cluster')}")

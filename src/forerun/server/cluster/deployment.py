@@ -17,8 +17,9 @@ from starlette.types import Message
 from forerun.config.settings import Settings
 from forerun.contracts.errors import BackendError, SettingsError
 from forerun.server.cluster.front import Ask
-from forerun.server.cluster.replica import Call, Replica, Report
+from forerun.server.cluster.replica import Call, Replica
 from forerun.server.guards import is_loopback
+from forerun.server.service import Report
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 HEALTH_CHECK_SECONDS = 2

@@ -10,46 +10,56 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-import xxhash
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun.config.settings import Settings
-from forerun.server.adapter import event
-from forerun.server.app import APIS, guarded, health_reply
+from forerun.server.access_log import Outcome
+from forerun.server.apis.adapter import Adapter, event, name_conversation
+from forerun.server.apis.chat import ChatCompletions
+from forerun.server.apis.completions import Completions
+from forerun.server.apis.messages import Messages
+from forerun.server.apis.ollama.reply import Chat, Generate, failure_line
+from forerun.server.apis.responses import Responses
+from forerun.server.apis.responses.store import conversation_of, stored_conversation
+from forerun.server.app import ROUTES, guarded, health_reply
 from forerun.server.cluster.replica import FINISHED, Call, Tuning
-from forerun.server.errors import RefusalError
-from forerun.server.exchange import STALL_SECONDS, refusal_for
+from forerun.server.errors import RefusalError, api_of, refusal_for
 from forerun.server.guards import OPEN_PATHS, parse_body, read_body
 from forerun.server.metrics import Metrics
+from forerun.server.visit import LEFT, STALL_SECONDS
 
 Ask: TypeAlias = Callable[[Call, str | None], AsyncGenerator[list[Message], None]]
 """Calls `Replica.answer` on a conversation's replica, or on any. Raises ConnectionError if that is lost."""
 
 HEALTH_SECONDS = 5
-PROMPT_START = 256
-"""The characters or tokens of a raw prompt that name its conversation."""
+
+_ADAPTERS: dict[str, Callable[[dict[str, Any]], Adapter]] = {
+    "/v1/chat/completions": ChatCompletions,
+    "/v1/completions": Completions,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+    "/api/chat": Chat,
+    "/api/generate": Generate,
+}
 
 _log = logging.getLogger(__name__)
 
 
 def conversation(path: str, body: bytes) -> str | None:
-    """A name that all of a conversation's turns share: a hash of it up to the user's first message."""
+    """The name by which a request goes to the replica that has its prefix, and its stored responses."""
+    if path not in _ADAPTERS:
+        return conversation_of(path.removeprefix("/v1/responses/"))
     try:
         fields = parse_body(body)
-        query = APIS[path](fields, "").query
+        stored = stored_conversation(fields) if path == "/v1/responses" else None
+        return stored or name_conversation(_ADAPTERS[path](fields).query, fields.get("prompt_cache_key"))
     except Exception:  # a replica will say what is wrong
         return None
-    if query.prompt is not None:
-        start: object = query.prompt[:PROMPT_START]
-    else:
-        first = next((number for number, turn in enumerate(query.turns) if turn.role == "user"), 0)
-        start = [turn.text for turn in query.turns[: first + 1]]
-    return xxhash.xxh3_64_hexdigest(ascii(fields.get("prompt_cache_key") or start).encode())
 
 
 class _Relay:
@@ -58,6 +68,7 @@ class _Relay:
     def __init__(self, request: Request, send: Send) -> None:
         self._request, self._send = request, send
         self.status, self.ended = 0, False
+        self.outcome = Outcome.of(request.scope)
         self._opening, self._events = b"", 0
 
     async def send(self, message: Message) -> None:
@@ -85,8 +96,12 @@ class _Relay:
             response = first.get("response", {}) | {"status": "failed", "error": error}
             kind = "response.failed"
             return event({"type": kind, "sequence_number": self._events, "response": response}, kind)
-        anthropic = path == "/v1/messages"
-        return event(refusal.body(anthropic), "error" * anthropic)
+        api = api_of(path)
+        return (
+            failure_line(refusal)
+            if api == "ollama"
+            else event(refusal.body(api), "error" * (api == "anthropic"))
+        )
 
 
 class Front:
@@ -111,13 +126,12 @@ class Front:
             else:
                 await self._admit(request, relay)
         except TimeoutError:
-            relay.status = 499
-        except asyncio.CancelledError:
-            await relay.fail(RefusalError("the server is shutting down", 503))
-        except Exception as error:
+            relay.status = LEFT
+        except (Exception, asyncio.CancelledError) as error:
             await relay.fail(refusal_for(error))
-        if path in APIS:
-            self._metrics.requests.labels(path, relay.status).inc()
+        relay.outcome.status = relay.status
+        if path in ROUTES and ROUTES[path].counted:
+            self._metrics.requests.add(relay.outcome.model, 1, path, relay.status)
 
     async def _health(self) -> Response:
         """Up if a replica answers, or if all are too busy to."""
@@ -142,7 +156,7 @@ class Front:
                 if work.done() or relay.ended:
                     await work
                 else:
-                    relay.status = 499
+                    relay.status = LEFT
             finally:
                 work.cancel()
                 left.cancel()
@@ -152,14 +166,14 @@ class Front:
     async def _forward(self, call: Call, relay: _Relay) -> None:
         """A request whose replica is lost before it says anything gets one more try."""
         arrived = time.monotonic()
-        name = await asyncio.to_thread(conversation, call.path, call.body) if call.path in APIS else None
+        name = await asyncio.to_thread(conversation, call.path, call.body)
         for _ in range(2):
             try:
                 async with aclosing(self._ask(call, name)) as batches:
                     async for batch in batches:
                         for message in batch:
                             if message["type"] == FINISHED:
-                                self._metrics.count(message["completion"], None, time.monotonic() - arrived)
+                                self._count(message, relay.outcome, time.monotonic() - arrived)
                             else:
                                 await relay.send(message)
                 return
@@ -168,6 +182,11 @@ class Front:
                 if relay.status:
                     break
         raise RefusalError("the replica that had this request was lost; try again", 503, "replica_lost")
+
+    def _count(self, finished: Message, outcome: Outcome, seconds: float) -> None:
+        outcome.model = finished["model"]
+        outcome.add(finished["completion"])
+        self._metrics.count(outcome.model, finished["completion"], None, seconds)
 
     async def _tune(self, method: str, body: bytes, relay: _Relay) -> None:
         """One replica checks and makes the change. The others hear of it with their next call."""

@@ -2,24 +2,24 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from starlette.types import Message
 
 from forerun.config.settings import Settings
 from forerun.contracts.errors import ForerunError
 from forerun.generation.chat import ChatModel
-from forerun.generation.reply import Completion
+from forerun.generation.completion import Completion
 from forerun.loading.plan import LoadPlan
 from forerun.server.app import create_app
-
-Report: TypeAlias = Callable[[ChatModel, Completion], None]
+from forerun.server.models import OneModel, load_model
+from forerun.server.service import Report, Service
 
 FINISHED = "forerun.finished"
-"""The type of the message that follows a reply, with its `completion`."""
+"""The type of the message that follows a reply, with its `completion` and its `model`."""
 
 
 class Tuning(NamedTuple):
@@ -43,21 +43,22 @@ _outbox: ContextVar[asyncio.Queue[Message | None]] = ContextVar("outbox")
 
 class Replica:
     def __init__(self, settings: Settings, report: Report) -> None:
-        self.model = ChatModel(LoadPlan(settings))
-        self._app = create_app(self.model, self._finished)
+        self.model = load_model(LoadPlan(settings))
+        self._service = Service(OneModel(self.model), self._finished)
+        self._app = create_app(self._service)
         self._report, self._version = report, 0
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
-        if not self.model.is_running:
+        if not self._service.models.is_healthy:
             raise ForerunError("the engine has stopped")
 
     async def answer(self, call: Call) -> AsyncIterator[list[Message]]:
         """The response's ASGI messages, as many at a time as are ready. Leaving early is a disconnection."""
         if call.tuning.version > self._version:
             self._version = call.tuning.version
-            self.model.settings = replace(self.model.settings, **call.tuning.settings)
+            self._service.tuning.set(call.tuning.settings, list(self._service.chat_models().values()))
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         outbox: asyncio.Queue[Message | None] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": call.body})
@@ -94,10 +95,10 @@ class Replica:
         finally:
             inbox.put_nowait({"type": "http.disconnect"})
 
-    def _finished(self, completion: Completion) -> None:
+    def _finished(self, model: ChatModel, completion: Completion) -> None:
         counted = replace(completion, text="", logprobs=None, cycles=None, profile=None)
-        _outbox.get().put_nowait({"type": FINISHED, "completion": counted})
-        self._report(self.model, completion)
+        _outbox.get().put_nowait({"type": FINISHED, "completion": counted, "model": model.name})
+        self._report(model, completion)
 
     def __del__(self) -> None:
         """Ray's call at shutdown. Closing writes the rest of the disk cache."""

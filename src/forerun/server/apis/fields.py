@@ -1,23 +1,16 @@
-"""What the APIs share. An adapter turns a body into a `Query`, and its answer into JSON or events."""
+"""The fields that the APIs' requests share."""
 
-import secrets
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, model_validator
+from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, field_validator, model_validator
 
 from forerun.config.settings import ROWS, is_fixed_at_load, setting_named
-from forerun.engine import Logprob
-from forerun.generation.chat import Answer, Query, Update
-from forerun.server.errors import RefusalError, dump
-from forerun.text import Tokenizer
-
-LOWEST_LOGPROB = -9999.0
-"""Stands for minus infinity, which JSON lacks."""
+from forerun.generation.chat import Query
+from forerun.server.errors import RefusalError
 
 LEFT_OUT = "[left out: this model reads only text]"
+UNREADABLE_SUMMARY = "[left out: an encrypted summary of earlier turns]"
 
 
 class Fields(BaseModel):
@@ -60,6 +53,8 @@ class Content(Fields):
     @classmethod
     def _unwrapped(cls, fields: Any) -> Any:
         """Anthropic's documents and search results hold their text further down."""
+        if isinstance(fields, dict) and fields.get("type") == "tool_reference":
+            return {"text": f"The tool {fields.get('tool_name')} is available."}
         if not isinstance(fields, dict) or fields.get("type") not in ("document", "search_result"):
             return fields
         source = fields.get("source")
@@ -129,6 +124,27 @@ class Sampled(Fields):
     ignore_eos: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
     speculation: dict[str, Any] = {}
+    logit_bias: dict[int, float] | list[tuple[int, float]] = {}
+    thinking_budget: NonNegativeInt | None = Field(
+        default=None,
+        validation_alias=AliasChoices("thinking_budget", "thinking_budget_tokens", "thinking_token_budget"),
+    )
+    """The other two are llama.cpp's and vLLM's spellings."""
+
+    @field_validator("thinking_budget", mode="before")
+    @classmethod
+    def _unlimited(cls, budget: Any) -> Any:
+        return None if budget == -1 else budget
+
+    def query(self, effort: str | None = None, **fields: Any) -> Query:
+        """A query with these `fields`, and with what every API says alike."""
+        variables = {"reasoning_effort": effort} if effort else {}
+        shared: dict[str, Any] = {
+            "variables": variables | self.chat_template_kwargs,
+            "logit_bias": dict(self.logit_bias),
+            "thinking_budget": self.thinking_budget,
+        }
+        return Query(**shared | fields)
 
     def options(
         self, limit: int | None, stop: str | Sequence[str] | None = None, **more: Any
@@ -155,72 +171,3 @@ class Sampled(Fields):
 
 def thinks(effort: str | None) -> bool | None:
     return None if effort is None else effort not in ("none", "minimal")
-
-
-def template_variables(effort: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Some templates, such as DeepSeek-V4's, know more efforts than none and some."""
-    return {"reasoning_effort": effort, **given} if effort else {**given}
-
-
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
-
-
-def event(data: Any, name: str = "") -> str:
-    return f"event: {name}\n" * bool(name) + f"data: {dump(data)}\n\n"
-
-
-def describe_logprob(tokenizer: Tokenizer, entry: Logprob) -> dict[str, Any]:
-    """A drawn control token is spelled as it shows in the text: not at all."""
-
-    def described(piece: bytes, logprob: float) -> dict[str, Any]:
-        finite = logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
-        return {"token": piece.decode(errors="backslashreplace"), "logprob": finite, "bytes": list(piece)}
-
-    own = b"" if entry.token in tokenizer.control_ids else tokenizer.piece(entry.token)
-    top = [described(tokenizer.piece(token), logprob) for token, logprob in entry.top]
-    return described(own, entry.logprob) | {"top_logprobs": top}
-
-
-class Adapter(ABC):
-    """One for each request. The event methods are used only if it is streamed."""
-
-    query: Query
-    answer: Answer
-    """Set before any method is called, but for `refused`."""
-
-    def __init__(self, body: Sampled, model: str) -> None:
-        self.streamed = body.stream
-        self.model = model
-        self.created = int(time.time())
-
-    @abstractmethod
-    def whole(self) -> dict[str, Any]:
-        """The body of a reply that is not streamed."""
-
-    def opening(self) -> Iterator[str]:
-        yield from ()
-
-    @abstractmethod
-    def progress(self, update: Update) -> Iterator[str]: ...
-
-    @abstractmethod
-    def closing(self) -> Iterator[str]: ...
-
-    @abstractmethod
-    def heartbeat(self) -> str:
-        """An event with data, since some clients do not count comments as signs of life."""
-
-    def failure(self, refusal: RefusalError) -> str:
-        return event(refusal.body(anthropic=False))
-
-    def refused(self, refusal: RefusalError) -> str | None:
-        """A stream to send in place of an error status, if this API's clients want one."""
-        return None
-
-    def report(self) -> dict[str, Any]:
-        """Forerun's addition to every reply."""
-        completion = self.answer.result()
-        stats = completion.stats
-        speeds = {"prefill_tps": stats.prefill_tps, "gen_tps": stats.gen_tps}
-        return {"speculation": {**stats.as_dict(), **speeds, "seed": completion.seed}}

@@ -1,0 +1,1 @@
+"""The wire formats: a module or a package for each API."""

@@ -1,0 +1,1 @@
+"""What each route does, given the service and a request."""
