@@ -13,7 +13,8 @@ from forerun.cache.files import CacheFiles
 from forerun.cli import store as commands
 from forerun.cli.suggest import suggestions
 from forerun.contracts.errors import SettingsError
-from forerun.models.registry import SUPPORTED
+from forerun.models.registry import FAMILIES
+from forerun.models.source import vet_model
 from forerun.weights import catalogue
 from forerun.weights.catalogue import CatalogueEntry
 from forerun.weights.drafter_search import find_drafter
@@ -163,6 +164,20 @@ def test_a_sibling_that_was_run_itself_stays(catalogued):
     assert names() == ["owner/small:Q8_0"]
 
 
+def test_the_command_that_gets_a_drafter_is_not_refused_as_a_model_would_be(hub, drafter):
+    hub.files = {"d-Q8_0.gguf": drafter}
+    with refused("drafter"):
+        open_checkpoint(REPO, vet=vet_model)
+    assert not hub.fetched()
+    assert pull(REPO, vet=vet_model).is_drafter
+    assert names() == []
+
+
+def test_a_model_that_is_opened_by_its_path_in_the_store_counts_as_used(hub):
+    open_checkpoint(pull(REPO).path)
+    assert find_stored(REPO).last_used
+
+
 def test_a_drafter_that_cannot_be_had_costs_a_notice(catalogued, caplog):
     catalogued.others.clear()
     assert pull("tiny").name == REPO
@@ -282,7 +297,7 @@ def test_suggestions_fit_and_can_run(hub):
     assert "qwen3.8:27b" not in found
     assert found["qwen3:8b"]["floor_tps"] == pytest.approx(50 / 5.03, rel=0.02)  # its Q4_K_M file has 5.03 GB
     offered = {each["name"] for each in suggestions(1 << 50, 50e9)}
-    assert all(entry.architecture in SUPPORTED for entry in catalogue.entries() if entry.names[0] in offered)
+    assert all(entry.architecture in FAMILIES for entry in catalogue.entries() if entry.names[0] in offered)
 
 
 def test_the_commands(catalogued, capsys, monkeypatch):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from forerun.cli import terminal
+from forerun.cli.completion import model_names, stored_names
 from forerun.cli.flags import Json
 from forerun.contracts.errors import ModelError, SettingsError
 
@@ -21,7 +22,11 @@ _AGES = (("year", 365 * 86400), ("month", 30 * 86400), ("day", 86400), ("hour", 
 def pull(
     models: Annotated[
         list[str],
-        typer.Argument(metavar="MODEL...", help="A short name, owner/repo[:QUANT], or a URL on the hub."),
+        typer.Argument(
+            metavar="MODEL",
+            autocompletion=model_names,
+            help="A short name, owner/repo[:QUANT], or a URL on the hub.",
+        ),
     ],
     drafter: Annotated[
         bool, typer.Option("--download-drafter/--no-download-drafter", help="Also fetch the model's drafter.")
@@ -133,7 +138,12 @@ def _age(moment: float | None) -> str:
 def remove(
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[MODEL]...", help="As `forerun list` names it.", show_default=False),
+        typer.Argument(
+            metavar="MODEL",
+            autocompletion=stored_names,
+            help="As `forerun list` names it.",
+            show_default=False,
+        ),
     ] = None,
     unused: Annotated[
         bool, typer.Option("--unused", help="Remove the caches of models that are gone.")

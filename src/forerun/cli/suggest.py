@@ -6,9 +6,9 @@ from typing import Any
 from forerun.bench import record, roofline
 from forerun.cli import terminal
 from forerun.config.settings import Settings
-from forerun.loading.plan import OnCard, choose_backend
-from forerun.models.registry import SUPPORTED
-from forerun.util.memory import available_memory, format_bytes
+from forerun.loading.backends import choose_backend
+from forerun.models.registry import FAMILIES
+from forerun.util.memory import format_bytes
 from forerun.weights import catalogue, store
 
 PROBE_ROUNDS = 3
@@ -22,7 +22,7 @@ def suggestions(memory: int, bandwidth: float) -> list[dict[str, Any]]:
     found = []
     for entry in sorted(catalogue.entries(), key=lambda entry: -entry.parameters):
         needed = round((1 + CONTEXT_SHARE) * entry.nbytes + entry.drafter_gb * 1e9 + CONTEXT_BYTES)
-        if entry.suggest and entry.architecture in SUPPORTED and needed <= memory:
+        if entry.suggest and entry.architecture in FAMILIES and needed <= memory:
             found.append(
                 {
                     "name": entry.names[0],
@@ -39,10 +39,9 @@ def suggestions(memory: int, bandwidth: float) -> list[dict[str, Any]]:
 def _measure() -> tuple[str, int, float]:
     """The backend that a run would choose, its free memory, and its bandwidth."""
     with terminal.ProgressDisplay() as progress, closing(choose_backend(Settings.resolve({}))()) as backend:
-        memory = backend.available_bytes() if isinstance(backend, OnCard) else available_memory()
-        size = roofline.probe_bytes(
-            None, 0 if isinstance(backend, OnCard) else record.largest_cache(), backend
-        )
+        memory = backend.available_bytes()
+        cache = 0 if backend.capabilities.own_memory else record.largest_cache()
+        size = roofline.probe_bytes(None, cache, backend)
         backend.load(progress)
         readings = roofline.read_bandwidth(backend, size, PROBE_ROUNDS, progress)
         return backend.describe(), memory, max(readings.bandwidths)

@@ -62,7 +62,6 @@ class ModelCache:
         with suppress(OSError):
             if create:
                 self.create()
-                self.mark_as_drafter(False)
             (self.folder / "used").touch()
 
     @property

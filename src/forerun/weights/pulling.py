@@ -2,11 +2,11 @@
 
 import difflib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from forerun.contracts.errors import ModelError
 from forerun.contracts.progress import Progress
@@ -30,11 +30,16 @@ def pull(
     name: str, progress: Progress | None = None, drafter: bool = True, vet: Vet | None = None
 ) -> StoredModel:
     """Make sure that a model and its drafter are stored. A stored model is not updated. `name` is no path."""
+
+    def vet_unless_drafter(settings: Mapping[str, Any], source: str) -> None:
+        if vet and not store.describes_drafter(settings):
+            vet(settings, source)
+
     try:
         path, on_hub = store.locate(name), store.hub_name(name)
         if not path:
             with suggesting(name):
-                download(require_hub_name(name), progress, vet, drafter)
+                download(require_hub_name(name), progress, vet_unless_drafter, drafter)
         else:
             if on_hub:
                 hub.complete(on_hub, path, progress)

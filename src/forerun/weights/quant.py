@@ -272,7 +272,7 @@ EXTRA_TYPES: dict[str, WeightType] = {
     "MXFP4": WeightType(32, 17, 4, _mxfp4, codebook=FP4_CODEBOOK, unit=1 / 2, exponents=True),
     "NVFP4": WeightType(64, 36, 4, _nvfp4, group=16, codebook=FP4_CODEBOOK, unit=1 / 2),
 }
-"""A backend may lack these; see `contracts.extras`."""
+"""A backend may lack these; its `Capabilities.weight_types` say."""
 
 TYPES = BASIC_TYPES | EXTRA_TYPES
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from forerun.contracts.errors import ModelError, SettingsError
 from forerun.contracts.progress import Progress
-from forerun.weights import hub, pulling, store
+from forerun.weights import hub, hub_cache, pulling, store
 from forerun.weights.checkpoint import QUANTS, Checkpoint, Vet
 from forerun.weights.local import open_local, weight_paths
 from forerun.weights.model_cache import ModelCache
@@ -36,12 +36,16 @@ def open_checkpoint(
         raise ModelError(f"{str(source)!r} is not a model; give a GGUF file, a folder or owner/repo")
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises on an unknown user)
     try:
-        if path.exists() or not isinstance(source, str):
+        named = isinstance(source, str) and not path.exists()
+        if not named:
             checkpoint = open_local(path, vet)
         else:
-            checkpoint = _open_named(source, progress, vet, drafter, headers_only)
+            checkpoint = _open_named(str(source), progress, vet, drafter, headers_only)
         if not headers_only:
-            ModelCache(weight_paths(checkpoint.path)[0]).mark_used(create=not path.exists())
+            cache = ModelCache(weight_paths(checkpoint.path)[0])
+            cache.mark_used(create=named or hub_cache.repo_of(path) is not None)
+            if named:
+                cache.mark_as_drafter(False)
     except OSError as error:
         raise ModelError(f"{error.filename or source}: {error.strerror or error}") from None
     if checkpoint.format == "gguf":

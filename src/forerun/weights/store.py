@@ -6,7 +6,7 @@ Nothing here uses the network, or takes a name for a path.
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -146,11 +146,19 @@ def describe(found: Found) -> StoredModel | None:
     )
 
 
+def describes_drafter(settings: Mapping[str, Any]) -> bool:
+    """From a `config.json` or GGUF's keys. An MTP head and a small sibling look like models."""
+    names = [settings.get(key) for key in ("general.architecture", "architectures", "model_type")]
+    sections = [key for key in settings if "." not in key and key.startswith(("dflash", "speculators"))]
+    return _DRAFTER_CONFIG.search(f"{names} {sections}") is not None
+
+
 def _about_gguf(found: Found) -> tuple[str, str, bool]:
     suspect = listing.drafter_kind(f"{found.name} {found.path.name}") is not None
     architecture = read_architecture_name(WeightFile.at(found.path))
     kind = listing.type_in(found.path.name) or listing.type_in(found.name) or ""
-    return kind, architecture, suspect and hub_cache.is_drafter_file(found.path)
+    declared = describes_drafter({"general.architecture": architecture})
+    return kind, architecture, declared or (suspect and hub_cache.is_drafter_file(found.path))
 
 
 def _about_folder(found: Found) -> tuple[str, str, bool]:
@@ -158,9 +166,7 @@ def _about_folder(found: Found) -> tuple[str, str, bool]:
     scheme, text = (_section(config, key) for key in ("quantization_config", "text_config"))
     floats = (each.get(key) for each in (config, text) for key in ("dtype", "torch_dtype"))
     kind = str(scheme.get("quant_method") or next(filter(None, floats), ""))
-    marks = f"{config.get('architectures')} {config.get('model_type')} {' '.join(config)}"
-    is_drafter = _DRAFTER_CONFIG.search(marks) is not None
-    return _FLOAT_NAMES.get(kind, kind.upper()), str(config.get("model_type", "")), is_drafter
+    return _FLOAT_NAMES.get(kind, kind.upper()), str(config.get("model_type", "")), describes_drafter(config)
 
 
 def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
