@@ -212,7 +212,7 @@ def _converse(model: "ChatModel", first: "Conversation", console: TerminalConsol
         terminal.note("(new conversation)")
 
     def status() -> str:
-        return f"context {current.tokens_used() / model.context:.0%}"
+        return f"context {min(1, current.tokens_used() / model.context):.0%}"
 
     def work(task: str) -> None:
         try:

@@ -146,7 +146,8 @@ def _chat(settings: Settings, schema: Any, resume: str | None) -> None:
     if earlier and not settings.is_given("model"):
         settings = settings.changed({"model": earlier.model})
     with _load(replace(settings, system=None), [Entry("?")]) as llm:
-        terminal.note(f"{llm.name}, context {llm.context}, seed {settings.seed}. Type a message, or /help.")
+        terminal.note(f"seed {settings.seed}")
+        terminal.note("Type a message, or /help.")
         commands = ChatCommands(Chat(llm, settings.system, schema))
         if path and earlier:
             commands.resume(path, earlier)

@@ -66,7 +66,7 @@ class ChatCommands:
 
     def _status(self) -> str:
         try:
-            return f"context {self._chat.tokens_used() / self._chat.llm.context:.0%}"
+            return f"context {min(1, self._chat.tokens_used() / self._chat.llm.context):.0%}"
         except PromptError:  # the next message will report it
             return ""
 

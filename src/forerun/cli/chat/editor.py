@@ -11,6 +11,7 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.key_binding import KeyBindings
+from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 from prompt_toolkit.styles import Style
@@ -96,6 +97,7 @@ class Editor:
             key_bindings=keys,
             completer=_Commands(self._commands),
             complete_style=CompleteStyle.READLINE_LIKE,
+            input_processors=[TabsProcessor(char1=" ", char2=" ")],
             style=Style.from_dict({"rprompt": "ansibrightblack"}),
             output=create_output(always_prefer_tty=True),
         )

@@ -12,6 +12,8 @@ from forerun.generation.completion import Completion
 from forerun.llm import LLM
 from forerun.text.tools import Turn
 
+LONG_PROMPT = 1000
+
 
 class Chat:
     """`llm` has no system message of its own, so that the chat's can be removed."""
@@ -46,7 +48,8 @@ class Chat:
         """What the next prompt has before anything is typed."""
         if not (self.turns or self.files or self.system):
             return 0
-        return self._count([*self.turns[self.dropped :], Turn("user", "\n\n".join([*self.files, "?"]))])
+        upcoming = Turn("user", "\n\n".join([*self.files, "?"]))
+        return self._count([*self.turns[self.dropped :], upcoming])
 
     def attach(self, name: str, text: str) -> None:
         fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
@@ -101,9 +104,17 @@ class Chat:
             terminal.note(f"(the context is full: the model no longer sees the first {dropped} messages)")
         return dropped
 
+    def _note_long_wait(self, turns: Sequence[Turn], dropped: int) -> None:
+        """On a CPU, reading a file or a resumed chat can take a silent minute."""
+        latest = self.latest if dropped == self.dropped else None
+        cached = latest.prompt_tokens + len(latest.tokens) if latest else 0
+        if (unread := self._count(turns[dropped:]) - cached) >= LONG_PROMPT:
+            terminal.note(f"(reading {unread} tokens)")
+
     def _answer(self, turns: list[Turn], options: Mapping[str, Any], roomy: bool = False) -> None:
         """Keep `turns` and as much of their reply as there was. After an error, nothing has changed."""
         dropped, settings = self._make_room(turns, roomy), self.settings
+        self._note_long_wait(turns, dropped)
         stream = self.llm.stream(self._messages(turns[dropped:]), response_format=self._schema, **options)
         try:
             reply = replies.write_stream(stream, settings, prose=self._schema is None)
