@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.cache.pages import Slot, pool_pages
-from forerun.config.settings import Settings
 from forerun.contracts.backend import Backend
 from forerun.contracts.batch import PAGE, Drawn, Draws, Rows, Tensor
 from forerun.contracts.drafter import Decoding, Draft, Drafter, NextTokens
@@ -128,7 +127,7 @@ class MtpSource(DrafterSource):
         return cls(target.architecture.mtp_from(checkpoint))
 
     @classmethod
-    def at_hand(cls, target: Source, settings: Settings) -> Self | None:
+    def at_hand(cls, target: Source) -> Self | None:
         return cls(target.architecture.mtp) if target.architecture.mtp else None
 
     def footprint(self, backend: Backend, target: Transformer, sequences: int) -> Footprint:

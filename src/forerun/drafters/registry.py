@@ -1,11 +1,8 @@
 """The kinds of drafter that there are."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
-from forerun.config.settings import Settings
 from forerun.contracts.backend import Backend
 from forerun.contracts.drafter import Drafter
 from forerun.drafters.dspark.source import BlockSource
@@ -17,17 +14,14 @@ from forerun.layers.transformer import Transformer
 from forerun.models.source import Source
 
 
-@dataclass(frozen=True)
 class LookupSource(DrafterSource):
     """It has no file and no weights."""
 
     name = LookupDrafter.name
 
-    history: int
-
     @classmethod
-    def at_hand(cls, target: Source, settings: Settings) -> Self:
-        return cls(settings.lookup_history)
+    def at_hand(cls, target: Source) -> Self:
+        return cls()
 
     def footprint(self, backend: Backend, target: Transformer, sequences: int) -> Footprint:
         return Footprint()
@@ -35,7 +29,7 @@ class LookupSource(DrafterSource):
     def declare(
         self, backend: Backend, target: Transformer, context: int, sequences: int
     ) -> Callable[[], Drafter]:
-        return partial(LookupDrafter, self.history)
+        return LookupDrafter
 
 
 SOURCES: tuple[type[DrafterSource], ...] = (ModelSource, BlockSource, MtpSource, LookupSource)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Self
 
 from forerun.cache.windows import PoolSize, longest_window, window_of
-from forerun.config.settings import Settings
 from forerun.contracts.backend import Backend, StepSize
 from forerun.contracts.drafter import Drafter
 from forerun.contracts.policy import DEFAULT_ROLLBACK
@@ -85,7 +84,7 @@ class DrafterSource(ABC):
         raise NotImplementedError
 
     @classmethod
-    def at_hand(cls, target: Source, settings: Settings) -> Self | None:
+    def at_hand(cls, target: Source) -> Self | None:
         """The one that needs no file: it is in the target's own, comes with Forerun, or has no weights."""
         return None
 

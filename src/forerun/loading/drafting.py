@@ -43,7 +43,7 @@ def find_drafters(
 
     found = {}
     for kind in wanted:
-        if source := given if isinstance(given, kind) else kind.at_hand(target, settings):
+        if source := given if isinstance(given, kind) else kind.at_hand(target):
             found[kind.name] = source
         elif not auto:
             raise SettingsError(f"--draft {kind.name} needs {kind.needs}")

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from forerun.config.settings import Settings
 from forerun.contracts.backend import Backend
 from forerun.contracts.drafter import Drafter
 from forerun.contracts.errors import ModelError
@@ -58,7 +57,7 @@ class BlockSource(DrafterSource):
         return source
 
     @classmethod
-    def at_hand(cls, target: Source, settings: Settings) -> Self | None:
+    def at_hand(cls, target: Source) -> Self | None:
         checkpoints = map(open_checkpoint, sorted(SHIPPED.glob("*.dspark.gguf")))
         return next((cls(each, target) for each in checkpoints if made_for(each, target.architecture)), None)
 
