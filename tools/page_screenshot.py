@@ -83,7 +83,7 @@ def main():
     arguments = parser.parse_args()
     expect.set_options(timeout=PATIENCE_MS)
     with served(arguments.model) as url, sync_playwright() as playwright, launch(playwright) as browser:
-        page = browser.new_page(viewport={"width": 1080, "height": 560}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 1080, "height": 560}, device_scale_factor=1.25)
         page.goto(url)
         photograph(page, arguments.output)
     if (size := arguments.output.stat().st_size) > MAX_BYTES:

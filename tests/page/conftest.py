@@ -50,7 +50,7 @@ def script(director):
 
 @pytest.fixture
 def profile(browser):
-    """A browser with empty storage. The test fails if a script throws, or the security policy stops anything."""
+    """Has empty storage. The test fails if a script throws, or the security policy stops anything."""
     faults = []
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
         context.set_default_timeout(1000 * PATIENCE)

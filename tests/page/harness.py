@@ -9,8 +9,8 @@ from dataclasses import replace
 from playwright.sync_api import expect
 
 from forerun.server import listener
-from forerun.server.app import create_app as app_for
 from tests.support.scripted import Scripted
+from tests.support.serving import app_for
 
 ENDLESS = "Once upon a time, " + "and so on, " * 500
 """A reply that, said slowly, is still running whatever the test does meanwhile."""
@@ -76,7 +76,7 @@ class Site:
 
 
 class User:
-    """Finds things as a screen reader does, by role and name. `sent` has the bodies of the page's requests."""
+    """Finds things as a screen reader does, by role and name. `sent` has the page's request bodies."""
 
     def __init__(self, page):
         self.page, self.sent = page, []

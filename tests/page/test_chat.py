@@ -5,8 +5,9 @@ import re
 from playwright.sync_api import expect
 
 from tests.page.harness import ENDLESS, Director, Site
-from tests.support.chats import chat_model
-from tests.support.serving import eventually
+from tests.support.chats import chat_folder, chat_model
+from tests.support.hub import imitation_hub
+from tests.support.serving import eventually, served_pool, stored_at
 
 
 def test_a_reply_has_folded_thoughts_markdown_and_code_to_copy(user, script):
@@ -159,3 +160,21 @@ def test_the_page_asks_for_the_key_and_keeps_it_only_if_told_to(visit, folder):
         other.page.get_by_label("Remember").check()
         give(other, "sesame")
         expect(visit(site.url).page.get_by_label("Model", exact=True)).to_have_value(model.name)
+
+
+def test_the_picker_lists_stored_models_and_a_conversation_keeps_its_own(visit, tmp_path, monkeypatch):
+    with imitation_hub(tmp_path, monkeypatch):
+        for name in ("test/a", "test/b"):
+            chat_folder("qwen3", stored_at(tmp_path / "cache", name))
+        with served_pool(default_model="test/b", max_tokens=4) as http:
+            user = visit(str(http.base_url))
+            picker = user.page.get_by_label("Model", exact=True)
+            expect(picker.get_by_role("option")).to_have_text(["test/b", "test/a"])
+            picker.select_option("test/a")
+            user.ask("Hello")
+            expect(user.reply.locator(".figures")).to_have_attribute("title", re.compile(r"^test/a, seed \d"))
+            expect(user.page.locator("#context")).to_contain_text("Context")
+            user.press("New chat")
+            picker.select_option("test/b")
+            user.listed.first.click()
+            expect(picker).to_have_value("test/a")

@@ -127,10 +127,11 @@ def test_highlighting_names_tokens_and_changes_no_character(page):
 
 @pytest.mark.parametrize("unit", ["word ", "a\n\n", "- a\n", "> a\n", "|a|\n|-|\n"])
 def test_the_work_of_streaming_grows_as_the_reply_does(page, unit):
-    """Counts the characters that reach new nodes. Drawing all anew at each step would give 16 times as many."""
+    """Counts the characters put in new nodes. Drawing all anew at each step would give 16 times as many."""
     count = """async ([unit, length]) => {
       const { MarkdownView } = await import("./page/markdown/view.js");
-      const [view, text, { append }] = [new MarkdownView(), unit.repeat(length / unit.length), Element.prototype];
+      const [view, text] = [new MarkdownView(), unit.repeat(length / unit.length)];
+      const { append } = Element.prototype;
       let work = 0;
       Element.prototype.append = function (child) {
         work += child.length ?? 1;
@@ -151,11 +152,12 @@ def test_hostile_text_neither_hangs_nor_nests_deeply(page):
       const code = (language, text) => "```" + language + "\\n" + text;
       const depth = (node) => 1 + [...node.children].reduce((most, child) => Math.max(most, depth(child)), 0);
       const texts = [
-        ...["[", "*", "*a ", "_a ", ">", "- ", "[a](", "<http:", "#", "|", "\\\\", "&"].map((u) => many(u) + "x"),
+        ...["[", "*", "*a ", "_a ", ">", "- ", "[a](", "<http:", "#", "|", "\\\\", "&"]
+          .map((unit) => many(unit) + "x"),
         many("*a ") + many("a* "), "a" + many(" ") + "b", "# a" + many("#") + "b", "http://" + many("."),
         "[a](" + many(" "), many("|a") + "\\n" + many("|-"), "a " + many("`"),
-        code("c", many("/* ")), code("py", many("a")), code("json", '"' + many('\\\\"')), code("yaml", many("a-")),
-        code("html", many("<!-- ")), code("css", many("a-")),
+        code("c", many("/* ")), code("py", many("a")), code("json", '"' + many('\\\\"')),
+        code("yaml", many("a-")), code("html", many("<!-- ")), code("css", many("a-")),
       ];
       return texts.map((text) => {
         const view = new MarkdownView();
@@ -166,14 +168,14 @@ def test_hostile_text_neither_hangs_nor_nests_deeply(page):
     assert max(page.wait_for_function(depths, arg=200_000, timeout=1000 * PATIENCE).json_value()) < 64
 
 
-def test_only_a_reply_with_an_endless_word_breaks_lines_anywhere(user, script):
+def test_only_a_reply_with_an_endless_word_goes_without_kerning(user, script):
     script.lines = ["word " * 250, "[a](" * 250]
-    for rule in ("auto", "anywhere"):
+    for rule in ("auto", "none"):
         user.ask("Go")
-        expect(user.answer).to_have_css("line-break", rule)
+        expect(user.answer).to_have_css("font-kerning", rule)
 
 
-def test_a_reply_full_of_html_stays_text_and_fetches_nothing(user, script):
+def test_a_reply_full_of_html_stays_text_and_fetches_nothing(user, script, site):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         trap = f"http://127.0.0.1:{listener.getsockname()[1]}"
         markup = (
@@ -204,7 +206,8 @@ def test_a_reply_full_of_html_stays_text_and_fetches_nothing(user, script):
         )
         expect(user.page.locator(active)).to_have_count(0)
         assert user.page.evaluate("window.ran") is None
-        assert all("/v1/" in url and trap not in url for url in requested)
+        own = {f"{site.url}/{path}" for path in ("v1/chat/completions", "v1/models", "page/icon.svg")}
+        assert set(requested) <= own
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
