@@ -35,7 +35,7 @@ def record(given):
     entries, replies = read_prompts(PROMPTS), []
     drafter.CHANCE = 0, 0, 1  # a chance is then the drawn token's own probability
     never = {"draft": "dspark", "dspark_confidence": 1, "pauses": False, "verbose": True}
-    with forerun.load(given.model, mtp=given.mtp, tokens=256, seed=1, **never) as llm:
+    with forerun.load(given.model, mtp=given.mtp, tokens=256, seed=1, lookup_history=0, **never) as llm:
         prompts = [llm.tokenizer.encode_chat([{"role": "user", "content": each.prompt}]) for each in entries]
         for temperature in (0, 0.7):
             for entry, ids, reply in zip(

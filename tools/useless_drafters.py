@@ -42,7 +42,7 @@ def main() -> None:
     options = parser.parse_args()
     ratios = defaultdict(list)
     with ExitStack() as stack:
-        given = {"model": options.model, "draft_model": options.small, "context": 2048}
+        given = {"model": options.model, "draft_model": options.small, "context": 2048, "lookup_history": 0}
         plan = LoadPlan(Settings.resolve(given))
         backend = stack.enter_context(closing(choose_backend(plan.settings)()))
         model = plan.source.architecture.build(backend, 2048)

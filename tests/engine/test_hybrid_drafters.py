@@ -13,7 +13,7 @@ from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.model import ModelDrafter
 from forerun.drafters.mtp import MtpDrafter
 from forerun.engine import Engine
-from forerun.models.qwen35 import Mtp
+from forerun.layers.mtp import Mtp
 from tests.support.drafters import random_drafter
 from tests.support.engines import EVERYTHING, answer, drain, new_backend, random_tokens
 from tests.support.hybrid import hybrid_architecture

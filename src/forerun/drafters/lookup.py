@@ -176,14 +176,13 @@ class LookupDrafter(Drafter):
     pace = "free"
 
     def __init__(self, history: int = 0) -> None:
-        self.history = History(history)
-        """The earlier replies that it draws on: at most so many tokens of them."""
-        self._record = _Record()
+        """`history` is how many tokens of earlier replies to draw on."""
+        self._record, self._history = _Record(), History(history)
         self._indexes: dict[Decoding, _Index] = {}
 
     def observe(self, sequence: Decoding) -> None:
         if sequence not in self._indexes:
-            self._indexes[sequence] = _Index(sequence, self._record, self.history)
+            self._indexes[sequence] = _Index(sequence, self._record, self._history)
 
     def run_deferred(self) -> None:
         for index in self._indexes.values():
@@ -212,4 +211,4 @@ class LookupDrafter(Drafter):
     def forget(self, sequence: Decoding) -> None:
         if index := self._indexes.pop(sequence, None):
             index.close()
-            self.history.add(sequence.tokens, sequence.prompt_length)
+            self._history.add(sequence.tokens, sequence.prompt_length)

@@ -104,7 +104,7 @@ class Engine:
     ) -> Request:
         """Queue a prompt. `watch` sees each committed token but a stop token; True ends the reply.
 
-        `turn_ends` are the tokens that close a chat's turns, where recurrent state or a window is worth keeping.
+        `turn_ends` close a chat's turns, where recurrent state or a window is worth keeping.
         `score_prompt` asks for the logprobs of the prompt's own tokens. With `max_tokens` 0 it is only read.
         """
         context = self.runner.context
