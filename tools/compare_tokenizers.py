@@ -24,7 +24,7 @@ import httpx
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
-from forerun.text import Tokenizer
+from forerun.text import Tokenizer, read_template
 from forerun.weights.source import open_checkpoint
 
 CHAT_MODELS = {
@@ -35,7 +35,7 @@ CHAT_MODELS = {
 """With the name under which transformers must be given the thinking switch."""
 
 EMBEDDING_MODELS = ("sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2")
-GGUF_ONLY = ("gemma-3-270m",)
+GGUF_ONLY = {"gemma-3-270m": "google-gemma-2-2b-it.jinja"}
 
 FRAGMENTS = [
     *("The", " quick", "I'M", "don't", "camelCase", "HTTPServer", "_x", "aaaa", "....", "====", "://"),
@@ -91,8 +91,8 @@ def load(what: str, read: Callable[[], Tokenizer]) -> Tokenizer:
     return tokenizer
 
 
-def load_gguf(path: Path) -> Tokenizer:
-    return load(path.name, lambda: Tokenizer.from_gguf(open_checkpoint(path).metadata, path.name))
+def load_gguf(path: Path, template: str | None = None) -> Tokenizer:
+    return load(path.name, lambda: Tokenizer.from_gguf(open_checkpoint(path).metadata, path.name, template))
 
 
 def compare_with_transformers(repo: str, peer: Path, texts: list[str]) -> Iterator[bool]:
@@ -151,8 +151,9 @@ def is_ready(client: httpx.Client) -> bool:
         return False
 
 
-def compare_with_llama_cpp(model: Path, peer: Path, texts: list[str]) -> Iterator[bool]:
-    tokenizer = load_gguf(model)
+def compare_with_llama_cpp(model: Path, template: str, peer: Path, texts: list[str]) -> Iterator[bool]:
+    """A base model's file has no template, so it gets its chat model's from llama.cpp's collection."""
+    tokenizer = load_gguf(model, read_template(peer / "src" / "models" / "templates" / template))
     with llama_server(peer, model) as client:
 
         def theirs(text: str, add_bos: bool) -> list[int]:
@@ -160,10 +161,9 @@ def compare_with_llama_cpp(model: Path, peer: Path, texts: list[str]) -> Iterato
 
         cases = [(text, tokenizer.encode(text), theirs(text, True)) for text in texts]
         yield report(f"{model.name}, texts", cases)
+        chats = [chat for chat in sample_chats(texts) if chat[0]["role"] != "system"]
         render = tokenizer.chat_template.render
-        cases = [
-            (chat, tokenizer.encode_chat(chat), theirs(render(chat), False)) for chat in sample_chats(texts)
-        ]
+        cases = [(chat, tokenizer.encode_chat(chat), theirs(render(chat), False)) for chat in chats]
         yield report(f"{model.name}, chats", cases)
 
 
@@ -177,9 +177,9 @@ def main() -> None:
     for repo in (*CHAT_MODELS, *EMBEDDING_MODELS):
         if options.only in repo:
             results += compare_with_transformers(repo, peer, texts)
-    for name in GGUF_ONLY:
+    for name, template in GGUF_ONLY.items():
         for model in sorted(peer.glob(f"models/{name}-*.gguf")) if options.only in name else ():
-            results += compare_with_llama_cpp(model, peer, texts)
+            results += compare_with_llama_cpp(model, template, peer, texts)
     sys.exit(0 if results and all(results) else 1)
 
 

@@ -64,8 +64,7 @@ def test_stop_tokens_by_name(folder, stops, others):
     [
         (
             ["<start_of_turn>", "<end_of_turn>"],
-            "<|im_start|><start_of_turn>user\nBe brief.\n\nHello<end_of_turn>\n<start_of_turn>model\nHi."
-            "<end_of_turn>\n<start_of_turn>user\nIs it warm?<end_of_turn>\n<start_of_turn>model\n",
+            "<|im_start|>Be brief.\n\nQuestion: Hello\nAnswer: Hi.\n\nQuestion: Is it warm?\nAnswer:",
         ),
         (
             ["[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[INST]", "[/INST]"],
@@ -79,6 +78,15 @@ def test_a_vocabularys_markers_choose_a_template_for_a_file_without_one(folder, 
     assert tokenizer.decode(tokenizer.encode_chat(CONVERSATION), controls=True) == expected
     with_its_own, _ = marked(folder, markers, template="own")
     assert with_its_own.template_source(with_tools=True) == "own"
+
+
+def test_a_chat_with_a_base_model_gets_one_notice(folder, caplog):
+    tokenizer, _ = marked(folder, ["<start_of_turn>"])
+    tokenizer.encode("Hi")
+    assert not caplog.records
+    for _ in range(2):
+        tokenizer.encode_chat(HELLO)
+    assert caplog.text.count("tiny.gguf has no chat template") == 1
 
 
 def test_markup_keeps_its_control_tokens_and_the_text_around_it_does_not(tiny):

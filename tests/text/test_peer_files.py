@@ -81,14 +81,8 @@ def test_gemma_4s_markers_cannot_be_written_by_a_message(peer_models):
     assert [i for i in forged if i < 107] == [i for i in plain if i < 107]  # the markers' ids
 
 
-def test_the_built_in_gemma_template_renders_as_the_real_one(peer_models):
-    built_in = with_built_in({}, lambda token: token == "<start_of_turn>")["default"]
-    real = real_template(peer_models, "google-gemma-2-2b-it")
-    assert ChatTemplate(built_in, tokens=TOKENS).render(CONVERSATION[1:]) == real.render(CONVERSATION[1:])
-
-
 def test_the_built_in_mistral_template_renders_as_the_real_one(peer_models):
-    built_in = with_built_in({}, lambda token: token == "[SYSTEM_PROMPT]")["default"]
+    built_in = with_built_in({}, lambda token: token == "[SYSTEM_PROMPT]")[0]["default"]
     real = real_template(peer_models, "Mistral-Small-3.2-24B-Instruct-2506")
     assert ChatTemplate(built_in, tokens=TOKENS).render(CONVERSATION) == real.render(CONVERSATION)
 

@@ -13,15 +13,24 @@ MAX_CONFIG_BYTES = 16 << 20
 
 class _BuiltIn(NamedTuple):
     marker: str
-    """A token that shows a vocabulary to be made for this template."""
+    """A token of the vocabularies that this template is for."""
     file: str
     is_tool_marker: bool = False
     """Then a model's own template that never writes the marker knows no tools, and this one takes them."""
+    notice: str = ""
+    """What the user should know before reading a reply."""
+
+
+_BASE_MODEL = (
+    "has no chat template, so it is taken for a base model and prompted with plain questions and answers; "
+    "it may run on after its answer (see --raw-prompt and --chat-template)"
+)
 
 
 _BUILT_IN = (
     _BuiltIn("\uff5cDSML\uff5c", "dsml.jinja", is_tool_marker=True),
-    _BuiltIn("<start_of_turn>", "start_of_turn.jinja"),
+    # Chat models with this vocabulary are published with a template, and base models without.
+    _BuiltIn("<start_of_turn>", "transcript.jinja", notice=_BASE_MODEL),
     _BuiltIn("[SYSTEM_PROMPT]", "inst.jinja"),
 )
 
@@ -76,11 +85,16 @@ def read_template(path: str | Path) -> str:
     return source
 
 
-def with_built_in(templates: Mapping[str, str], has_token: Callable[[str], bool]) -> Mapping[str, str]:
-    """A model's templates, with a built-in one for what they lack, if its vocabulary has the markers."""
-    for marker, file, is_tool_marker in _BUILT_IN:
+def with_built_in(
+    templates: Mapping[str, str], has_token: Callable[[str], bool]
+) -> tuple[Mapping[str, str], str]:
+    """A model's templates, with a built-in one for what they lack if its vocabulary has the marker.
+
+    Also a notice about that, which follows the model's name, or an empty one.
+    """
+    for marker, file, is_tool_marker, notice in _BUILT_IN:
         lacks_tools = is_tool_marker and not any(marker in source for source in templates.values())
         if has_token(marker) and (lacks_tools or not templates):
             source = (Path(__file__).with_name("built_in") / file).read_text(encoding="utf-8")
-            return {"default": source, "tool_use": source, **templates}
-    return templates
+            return {"default": source, "tool_use": source, **templates}, notice
+    return templates, ""

@@ -1,5 +1,6 @@
 """A model's tokenizer, with its chat template and the tokens that end a turn."""
 
+import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,8 @@ from forerun.text.tokenizer.escaping import ControlFinder, Escaper, strings_in
 from forerun.text.tokenizer.folder_vocabulary import read_folder_vocabulary
 from forerun.text.tokenizer.gguf_vocabulary import read_gguf_vocabulary
 from forerun.text.tokenizer.vocabulary import Vocabulary
+
+_log = logging.getLogger(__name__)
 
 MAX_UNSHARED = 1024
 """How many ids may have a token in only one of two vocabularies that count as the same."""
@@ -38,8 +41,10 @@ class Tokenizer:
         self._codec = codec = vocabulary.codec
         self._pieces: dict[int, bytes] = {}
 
-        sources = (
-            {"default": chat_template} if chat_template else with_built_in(vocabulary.templates, self._has)
+        sources, self._chat_notice = (
+            ({"default": chat_template}, "")
+            if chat_template
+            else with_built_in(vocabulary.templates, self._has)
         )
         self._templates = {key: ChatTemplate(text, name, vocabulary.named) for key, text in sources.items()}
         self.chat_template = self._templates.get("default") or self._templates.get("tool_use")
@@ -112,6 +117,9 @@ class Tokenizer:
                 f"{self.name} has no chat template; use --raw-prompt to have it continue plain text, "
                 "or give one with --chat-template"
             )
+        if notice := self._chat_notice:
+            self._chat_notice = ""
+            _log.warning("%s %s", self.name, notice)
 
         def render(messages: Any, tools: Any, prefill: str, variables: Any) -> str:
             options = {"add_generation_prompt": add_generation_prompt, "tools": tools}
