@@ -111,6 +111,7 @@ def test_a_change_is_shown_first_and_keeps_the_files_form(box, root):
     assert b"B" not in file.read_bytes()
     action.perform()
     assert (file.read_bytes(), file.stat().st_mode & 0o777) == (b"\xef\xbb\xbfa\r\nB\r\nB\r\nc\r\n", 0o750)
+    use(box, "read_file", path="run.bat")
     use(box, "write_file", path="run.bat", content="x\ny\n")
     assert file.read_bytes() == b"\xef\xbb\xbfx\r\ny\r\n"
     assert not box.plan("write_file", {"path": "run.bat", "content": "x\ny\n"}).question
@@ -142,17 +143,31 @@ def test_a_passage_that_starts_with_a_line_break_takes_all_of_it(box, root):
     assert (root / "f").read_bytes() == b"a\r\n"
 
 
-def test_a_missed_edit_is_shown_the_nearest_passage(box):
-    with pytest.raises(ToolError, match=r"nearest passage is:\ntwo = 2  # Needle$"):
-        use(box, "edit_file", path="src/a.py", old="two = 2 # needle", new="")
+@pytest.mark.parametrize(
+    ("old", "nearest"), [("two = 2 # needle", "two = 2  # Needle"), ("1 two", "one = 1\ntwo = 2  # Needle")]
+)
+def test_a_missed_edit_is_shown_the_nearest_passage(box, old, nearest):
+    with pytest.raises(ToolError, match=f"nearest passage is:\n{nearest}$"):
+        use(box, "edit_file", path="src/a.py", old=old, new="")
+
+
+def test_a_file_is_replaced_only_once_it_has_been_read(box):
+    with pytest.raises(ToolError, match="read it first"):
+        use(box, "write_file", path="src/a.py", content="x = 1\n")
+    use(box, "read_file", path="./src/a.py")
+    result = use(box, "write_file", path="src/a.py", content="one = 1\nx = 1")
+    assert result == "src/a.py is changed. It now reads:\n```\none = 1\nx = 1\n```"
 
 
 @pytest.mark.parametrize(("name", "text"), [("a.py", "x = [1]"), ("a.json", "[1]"), ("a.toml", "x = [1]")])
-def test_an_edit_that_breaks_the_syntax_is_reported_once(box, root, name, text):
+def test_an_edit_that_breaks_the_syntax_is_refused_once(box, root, name, text):
     (root / name).write_text(text)
-    with pytest.raises(ToolError, match=r"is changed, but it now has a syntax error"):
+    with pytest.raises(ToolError, match="would have a syntax error"):
         use(box, "edit_file", path=name, old="]", new="")
-    assert use(box, "edit_file", path=name, old="1", new="2") == f"{name} is changed."
+    assert (root / name).read_text() == text
+    use(box, "edit_file", path=name, old="]", new="")
+    use(box, "edit_file", path=name, old="1", new="2")
+    assert (root / name).read_text().endswith("[2")
 
 
 def bump(box, name):
@@ -179,6 +194,7 @@ def test_an_edit_keeps_another_users_file_theirs(box, root, monkeypatch, may_giv
 def test_an_edit_keeps_hard_and_symbolic_links(box, root):
     (root / "hard").hardlink_to(root / "src/a.py")
     (root / "soft").symlink_to("src/a.py")
+    use(box, "read_file", path="soft")
     use(box, "write_file", path="soft", content="short\n")
     assert (root / "soft").is_symlink()
     assert (root / "hard").samefile(root / "src/a.py")
@@ -238,6 +254,7 @@ def test_the_diff_of_a_long_repetitive_file_compares_only_what_changed(box, root
         "-odd",
         "+even",
     ]
+    use(box, "read_file", path="t.csv")
     box.plan("write_file", {"path": "t.csv", "content": "".join(rows[::-1])})
     assert searched == [1]
 

@@ -19,6 +19,7 @@ from forerun.text.tools import Call, Turn
 
 INSTRUCTIONS = """\
 You are a coding assistant, working in the user's project. Do what the user asks by calling the tools. \
+If you do not know which file to change, find it with search_files. \
 Change only what is needed, with edit_file, in files that you have seen. Edit before you run anything. \
 Paths are relative to the project. When the work is done, say so in one sentence."""
 
@@ -219,7 +220,7 @@ class Agent:
                 self._console.note(f"  {line}")
         elif action.question:
             self._written = call
-            result += " If the task is now done, say so without a call."
+            result += "\nIf the task is now done, say so without a call. If not, make the next change."
         elif call.name not in LOOKING:
             self._console.note("  no change")
         return result

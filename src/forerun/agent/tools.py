@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from forerun.agent.commands import run_command
 from forerun.agent.diff import unified_diff
-from forerun.agent.feedback import nearest_passage, syntax_error
+from forerun.agent.feedback import changed_lines, nearest_passage, syntax_error
 from forerun.agent.workspace import ToolError, Workspace
 from forerun.text.tools import Tool
 
 MAX_MATCH_CHARACTERS = 200
+MAX_ECHO_CHARACTERS = 1_000
 
 _BREAK = r"(?:\r\n|\r(?!\n)|(?<!\r)\n)"
 
@@ -38,8 +39,8 @@ TOOLS = (
         "Replace one passage of a file.",
         3,
         path="",
-        old="The passage, exactly as the file has it.",
-        new="What takes its place.",
+        old="Whole lines, exactly as the file has them.",
+        new="The lines that take their place, with their indentation.",
     ),
     _tool("run_command", "Run a shell command.", 1, command=""),
 )
@@ -93,6 +94,8 @@ class Toolbox:
 
     def __init__(self, workspace: Workspace, limit: int) -> None:
         self.workspace, self.limit = workspace, limit
+        self._seen: set[Path] = set()
+        self._unparsable: tuple[str, str] | None = None  # the latest write that was refused for its syntax
 
     def plan(self, name: str, arguments: Mapping[str, Any]) -> Action:
         """For a call that follows one of `TOOLS`. This and `perform` raise ToolError or OSError."""
@@ -101,7 +104,9 @@ class Toolbox:
 
     def _read_file(self, path: str, line: float = 1) -> Action:
         def read() -> str:
-            lines, first = _lines(self.workspace.text(self.workspace.locate(path))), max(1, int(line))
+            file = self.workspace.locate(path)
+            lines, first = _lines(self.workspace.text(file)), max(1, int(line))
+            self._seen.add(file)
             if first > len(lines):
                 return f"[{path} has {len(lines)} lines]"
             shown = list(self._within_limit(lines[first - 1 :]))
@@ -137,11 +142,16 @@ class Toolbox:
         if not file.exists():
             return self._change(path, None, content)
         before = self._editable(file)
+        if before.strip() and file not in self._seen:
+            raise ToolError(f"{path} exists, and all that it holds would be lost; read it first")
         content = _ended_like(before, content)
         return self._change(path, before, "\ufeff" * before.startswith("\ufeff") + content.lstrip("\ufeff"))
 
     def _edit_file(self, path: str, old: str, new: str) -> Action:
-        before = self._editable(self.workspace.locate_writable(path))
+        file = self.workspace.locate_writable(path)
+        if not file.exists():
+            raise ToolError(f"{path} does not exist; write_file creates a file")
+        before = self._editable(file)
         if not old:
             raise ToolError("old is empty; give the passage to replace, or use write_file")
         if not (places := _places(before, old)):
@@ -193,13 +203,25 @@ class Toolbox:
     def _change(self, path: str, before: str | None, after: str) -> Action:
         if after == before:
             return Action(lambda: f"{path} is already like that, so nothing was changed.")
-        name = self.workspace.name_of(self.workspace.locate(path))  # the user sees where a link leads
+        file = self.workspace.locate(path)
+        name = self.workspace.name_of(file)  # the user sees where a link leads
+        self._check_syntax(name, before, after)
+        diff = _diff(name, before, after)
 
         def write() -> str:
             self.workspace.replace(name, None if before is None else before.encode(), after.encode())
-            done = f"{name} is {'created' if before is None else 'changed'}"
-            if (problem := syntax_error(name, after)) and not (before and syntax_error(name, before)):
-                raise ToolError(f"{done}, but it now has a syntax error: {problem}")
-            return f"{done}."
+            if before is None:
+                self._seen.add(file)
+                return f"{name} is created."
+            lines = changed_lines(diff, min(MAX_ECHO_CHARACTERS, self.limit))
+            return f"{name} is changed." + f" It now reads:\n```\n{lines}\n```" * bool(lines)
 
-        return Action(write, f"Write {name}?", _diff(name, before, after))
+        return Action(write, f"Write {name}?", diff)
+
+    def _check_syntax(self, name: str, before: str | None, after: str) -> None:
+        """The same write is refused only once, since the project's syntax may be newer than the parser's."""
+        if self._unparsable == (name, after) or not (problem := syntax_error(name, after)):
+            return
+        if not (before and syntax_error(name, before)):
+            self._unparsable = name, after
+            raise ToolError(f"{name} is not changed, because it would have a syntax error: {problem}")
