@@ -173,8 +173,8 @@ def test_the_command_that_gets_a_drafter_is_not_refused_as_a_model_would_be(hub,
     assert names() == []
 
 
-def test_a_model_that_is_opened_by_its_path_in_the_store_counts_as_used(hub):
-    open_checkpoint(pull(REPO).path)
+def test_a_model_that_is_opened_by_its_path_in_the_store_has_its_name_and_counts_as_used(hub):
+    assert open_checkpoint(str(pull(REPO).path)).name == REPO
     assert find_stored(REPO).last_used
 
 
@@ -206,6 +206,7 @@ def test_other_programs_models_run_by_name_and_are_never_deleted(hub, tmp_path):
         ("studio/m-GGUF:Q6_K", "Q6_K", "lmstudio"),
     ]
     before = files_under(tmp_path)
+    assert open_checkpoint(paths["qwen3"]).name == "qwen3:latest"
     for name, path in paths.items():
         assert open_checkpoint(name).path == path
         removal = plan_removal(name)

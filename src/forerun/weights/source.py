@@ -1,17 +1,21 @@
 """Turns what the user gave as a model into a checkpoint."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
 from forerun.contracts.errors import ModelError, SettingsError
 from forerun.contracts.progress import Progress
-from forerun.weights import hub, hub_cache, pulling, store
+from forerun.weights import hub, pulling, store
 from forerun.weights.checkpoint import QUANTS, Checkpoint, Vet
 from forerun.weights.local import open_local, weight_paths
 from forerun.weights.model_cache import ModelCache
 
 __all__ = ["QUANTS", "open_checkpoint"]
+
+_HASH = re.compile("(sha256-)?[0-9a-f]{40,64}")
+"""The name of a snapshot in the hub's cache, or of a file of Ollama's."""
 
 
 def open_checkpoint(
@@ -36,15 +40,16 @@ def open_checkpoint(
         raise ModelError(f"{str(source)!r} is not a model; give a GGUF file, a folder or owner/repo")
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises on an unknown user)
     try:
-        named = isinstance(source, str) and not path.exists()
-        if not named:
-            checkpoint = open_local(path, vet)
+        if path.exists() or not isinstance(source, str):
+            checkpoint, stored_as = open_local(path, vet), store.name_at(path.absolute())
+            if stored_as and _HASH.fullmatch(checkpoint.name):
+                checkpoint = replace(checkpoint, name=stored_as)
         else:
-            checkpoint = _open_named(str(source), progress, vet, drafter, headers_only)
+            checkpoint, stored_as = _open_named(source, progress, vet, drafter, headers_only), source
         if not headers_only:
             cache = ModelCache(weight_paths(checkpoint.path)[0])
-            cache.mark_used(create=named or hub_cache.repo_of(path) is not None)
-            if named:
+            cache.mark_used(create=stored_as is not None)
+            if stored_as == source:
                 cache.mark_as_drafter(False)
     except OSError as error:
         raise ModelError(f"{error.filename or source}: {error.strerror or error}") from None

@@ -71,6 +71,14 @@ def locate(name: str) -> Path | None:
     return found.path if (found := _find(name)) else None
 
 
+def name_at(path: Path) -> str | None:
+    """The name of the stored model that lies at this path."""
+    repo = hub_cache.repo_of(path)
+    return next(
+        (each.name for each in (in_hub_cache(repo) if repo else other_models()) if each.path == path), None
+    )
+
+
 def hub_name(text: str) -> HubName | None:
     """What a short name, `owner/repo[:TAG]` or a URL means on the hub."""
     return HubName.parse(catalogue.expand(text) or text)
