@@ -5,14 +5,13 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import huggingface_hub as hf
 from filelock import FileLock
-from huggingface_hub import constants, errors
+from huggingface_hub import constants
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -83,17 +82,6 @@ class Repository(Files):
                 raise ModelError(f"{self.repo}: the repository changed during the download; try again")
             if blob and not path.is_symlink():
                 blob.unlink(missing_ok=True)  # without symbolic links, the library has copied it
-
-    def note_absent(self, names: Sequence[str]) -> None:
-        """The library remembers a file that it was refused, so that nobody asks for it again."""
-
-        def request(name: str) -> None:
-            with suppress(errors.RemoteEntryNotFoundError):
-                self._download(name, None)
-
-        for name in names:
-            with suppress(ModelError):
-                ask(self.repo, partial(request, name), retry=False)
 
     def _url(self, name: str) -> str:
         return hf.hf_hub_url(self.repo, name, revision=self.snapshot.name, endpoint=self._endpoint)

@@ -64,6 +64,7 @@ def complete(name: HubName, path: Path, progress: Progress | None) -> None:
     if path.is_dir() and (lacking := Snapshot.at(path).unsettled()):
         try:
             _fetch_side_files(repository(name.repo, progress).at_commit(path.name))
+            Snapshot.at(path).settle()
         except ModelError:
             _log.warning("%s is cached without %s, and the hub cannot supply it now", name.repo, lacking[0])
 
@@ -105,7 +106,10 @@ def weight_files(remote: "Repository", name: HubName, vet: Vet | None) -> list[s
 def fetch(remote: "Repository", files: list[str]) -> Path:
     """Download what `weight_files` named. Returns the GGUF file or the folder."""
     remote.fetch(files)
-    return remote.snapshot / files[0] if files[0].lower().endswith(".gguf") else remote.snapshot
+    if files[0].lower().endswith(".gguf"):
+        return remote.snapshot / files[0]
+    Snapshot.at(remote.snapshot).settle()
+    return remote.snapshot
 
 
 def open_headers(name: HubName, progress: Progress | None, vet: Vet | None) -> Checkpoint:
@@ -122,4 +126,3 @@ def _fetch_side_files(remote: "Repository") -> None:
     vocabulary = next((files for files in VOCABULARIES if names >= {*files}), ())
     templates = fnmatch.filter(names, "additional_chat_templates/*.jinja")
     remote.fetch([name for name in dict.fromkeys((*vocabulary, *SIDE_FILES, *templates)) if name in names])
-    remote.note_absent(Snapshot.at(remote.snapshot).unsettled())

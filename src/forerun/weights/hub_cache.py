@@ -11,6 +11,7 @@ from forerun.weights import folder, listing
 from forerun.weights.disk import WeightFile
 from forerun.weights.gguf_files import shard_names
 from forerun.weights.gguf_header import read_listing
+from forerun.weights.model_cache import ModelCache
 
 TEMPLATES = ("chat_template.jinja", "chat_template.json")
 EXPECTED = ("tokenizer.json", "tokenizer_config.json")
@@ -67,9 +68,22 @@ class Snapshot(NamedTuple):
 
     def unsettled(self) -> list[str]:
         """Small files that another program may have left out when it fetched the weights."""
-        wanted = EXPECTED if self._has_template() else (*EXPECTED, TEMPLATES[0])
-        absent = self.path.parents[1] / ".no_exist" / self.path.name
-        return [name for name in wanted if name not in self.names and not (absent / name).exists()]
+        wanted = (*EXPECTED, TEMPLATES[0]) if self._generates() and not self._has_template() else EXPECTED
+        refused = self.path.parents[1] / ".no_exist" / self.path.name
+        lacking = (name for name in wanted if name not in self.names and not (refused / name).exists())
+        return [name for name in lacking if not self._cache().lacks(name)]
+
+    def settle(self) -> None:
+        """Remember that the hub has none of what is still missing, so that it is not asked again."""
+        for name in self.unsettled():
+            self._cache().note_lack(name)
+
+    def _cache(self) -> ModelCache:
+        return ModelCache(self.path / folder.weight_names(self.path)[0])
+
+    def _generates(self) -> bool:
+        classes = folder.read_json(self.path / folder.CONFIG).get("architectures")
+        return not classes or "CausalLM" in str(classes) or "Generation" in str(classes)
 
     def _has_template(self) -> bool:
         with suppress(OSError):

@@ -19,9 +19,9 @@ _BUSY = (408, 429, 500, 502, 503, 504)
 T = TypeVar("T")
 
 
-def ask(repo: str, request: Callable[[], T], retry: bool = True) -> T:
+def ask(repo: str, request: Callable[[], T]) -> T:
     """Make a request about a repository. Whatever goes wrong, but for the disk, becomes a `ModelError`."""
-    pauses = list(RETRY_PAUSES) if retry else []
+    pauses = list(RETRY_PAUSES)
     while True:
         try:
             return request()

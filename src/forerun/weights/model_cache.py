@@ -3,6 +3,7 @@
 weights/KEY/source      the weight file's path; KEY is its hash
 weights/KEY/used        touched when the model is opened
 weights/KEY/drafter     present if the file was only fetched as another model's drafter
+weights/KEY/lacks-*     names a small file that the model's repository does not have
 weights/KEY/pages-*     the path of a folder that holds K/V pages of it, whose names start as KEY does
 """
 
@@ -81,6 +82,14 @@ class ModelCache:
     @property
     def only_drafts(self) -> bool:
         return os.path.exists(self.folder / "drafter")  # noqa: PTH110 (never raises)
+
+    def note_lack(self, name: str) -> None:
+        with suppress(OSError):
+            self.create()
+            (self.folder / f"lacks-{name}").touch()
+
+    def lacks(self, name: str) -> bool:
+        return os.path.exists(self.folder / f"lacks-{name}")  # noqa: PTH110 (never raises)
 
     def note_pages(self, folder: Path) -> None:
         with suppress(OSError):
