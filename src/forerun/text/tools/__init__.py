@@ -2,7 +2,7 @@
 
 from forerun.text.tools.conversation import Encoded, encode_turns, thinking_after
 from forerun.text.tools.dialect import Dialect
-from forerun.text.tools.dialects import MARKUP, detect_dialect
+from forerun.text.tools.dialects import detect_dialect
 from forerun.text.tools.reader import Delta, Part, ReplyReader
 from forerun.text.tools.reply_format import ReplyFormat
 from forerun.text.tools.stops import AnswerStops
@@ -10,7 +10,6 @@ from forerun.text.tools.tool import MAX_SCHEMA_DEPTH, Tool, check_depth, parse_j
 from forerun.text.tools.turns import Call, Turn, is_continued
 
 __all__ = [
-    "MARKUP",
     "MAX_SCHEMA_DEPTH",
     "AnswerStops",
     "Call",

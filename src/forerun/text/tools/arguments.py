@@ -1,20 +1,21 @@
 """Reads a call's arguments in any dialect, and writes them as JSON while they arrive."""
 
 import json
-from collections.abc import Iterable
 from typing import Any
 
-from forerun.text.tools.dialect import Elements, Notation
+from forerun.text.tools.dialect import Elements
+from forerun.text.tools.reply_format import ReplyFormat
 from forerun.text.tools.scanner import Emit, Scanner, Wait
-from forerun.text.tools.schema import ANY, Node, Object, admits
+from forerun.text.tools.schema import ANY, Node, Object, String, admits
 from forerun.text.tools.schema.nodes import NOTHING, kind_of
 from forerun.text.tools.tool import Tool, parse_json
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
-def read_arguments(scanner: Scanner, syntax: Notation | Elements, tool: Tool, emit: Emit) -> Wait[bool]:
+def read_arguments(scanner: Scanner, shape: ReplyFormat, tool: Tool, emit: Emit) -> Wait[bool]:
     """Whether they came to their end, and make a JSON object."""
+    syntax = shape.dialect.arguments
     written: list[str] = []
 
     def write(text: str) -> None:
@@ -22,7 +23,7 @@ def read_arguments(scanner: Scanner, syntax: Notation | Elements, tool: Tool, em
         emit(text)
 
     if isinstance(syntax, Elements):
-        yield from _read_elements(scanner, syntax, tool, write)
+        yield from _read_elements(scanner, syntax, tool, shape.enforces(tool), write)
     elif (yield from scanner.peek()) == "{":
         yield from (
             _read_quoted(scanner, syntax.quote, write) if syntax.quote else _read_json(scanner, write)
@@ -85,7 +86,7 @@ def _read_quoted(scanner: Scanner, quote: str, write: Emit) -> Wait[None]:
         yield from scanner.spaces()
 
 
-def typed(node: Node, text: str) -> Any:
+def _typed(node: Node, text: str) -> Any:
     """The value of an argument that was written bare. What fits none of its types is a string."""
     value = _json_or_text(text)
     if isinstance(value, str):
@@ -96,24 +97,30 @@ def typed(node: Node, text: str) -> Any:
     return value if fits else text
 
 
-def _typed_together(root: Node, texts: dict[str, str]) -> dict[str, Any]:
+def _member_of_any(forms: list[Object], key: str) -> Node:
+    return Node([variant for form in forms for variant in form.member(key).variants])
+
+
+def _typed_together(forms: list[Object], texts: dict[str, str]) -> dict[str, Any]:
     """Where the arguments have several forms, the type of one may depend on another that comes later."""
-    forms: Iterable[Object] = [each for each in root.variants if isinstance(each, Object)]
     for form in forms:
-        arguments = {key: typed(form.member(key), text) for key, text in texts.items()}
+        arguments = {key: _typed(form.member(key), text) for key, text in texts.items()}
         if admits(Node([form]), arguments):
             return arguments
-    return {
-        key: typed(Node([one for form in forms for one in form.member(key).variants]), text)
-        for key, text in texts.items()
-    }
+    return {key: _typed(_member_of_any(forms, key), text) for key, text in texts.items()}
 
 
-def _read_elements(scanner: Scanner, syntax: Elements, tool: Tool, write: Emit) -> Wait[None]:
+def _is_json(node: Node, first: str) -> bool:
+    """Whether the node's grammar takes a value that starts so for JSON, and not for a bare string."""
+    kind = {"[": "array", "{": "object"}.get(first)
+    return kind in node.kinds and not any(isinstance(each, String) and each.is_free for each in node.variants)
+
+
+def _read_elements(scanner: Scanner, syntax: Elements, tool: Tool, enforced: bool, write: Emit) -> Wait[None]:
     """A string flows as it comes. A value that must be converted is held until its end."""
-    root = ANY if syntax.json_key_close else tool.resolved.root
+    flagged = bool(syntax.json_key_close)
+    root = ANY if flagged else tool.resolved.root
     forms = [each for each in root.variants if isinstance(each, Object)]
-    key_closes = tuple(filter(None, (syntax.key_close, syntax.json_key_close)))
     joints = syntax.joints(syntax.value_close)
     held: dict[str, str] = {}
     write("{")
@@ -122,15 +129,20 @@ def _read_elements(scanner: Scanner, syntax: Elements, tool: Tool, write: Emit) 
     more, comma = joint == syntax.joints()[0], ""
     while more:
         letters: list[str] = []
-        if not (closed := (yield from scanner.until(key_closes, letters.append))):
+        closed = yield from scanner.until(
+            (syntax.key_close, syntax.json_key_close)[: 1 + flagged], letters.append
+        )
+        if not closed:
             return
         key, letters = "".join(letters) + closed.gap, []
         yield from scanner.literal(syntax.frame)
-        node = forms[0].member(key)
-        is_string = closed.mark == syntax.key_close if syntax.json_key_close else node.kinds == {"string"}
-        flows = is_string and len(forms) == 1
+        node = forms[0].member(key) if len(forms) == 1 else _member_of_any(forms, key)
+        flows = closed.mark == syntax.key_close if flagged else len(forms) == 1 and node.kinds == {"string"}
         if len(forms) == 1:
             write(f"{comma}{_dump(key)}: " + '"' * flows)
+        first = yield from scanner.peek()
+        if (first in ("[", "{") and not flows) if flagged else (enforced and _is_json(node, first)):
+            yield from _read_json(scanner, letters.append)  # its strings may hold any markup
         emit: Emit = (lambda text: write(_dump(text)[1:-1])) if flows else letters.append
         if not (found := (yield from scanner.until(joints, emit))):
             return
@@ -139,8 +151,6 @@ def _read_elements(scanner: Scanner, syntax: Elements, tool: Tool, write: Emit) 
         if len(forms) > 1:
             held[key] = text
         else:
-            write(
-                '"' if flows else _dump(_json_or_text(text) if syntax.json_key_close else typed(node, text))
-            )
+            write('"' if flows else _dump(_json_or_text(text) if flagged else _typed(node, text)))
         more, comma = found.mark == joints[0], ", "
-    write(_dump(_typed_together(root, held))[1:])
+    write(_dump(_typed_together(forms, held))[1:])

@@ -1,6 +1,7 @@
 """Holds a reply to its format, with one token mask for each row of a draft."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -33,8 +34,10 @@ class Grammars:
             return None
         if not self._stop_ids:
             raise ModelError("the model has no token that ends a turn, so it cannot follow a grammar")
-        usual = write_grammar(shape, flexible=False) if shape.tools else None
-        matcher, guide = (Matcher(self._trie, each) if each else None for each in (grammar, usual))
+        matcher, guide = Matcher(self._trie, grammar) if grammar else None, None
+        with suppress(PromptError):  # it may pass a limit that the grammar itself does not
+            if shape.tools and (usual := write_grammar(shape, flexible=False)):
+                guide = Matcher(self._trie, usual)
         thought = Thought(shape, self._vocabulary, matcher)
         constraint = Constraint(matcher, guide, thought, self._words, self._stop_ids)
         constraint.masks(())

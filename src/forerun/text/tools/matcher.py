@@ -17,9 +17,9 @@ Mask: TypeAlias = NDArray[np.int32]
 MAX_FIXED_BYTES = 1 << 13
 """Text in a row that a grammar leaves no choice in. Each mask within it takes time for all of it."""
 
-COMPILER_STACK_BYTES = 128 << 20
-"""llguidance's compiler recurses along a chain of rules, and running out of stack would end the process.
-This holds the longest chain that `MAX_RULES` allows, and takes memory only as far as it is used."""
+STACK_BYTES, STACK_BYTES_A_RULE = 8 << 20, 24 << 10
+"""llguidance's compiler recurses along a chain of rules, at up to 9 KiB a rule on x86-64, and running out of
+stack would end the process. So it gets a thread whose stack holds all the grammar's rules in one chain."""
 
 _LIMITS = LLParserLimits(max_items_in_row=20_000, max_lexer_states=100_000, verbose_errors=False)
 _stack_size = threading.Lock()
@@ -31,9 +31,11 @@ def allows(mask: Mask, token: int) -> bool:
 
 def _compile(trie: LLTokenizer, grammar: str) -> LLMatcher:
     """Other threads run meanwhile."""
+    stack = STACK_BYTES + STACK_BYTES_A_RULE * grammar.count("\nr")
+    stack -= stack % (1 << 16)  # some systems take only whole pages
     with ThreadPoolExecutor(1, "forerun-grammar") as pool:
         with _stack_size:
-            before = threading.stack_size(COMPILER_STACK_BYTES)
+            before = threading.stack_size(stack)
             try:
                 matcher = pool.submit(LLMatcher, trie, grammar, log_level=0, limits=_LIMITS)
             finally:
@@ -96,7 +98,8 @@ class Matcher:
 
     def _problem(self) -> str:
         if self._matcher.is_error():
-            return self._matcher.get_error().strip().splitlines()[0][:300]
+            error = self._matcher.get_error().strip().splitlines()[0][:300]
+            return "it makes too large a grammar" if "symbols.len()" in error else error
         if len(self._matcher.compute_ff_bytes()) > MAX_FIXED_BYTES:
             return f"it dictates more than {MAX_FIXED_BYTES} bytes in a row"
         return ""

@@ -196,7 +196,7 @@ class ReplyReader:
             return False
         while tool:
             call = Part("call", tool.name)
-            call.whole = yield from read_arguments(scanner, self._dialect.arguments, tool, begin(call))
+            call.whole = yield from read_arguments(scanner, self._shape, tool, begin(call))
             if not call.whole:
                 return False
             tool = yield from self._read_head(scanner, self._dialect.between)

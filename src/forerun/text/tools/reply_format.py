@@ -65,5 +65,9 @@ class ReplyFormat:
     def openers(self) -> Spellings:
         return tuple(dict.fromkeys(opener for opener, _ in self.starts if opener))
 
+    def enforces(self, tool: Tool) -> bool:
+        """Whether a call is held to the tool's schema, and not only to the dialect's syntax."""
+        return tool.strict or self.must_call or bool(tool.pattern)
+
     def leads(self, opener: str) -> Spellings:
         return tuple(start.lead for start in self.starts if start.opener == opener)

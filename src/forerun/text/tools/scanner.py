@@ -8,7 +8,17 @@ from collections.abc import Callable, Container, Generator
 from string import ascii_letters, digits
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from forerun.text.tools.spelling import ID, MAX_ID, MAX_SPACES, NAME, SPACES, Spellings, is_space, pieces
+from forerun.text.tools.spelling import (
+    ID,
+    MAX_ID,
+    MAX_SPACES,
+    NAME,
+    SPACES,
+    Spellings,
+    is_space,
+    pieces,
+    trimmed,
+)
 
 T = TypeVar("T")
 
@@ -92,7 +102,7 @@ class Scanner:
 
     def until(self, marks: Spellings, emit: Emit) -> Wait[Found | None]:
         """Emit the text before the first mark and its gap, and step over them; None if no mark comes."""
-        firsts = {mark.lstrip(" \n~")[0] for mark in marks}
+        firsts = {trimmed(mark)[0] for mark in marks}
         pauses, characters = firsts | _SPACES if marks else firsts, self.characters
         while True:
             gap = (yield from self.spaces()) if marks else ""

@@ -32,6 +32,10 @@ def is_space(piece: str) -> bool:
     return piece[0] in " \n~"
 
 
+def trimmed(spelling: str) -> str:
+    return spelling.lstrip(" \n~")
+
+
 def usual(spelling: str, name: str = "") -> str:
     return spelling.replace("~", "").replace(NAME, name)
 

@@ -13,7 +13,7 @@ from forerun.text.tools.dialect import Elements
 from forerun.text.tools.matcher import Matcher
 from forerun.text.tools.reader import ReplyReader
 from forerun.text.tools.reply_format import ReplyFormat, ThinkingState
-from forerun.text.tools.spelling import pieces, usual
+from forerun.text.tools.spelling import pieces, trimmed, usual
 from forerun.text.tools.vocabulary import Vocabulary
 
 _TAIL = 256
@@ -75,7 +75,7 @@ class Thought:
         text = (self._text + b"".join(self._vocabulary.tokens[token] for token in draft)).decode(
             errors="replace"
         )
-        openers = (text.find(pieces(opener.lstrip("\n~"))[0]) for opener in shape.openers)
+        openers = (text.find(pieces(trimmed(opener))[0]) for opener in shape.openers)
         reader = ReplyReader(replace(shape, thinking="open"))
         reader.push(text[min((at for at in openers if at >= 0), default=len(text)) :], last=True)
         if reader.thought_calls is None or self._matcher is None:

@@ -40,7 +40,3 @@ DIALECTS = (
 
 def detect_dialect(template: str) -> Dialect:
     return next(dialect for dialect in DIALECTS if all(mark in template for mark in dialect.marks))
-
-
-THINK, END_THINK = "<think>", "</think>"
-MARKUP = (THINK, END_THINK, "<tool_call>", "</tool_call>", "\uff5cDSML\uff5c")

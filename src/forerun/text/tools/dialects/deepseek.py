@@ -10,7 +10,7 @@ _CALLS, _END_CALLS, _CALL, _END_CALL, _SEPARATOR = (
     f"<\uff5ctool▁{name}\uff5c>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
 )
 # The models distilled from R1 have no token for the opener, and misspell it.
-_OPENERS = (_CALLS, _CALLS.replace("▁", "_"), _CALLS.replace("▁", "\\_"), _CALLS.replace("▁", " "))
+_OPENERS = ("~" + _CALLS, _CALLS.replace("▁", "_"), _CALLS.replace("▁", "\\_"), _CALLS.replace("▁", " "))
 _FUNCTION = f"{_CALL}function{_SEPARATOR}"
 
 DEEPSEEK_R1 = Dialect(

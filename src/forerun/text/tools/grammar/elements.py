@@ -4,7 +4,7 @@ import json
 
 from forerun.text.tools.dialect import JSON, Elements
 from forerun.text.tools.grammar.members import Member, members, text_of
-from forerun.text.tools.grammar.rules import TEXT, Rules, either, quoted
+from forerun.text.tools.grammar.rules import BYTES, TEXT, Rules, either, quoted
 from forerun.text.tools.grammar.values import Values, alternatives, may_be_empty, number_terminal
 from forerun.text.tools.schema import ANY_OBJECT, Array, Const, Node, Number, Object, String, Variant
 from forerun.text.tools.schema.patterns import NUMBER
@@ -27,7 +27,9 @@ class ElementValues:
         # so that a model which has left out an argument is led on to it, and not back into the string.
         ended = either(rules.spelled([joint], True) for joint in syntax.joints(syntax.value_close))
         closed = quoted(syntax.frame + syntax.value_close)
-        self._unended = rules.terminal(f"{TEXT} & ~({TEXT} ({ended} {TEXT} | {closed} (/[\\n<]/ {TEXT})?))")
+        self._unended = rules.terminal(
+            f"{TEXT} & ~({BYTES} ({ended} {BYTES} | {closed} (/[\\n<]/ {BYTES})?))"
+        )
 
     def rule(self, root: Node) -> str:
         return self._rules.rule(
@@ -97,4 +99,4 @@ def _unlike(nested: list[Variant], string: String) -> str:
         {} if string.patterns else dict.fromkeys(("number", "integer"), f"/{NUMBER}/")
     )
     rivals = sorted({starts[each.kind] for each in nested if each.kind in starts})
-    return f" & ~({either(rivals)} {TEXT})" * bool(rivals)
+    return f" & ~({either(rivals)} {BYTES})" * bool(rivals)

@@ -49,7 +49,7 @@ def members(
         and 0 < len(named) <= MAX_UNORDERED
         and (least, most) == (0, None)
     ):
-        return _in_any_order(rules, named, schema.required, other)
+        return _in_any_order(rules, named, schema, other)
 
     rest = other and f"{repeated(other.more, max(0, least - 1), most and most - 1)} {other.last}"
     may_end = not least
@@ -60,19 +60,20 @@ def members(
     return rest
 
 
-def _in_any_order(
-    rules: Rules, named: dict[str, Member], required: frozenset[str], other: Member | None
-) -> str:
+def _in_any_order(rules: Rules, named: dict[str, Member], schema: Object, other: Member | None) -> str:
     """A rule's parameter has a bit for each key that has come. The required keys have the lowest."""
+    required, rule = schema.required, rules.reserve()
     count, needed = len(named), len(required)
-    start, rule = rules.reserve(), rules.reserve()
     complete = f"is_ones([0:{needed}])" if needed else "true"
     room = "true" if other else f"bit_count_lt([0:{count}], {count - 1})"
-    ways = [f"{rules.rule(other.last)} %if {complete}"] if other else []
+    ways = []
+    if other:
+        # Keys that are merely not forbidden come late, or a weak model could write them without end.
+        ways.append(f"{rules.rule(other.more)} {rule}::_ %if {complete if schema.closable else 'true'}")
+        ways.append(f"{rules.rule(other.last)} %if {complete}")
     for bit, key in enumerate(sorted(named, key=lambda key: key not in required)):
         completes = f"bit_count_eq([0:{needed}], {needed - 1})" if key in required else complete
-        ways.append(f"{named[key].more} {start}::set_bit({bit}) %if and(bit_clear({bit}), {room})")
+        ways.append(f"{named[key].more} {rule}::set_bit({bit}) %if and(bit_clear({bit}), {room})")
         ways.append(f"{named[key].last} %if and(bit_clear({bit}), {completes})")
-    rules.define(f"{start}::_", f"{rules.rule(other.more + '*') if other else ''} {rule}::_")
     rules.define(f"{rule}::_", "\n | ".join(ways))
-    return rules.rule(f"{start}::0x0")
+    return rules.rule(f"{rule}::0x0")

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from forerun.contracts.errors import PromptError
 from forerun.text.tools.dialect import JSON, Elements
 from forerun.text.tools.grammar.elements import ElementValues
-from forerun.text.tools.grammar.rules import TEXT, Rules, either, quoted, repeated
+from forerun.text.tools.grammar.rules import BYTES, TEXT, Rules, either, quoted, repeated
 from forerun.text.tools.grammar.values import Values
 from forerun.text.tools.reply_format import ReplyFormat
 from forerun.text.tools.schema import ANY_OBJECT, Node, resolve
+from forerun.text.tools.spelling import trimmed
 from forerun.text.tools.tool import Tool
 
 MAX_CALLS = 32
@@ -27,9 +28,8 @@ def write_grammar(shape: ReplyFormat, flexible: bool = True) -> str | None:
     return _Reply(shape, flexible).text()
 
 
-def _arguments(tool: Tool, forced: bool) -> Node:
-    """A model that chooses to call a tool that is not strict is held only to the syntax."""
-    if not (tool.strict or forced or tool.pattern):
+def _arguments(tool: Tool, shape: ReplyFormat) -> Node:
+    if not shape.enforces(tool):
         return _ANY_ARGUMENTS
     root, skipped = tool.resolved
     if skipped and tool.strict:
@@ -80,7 +80,7 @@ class _Reply:
         heads = defaultdict(list)
         for tool in self._shape.tools:
             head = rules.spelled(self._dialect.heads, self._flexible, tool.name)
-            heads[values.rule(_arguments(tool, self._shape.must_call))].append(f"{quoted(tool.name)} {head}")
+            heads[values.rule(_arguments(tool, self._shape))].append(f"{quoted(tool.name)} {head}")
             rules.check()
         return {arguments: rules.terminal(either(each)) for arguments, each in heads.items()}
 
@@ -121,9 +121,9 @@ class _Reply:
         if bare:
             ways.append(self._calls(bare, gap))
             starts.append(f"/\\s*/ {rules.spelled(bare, True)} {either(self._heads.values())}")
-        unless = f" & ~({either(starts)} {TEXT})" * bool(starts)
+        unless = f" & ~({either(starts)} {BYTES})" * bool(starts)
         for opener in shape.openers:
-            opening = rules.lazy(f"({TEXT} {rules.spelled([opener.lstrip()], True)}){unless}")
+            opening = rules.lazy(f"({TEXT} {rules.spelled([trimmed(opener)], True)}){unless}")
             ways.append(f"{opening} {self._calls(shape.leads(opener))}")
         return either([*ways, rules.terminal(TEXT + unless) + "?"])
 

@@ -11,12 +11,15 @@ from collections.abc import Iterable
 from forerun.contracts.errors import PromptError
 from forerun.text.tools.spelling import ID, ID_PATTERN, NAME, SPACE_PATTERN, is_space, pieces, usual
 
-MAX_RULES = 20_000
+MAX_RULES = 10_000
+"""Not counting terminals. It bounds the depth of the compiler's recursion."""
 MAX_CHARACTERS = 4 << 20
 MAX_SECONDS = 5.0
 """Processor time for resolving a request's schemas and writing their rules."""
 
-TEXT = "TEXT"
+TEXT, BYTES = "TEXT", "BYTES"
+"""Any text, and any bytes. Under a negation only the second is seen at once to leave nothing, where the
+first starts a search that a long `maxLength` makes too costly."""
 
 
 def quoted(text: str) -> str:
@@ -35,14 +38,15 @@ def repeated(item: str, least: int, most: int | None) -> str:
 
 class Rules:
     def __init__(self) -> None:
-        self._lines = [f"{TEXT}: /(?s:.*)/", f"SPACE: /{SPACE_PATTERN}/"]
+        self._lines = [f"{TEXT}: /(?s:.*)/", f"{BYTES}: ~/[a&&b]/", f"SPACE: /{SPACE_PATTERN}/"]
         self._names: dict[tuple[str, str], str] = {}
-        self._count = self._characters = 0
+        self._count = self._rules = self._characters = 0
         self._deadline = time.thread_time() + MAX_SECONDS
 
     def reserve(self, prefix: str = "r") -> str:
         """A name, to `define` later."""
         self._count += 1
+        self._rules += prefix == "r"
         return f"{prefix}{self._count}"
 
     def define(self, name: str, body: str) -> None:
@@ -52,7 +56,7 @@ class Rules:
 
     def check(self) -> None:
         if (
-            self._count > MAX_RULES
+            self._rules > MAX_RULES
             or self._characters > MAX_CHARACTERS
             or time.thread_time() > self._deadline
         ):

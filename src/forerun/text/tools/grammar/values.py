@@ -6,7 +6,7 @@ import re
 from forerun.contracts.errors import PromptError
 from forerun.text.tools.dialect import Notation
 from forerun.text.tools.grammar.members import Member, members, text_of
-from forerun.text.tools.grammar.rules import TEXT, Rules, either, quoted, repeated
+from forerun.text.tools.grammar.rules import BYTES, Rules, either, quoted, repeated
 from forerun.text.tools.schema import Array, Const, Node, Number, Object, String, Variant
 from forerun.text.tools.schema.patterns import NUMBER, integers, json_rule
 from forerun.text.tools.schema.scalars import integer_range, string_keywords
@@ -72,7 +72,7 @@ class Values:
             case Const():
                 return self._constant(each)
             case String() if self._notation.quote:
-                return rules.lazy(f"{quote} ({text_of(each)} & ~({TEXT} {quote} {TEXT})) {quote}")
+                return rules.lazy(f"{quote} ({text_of(each)} & ~({BYTES} {quote} {BYTES})) {quote}")
             case String():
                 return rules.rule(json_rule("string", string_keywords(each)))
             case Number():
@@ -88,7 +88,11 @@ class Values:
             return quoted(quote + const.value + quote)
         if quote and const.value is None:
             return "/null|None/"  # the template writes Python's word
-        return quoted(json.dumps(const.value, ensure_ascii=False))
+        return self._json(const.value)
+
+    def _json(self, value: str | float | bool | None) -> str:
+        ways = {json.dumps(value, ensure_ascii=False), json.dumps(value, ensure_ascii=self._flexible)}
+        return self._rules.terminal(either(map(quoted, sorted(ways)))) if len(ways) > 1 else quoted(*ways)
 
     def _array(self, array: Array) -> str:
         close, count = self._mark("~]"), len(array.prefix)
@@ -115,7 +119,7 @@ class Values:
 
         def listed(key: str, node: Node) -> Member:
             if not quote:
-                return member(quoted(json.dumps(key, ensure_ascii=False)), node)
+                return member(self._json(key), node)
             return member(quoted(key if re.fullmatch(_BARE_KEY, key) else quote + key + quote), node)
 
         def unlisted(keys: str, node: Node) -> Member:

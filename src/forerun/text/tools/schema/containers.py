@@ -3,9 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from forerun.text.tools.schema.keywords import Keywords, Part
+from forerun.text.tools.schema.keywords import Keywords, Part, TooComplexError
 from forerun.text.tools.schema.nodes import NOTHING, Array, Const, Extra, Node, Object, String, admits
 from forerun.text.tools.schema.patterns import matches
+
+MAX_PROPERTIES = 2000
+"""Of one object. A mask considers every key that may come next."""
 
 NodeOf: TypeAlias = Callable[[Sequence[Part]], Node]
 """The node for the values that fit all of the parts. Its variants are filled in later."""
@@ -75,6 +78,8 @@ def objects(keywords: Keywords, node_of: NodeOf, names: Node | None) -> list[Obj
         keywords.budget.spend(20 * len(patterns) + (len(allowed) if names else 0))
         found = [pattern for pattern in patterns if matches(pattern, key)]
         properties[key] = member(key, found) if names is None or admits(names, key) else NOTHING
+    if len(properties) > MAX_PROPERTIES:
+        raise TooComplexError(f"an object has more than {MAX_PROPERTIES} properties")
 
     extras = []
     for name in (each for each in allowed if isinstance(each, String)):

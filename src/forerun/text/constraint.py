@@ -1,5 +1,0 @@
-"""Moved to `forerun.text.tools`."""
-
-from forerun.text.tools.constraint import Constraint, Grammars
-
-__all__ = ["Constraint", "Grammars"]
