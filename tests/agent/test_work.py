@@ -14,11 +14,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from forerun.agent import fitness
 from forerun.agent.history import Conversation
 from forerun.agent.instructions import ProjectInstructions
 from forerun.agent.window import shrink
 from forerun.cli import _execute
-from forerun.cli import agent as command
 from forerun.generation import chat
 from forerun.text.tools import Call, Turn
 from tests.support.chats import TEMPLATES, chat_folder, spelled
@@ -131,10 +131,20 @@ def test_instructions_that_are_left_out_are_named(root):
     assert ("only 20 of its 50" in notes[0], "AGENTS.md is left out" in notes[1]) == (True, True)
 
 
-@pytest.mark.parametrize(("least", "warned"), [(command.MIN_PARAMETERS, True), (1000, False)])
+@pytest.mark.parametrize(("least", "warned"), [(fitness.MIN_PARAMETERS, True), (1000, False)])
 def test_a_small_model_gets_a_warning(agent, monkeypatch, least, warned):
-    monkeypatch.setattr(command, "MIN_PARAMETERS", least)
+    monkeypatch.setattr(fitness, "MIN_PARAMETERS", least)
     assert ("is small for this job" in agent("-p", "Go.", script=["Done."]).err) == warned
+
+
+def test_a_small_model_that_only_shows_a_change_is_reminded_once(agent, root, monkeypatch):
+    shown = "```\nx = 2\n```"
+    assert len(agent("-y", "-p", "Bump x.", script=[shown, [EDIT], shown]).prompts) == 3
+    assert (root / "a.py").read_text() == "x = 2\n"
+    stubborn = agent("-y", "-p", "Bump x.", script=[[EDIT], "Done.", shown])  # the edit fails now
+    assert (stubborn.status, stubborn.prompts[-1].count("No file has been changed")) == (0, 1)
+    monkeypatch.setattr(fitness, "MIN_PARAMETERS", 1000)
+    assert len(agent("-p", "How?", script=[shown]).prompts) == 1
 
 
 def test_piped_text_follows_the_task(agent):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Protocol
 
+from forerun.agent.fitness import is_small
 from forerun.agent.history import Conversation
 from forerun.agent.instructions import ProjectInstructions
 from forerun.agent.tools import LOOKING, TOOLS, Toolbox
@@ -19,7 +20,6 @@ from forerun.text.tools import Call, Turn
 
 INSTRUCTIONS = """\
 You are a coding assistant, working in the user's project. Do what the user asks by calling the tools. \
-If you do not know which file to change, find it with search_files. \
 Change only what is needed, with edit_file, in files that you have seen. Edit before you run anything. \
 Paths are relative to the project. When the work is done, say so in one sentence."""
 
@@ -28,6 +28,9 @@ LISTING_CHARACTERS = 1_000
 MAX_REPEATS = 3
 """Of the same calls with the same results, before the model is taken to be stuck."""
 
+REMINDER = """\
+No file has been changed: showing code does not change it. If the task asks for a change, make it now with a \
+call. If it only asks a question, say that you are done."""
 DECLINED = "The user declined this."
 SKIPPED = "Not carried out, or not to its end: the user stopped the work."
 
@@ -59,6 +62,7 @@ class Agent:
         self._window = list(conversation.turns)
         self._opening: list[Turn] = []  # kept for the next task, if this one is refused
         self._unsaved = False
+        self._may_remind = False  # once for each task, and only until something has been done
         self._written: Call | None = None  # the latest call, if it changed a file
 
     def work(self, task: str) -> None:
@@ -73,9 +77,12 @@ class Agent:
 
         rounds = []
         barred: set[str] = set()
-        for _ in range(self._max_steps):
+        self._may_remind = is_small(self._model)
+        for step in range(1, self._max_steps + 1):
             calls = self._ask([tool.name for tool in TOOLS if tool.name not in barred])
             if not calls:
+                if step < self._max_steps and self._remind():
+                    continue
                 return
             results = self._carry_out(calls)
             rounds.append(([call[1:] for call in calls], results))
@@ -84,6 +91,17 @@ class Agent:
             # Looking again has shown nothing new, so the next reply must do something else.
             barred = {call.name for call in calls} & LOOKING if rounds[-2:] == rounds[-1:] * 2 else set()
         raise UnfinishedError(f"the model is not done after {self._max_steps} steps (--max-steps)")
+
+    def _remind(self) -> bool:
+        """Small models often show a change in place of making it, or overlook that their edit failed."""
+        before, reply = self.conversation.turns[-2:]
+        failed = before.role == "tool" and before.text.startswith("Error: ")
+        if not self._may_remind or not (failed or "```" in reply.text):
+            return False
+        self._may_remind = False
+        self._console.note("nothing has been changed; asking the model whether it is done")
+        self._add(Turn("system", REMINDER))  # as the user's, it would count as the task when room is made
+        return True
 
     def _introduction(self) -> list[Turn]:
         """The files are listed after the system message, so that conversations share a longer prefix."""
@@ -209,6 +227,7 @@ class Agent:
             if action.question and not self._console.permit(action.preview, action.question):
                 return None
             result = action.perform()
+            self._may_remind &= not action.question
             if call.name in ("read_file", "write_file", "edit_file"):
                 result = self._with_instructions(result, call.arguments["path"])
         except (ToolError, OSError) as problem:
@@ -220,7 +239,7 @@ class Agent:
                 self._console.note(f"  {line}")
         elif action.question:
             self._written = call
-            result += "\nIf the task is now done, say so without a call. If not, make the next change."
+            result += "\nIf the task is now done, say so without a call."
         elif call.name not in LOOKING:
             self._console.note("  no change")
         return result

@@ -1,6 +1,5 @@
 """`forerun agent`."""
 
-import math
 import signal
 import sys
 from collections.abc import Iterator
@@ -23,11 +22,6 @@ if TYPE_CHECKING:
     from forerun.agent.history import Conversation
     from forerun.generation.chat import ChatModel
     from forerun.generation.completion import Completion
-    from forerun.loading.plan import LoadPlan
-
-MIN_PARAMETERS = 6.5e9
-"""Just under what is sold as 7B. docs/agent.md has the trials of smaller models."""
-MIN_CONTEXT = 4096
 
 _DIFF_COLOURS = {"+": terminal.GREEN, "-": terminal.RED, "@": terminal.CYAN, "$": terminal.BOLD}
 
@@ -129,14 +123,15 @@ def agent(
     conversation = _conversation(root, latest, resume)
     reads_stdin, task = task is None, _task(words, task)
 
+    from forerun.agent import fitness
     from forerun.agent.loop import Agent
     from forerun.generation.chat import ChatModel
     from forerun.loading.plan import LoadPlan
 
     with terminal.ProgressDisplay() as progress:
-        plan = LoadPlan(replace(settings, sequences=1), progress)
-        model = ChatModel(plan, progress)
-    _warn_if_small(plan)
+        model = ChatModel(LoadPlan(replace(settings, sequences=1), progress), progress)
+    for warning in fitness.warnings(model):
+        terminal.note(f"warning: {warning}")
     console = TerminalConsole(model, yes)
     with model, _unwinding_on_signals():
         if task is None:
@@ -148,18 +143,6 @@ def agent(
             Agent(model, conversation, console, max_steps).work(task)
         finally:
             console.end_line()
-
-
-def _warn_if_small(plan: "LoadPlan") -> None:
-    parameters = sum(math.prod(tensor.shape) for tensor in plan.source.architecture.weights.values())
-    if parameters < MIN_PARAMETERS:
-        size = f"{parameters / 1e9:.1f} billion" if parameters >= 1e9 else f"{parameters / 1e6:.0f} million"
-        terminal.note(
-            f"warning: {plan.source.name} is small for this job, with {size} parameters. It may make a wrong "
-            "edit and say that it is done, so read each diff; forerun list --suggest names larger models"
-        )
-    if plan.context < MIN_CONTEXT:
-        terminal.note(f"warning: a context of {plan.context} tokens holds little of a project (--ctx)")
 
 
 def _task(words: list[str] | None, flagged: str | None) -> str | None:
