@@ -273,7 +273,8 @@ def main():
                     print(f"FAULT in request {number}, {path} on {body['model']}: {fault}", flush=True)
                 if time.monotonic() > deadline or (fault and not status):
                     break
-            if (ending := served.process.poll()) is not None or (ending := served.stop()):
+            ending = served.process.poll() if faults else served.stop()  # one that hangs would not stop
+            if ending:
                 faults += 1
                 print(f"FAULT: the server ended with {ending}", *served.notes[-5:])
     print(f"{statuses.total()} requests {dict(statuses)}, {faults} faults")

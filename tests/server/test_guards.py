@@ -6,10 +6,15 @@ from collections import Counter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import ValidationError
 from starlette.testclient import TestClient
 
 from forerun.config.settings import Settings
 from forerun.contracts.errors import SettingsError
+from forerun.server.apis.chat import ChatCompletions
+from forerun.server.apis.completions import Completions
+from forerun.server.apis.messages import Messages
+from forerun.server.apis.responses import Responses
 from tests.support.chats import WEATHER, chat_model
 from tests.support.serving import app_for
 from tools import fuzz_server
@@ -285,3 +290,19 @@ def test_a_short_run_of_the_fuzzer(serving):
         assert fault is None, (number, path)
         statuses[status] += 1
     assert min(statuses[200], statuses[400]) > 10
+
+
+@pytest.mark.parametrize(
+    ("adapter", "fields"),
+    [
+        (Completions, {"prompt": [0.5] * 1000}),
+        (Completions, {"prompt": "a", "logit_bias": {f"x{n}": 1 for n in range(1000)}}),
+        (ChatCompletions, {"messages": [{"role": "user", "content": [1] * 1000}] * 1000}),
+        (Messages, {"messages": [{"role": "king"}] * 1000}),
+        (Responses, {"input": [{"role": "king"}] * 1000}),
+    ],
+)
+def test_checking_a_list_stops_at_its_first_wrong_item(adapter, fields):
+    with pytest.raises(ValidationError) as refusal:
+        adapter(fields)
+    assert refusal.value.error_count() < 10

@@ -229,3 +229,20 @@ def test_pull_and_delete_need_their_flag(store, pool, tmp_path):
 def test_the_flags_of_a_pool_do_not_go_with_one_model(capsys):
     assert _execute(["serve", "-m", "owner/tiny", "--keep-alive", "5m"]) == 1
     assert "--default-model" in capsys.readouterr().err
+
+
+def test_the_default_model_comes_back_with_the_type_that_its_name_gave(pool):
+    client = pool(default_model=f"{A}:q4_0")
+    first = ask(client, "any")
+    official(client).generate(A, keep_alive=0)
+    assert (loaded(client), ask(client, "any")) == ({}, first)
+
+
+def test_without_the_default_model_the_stored_ones_are_served(store, pool):
+    client = pool(default_model=None, memory_mb=None)
+    assert (client.post(CHAT, json=body("any")).status_code, ask(client, B)[0], ask(client, C)[0]) == (
+        404,
+        B,
+        C,
+    )
+    assert set(loaded(client)) == {B, C}

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from forerun.config.settings import Settings
@@ -17,6 +18,7 @@ from forerun.loading.plan import LoadPlan
 from forerun.server.errors import RefusalError
 from forerun.server.models import Model, Models, Plan, Resident, files_of, load_model
 from forerun.server.visit import ClientLeftError, Visit
+from forerun.weights.checkpoint import Checkpoint
 from forerun.weights.store import StoredModel, find_stored, stored_models
 
 MAX_NAME = 256
@@ -46,6 +48,7 @@ class ModelPool(Models):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._default: StoredModel | None = None
+        self._for_default: dict[str, Any] = {}
         self._loaded: dict[str, Resident] = {}
         self._aliases: dict[str, str] = {}  # spellings in use, which must outlast a loaded model's files
         self._budgets: dict[str | None, int] = {}  # by card, or for the host
@@ -60,11 +63,10 @@ class ModelPool(Models):
         """Before the server starts. Only this may download."""
         name = self.settings.default_model or self.settings.model
         try:
-            plan = LoadPlan(replace(self.settings, model=name), progress)
-            self._default = find_stored(name) or files_of(plan)
-            if self._default.path != plan.source.checkpoint.path:
-                self._default = files_of(plan)
-            fitted = self._fit(self._default, set())
+            fitted = self._fit(replace(self.settings, model=name), set(), progress)
+            stored, checkpoint = find_stored(name), fitted.plan.source.checkpoint
+            self._default = stored if stored and stored.path == checkpoint.path else files_of(fitted.plan)
+            self._for_default = _own_settings(self.settings, checkpoint)
             self._add(self._default, fitted, load_model(fitted.plan, progress))
         except (ModelError, CapacityError) as error:
             if self.settings.default_model or not stored_models():
@@ -218,7 +220,8 @@ class ModelPool(Models):
     async def _load(self, stored: StoredModel) -> None:
         """A model that is refused by its plan unloads no other."""
         in_loader = partial(asyncio.get_running_loop().run_in_executor, self._loader)
-        fitted = await in_loader(self._fit, stored, {each.card for each in self._loaded.values()})
+        cards = {each.card for each in self._loaded.values()}
+        fitted = await in_loader(self._fit, self._settings_for(stored), cards)
         self._making_room = True
         try:
             while self._waiting_for(stored) and (leaving := self._room_for(stored, fitted)) is None:
@@ -257,17 +260,32 @@ class ModelPool(Models):
         return self._loaded[stored.name]
 
     def _settings_for(self, stored: StoredModel) -> Settings:
-        """By its path, so that nothing is downloaded. A given drafter or template is the default's."""
-        settings = replace(self.settings, model=str(stored.path), download_drafter=False)
-        return (
-            settings if self._is_default(stored) else replace(settings, draft_model=None, chat_template=None)
-        )
+        """By its path, so that nothing is downloaded."""
+        own = self._for_default if self._is_default(stored) else {"draft_model": None, "chat_template": None}
+        return replace(self.settings, model=str(stored.path), download_drafter=False, **own)
 
-    def _fit(self, stored: StoredModel, cards_in_use: set[str | None]) -> _Fitted:
-        """As if it had the whole budget, so that a model's context does not depend on what else is loaded."""
-        settings = self._settings_for(stored)
-        free, card = LoadPlan(settings).available()
-        if card not in cards_in_use:  # loaded models have not touched all that they may come to take
-            self._budgets[card] = self.settings.memory_mb << 20 if self.settings.memory_mb else free
-        plan = LoadPlan(settings, available=self._budgets[card])
-        return _Fitted(plan, plan.needs(plan.context).total, card)
+    def _fit(
+        self, settings: Settings, cards_in_use: set[str | None], progress: Progress | None = None
+    ) -> _Fitted:
+        """As if it had the whole budget, so that a model's context does not depend on what else is loaded.
+
+        Free memory tells the budget only where no model is loaded: one has not touched all that it may take.
+        """
+        given = self.settings.memory_mb and self.settings.memory_mb << 20
+        likely = given or next((self._budgets[card] for card in cards_in_use), None)
+        plan = LoadPlan(settings, progress, available=likely)
+        card = plan.available()[1]
+        budget = given or (self._budgets[card] if card in cards_in_use else None)
+        if budget != likely:
+            plan = LoadPlan(settings, progress, available=budget)
+        size = plan.needs(plan.context).total
+        self._budgets[card] = budget or max(size, plan.available()[0])
+        return _Fitted(plan, size, card)
+
+
+def _own_settings(settings: Settings, default: Checkpoint) -> dict[str, Any]:
+    """What loads the default model again as it was, with the type that its name gave, and no download."""
+    drafter = settings.draft_model
+    if drafter and not Path(drafter).exists() and (stored := find_stored(drafter)):
+        drafter = str(stored.path)
+    return {"draft_model": drafter} | ({"quant": default.quant or "none"} if default.format != "gguf" else {})

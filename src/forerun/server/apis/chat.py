@@ -10,7 +10,7 @@ from forerun.generation.chat import Update
 from forerun.server.apis.adapter import describe_logprob, event, new_id
 from forerun.server.apis.choices import Choices, ChoicesBody
 from forerun.server.apis.client_tools import custom_tool
-from forerun.server.apis.fields import Content, Fields, Spoken, text_of, thinks
+from forerun.server.apis.fields import Content, Fields, ListOf, Spoken, text_of, thinks
 from forerun.server.errors import RefusalError
 from forerun.text.tools import Call, Delta, Part, Tool, Turn
 
@@ -71,7 +71,7 @@ class Offer(Fields):
 
 class AllowedTools(Fields):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Offer] = []
+    tools: ListOf[Offer] = []
 
 
 class Choice(Offer):
@@ -80,11 +80,11 @@ class Choice(Offer):
 
 class Message(Spoken):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[Content] = ""
+    content: str | ListOf[Content] = ""
     refusal: str = ""
     reasoning_content: str = ""
     reasoning: Any = ""
-    tool_calls: list[ToolCall] = []
+    tool_calls: ListOf[ToolCall] = []
     function_call: Function | None = None
     tool_call_id: str = ""
 
@@ -102,8 +102,8 @@ class Message(Spoken):
 class Body(ChoicesBody):
     unsupported = {**ChoicesBody.unsupported, "echo": (False,), "suffix": ("",)}
 
-    messages: list[Message]
-    tools: list[Offer] = []
+    messages: ListOf[Message]
+    tools: ListOf[Offer] = []
     tool_choice: Literal["auto", "none", "required"] | Choice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None

@@ -11,7 +11,7 @@ from pydantic import Field
 from forerun.engine import Logprob
 from forerun.generation.chat import ChatModel, Query, Update
 from forerun.server.apis.adapter import Adapter, event, new_id
-from forerun.server.apis.fields import Fields, Format, Sampled
+from forerun.server.apis.fields import Fields, Format, ListOf, Sampled
 from forerun.server.errors import RefusalError
 from forerun.text.tools import Delta
 
@@ -41,7 +41,7 @@ class ChoicesBody(Sampled):
     best_of: int = 1
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    stop: str | list[str] | None = None
+    stop: str | ListOf[str] | None = None
     response_format: Format = Format()
     stream_options: StreamOptions = StreamOptions()
 

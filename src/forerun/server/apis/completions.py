@@ -11,9 +11,10 @@ from forerun.engine import Logprob
 from forerun.generation.chat import Query, Update
 from forerun.server.apis.adapter import describe_logprob
 from forerun.server.apis.choices import Choices, ChoicesBody
+from forerun.server.apis.fields import ListOf
 from forerun.text.tools import Delta
 
-Texts: TypeAlias = str | list[StrictInt] | list[str] | list[list[StrictInt]]
+Texts: TypeAlias = str | ListOf[StrictInt] | ListOf[str] | ListOf[ListOf[StrictInt]]
 """One text or several, each as a string or as token ids."""
 
 

@@ -1,13 +1,24 @@
 """The fields that the APIs' requests share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar
 
-from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, field_validator, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    Field,
+    NonNegativeInt,
+    field_validator,
+    model_validator,
+)
 
 from forerun.config.settings import ROWS, is_fixed_at_load, setting_named
 from forerun.generation.chat import Query
 from forerun.server.errors import RefusalError
+
+T = TypeVar("T")
+ListOf: TypeAlias = Annotated[list[T], Field(fail_fast=True)]
+"""An error for each of a million wrong items would take gigabytes."""
 
 LEFT_OUT = "[left out: this model reads only text]"
 UNREADABLE_SUMMARY = "[left out: an encrypted summary of earlier turns]"
@@ -124,12 +135,17 @@ class Sampled(Fields):
     ignore_eos: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
     speculation: dict[str, Any] = {}
-    logit_bias: dict[int, float] | list[tuple[int, float]] = {}
+    logit_bias: ListOf[tuple[int, float]] = []
     thinking_budget: NonNegativeInt | None = Field(
         default=None,
         validation_alias=AliasChoices("thinking_budget", "thinking_budget_tokens", "thinking_token_budget"),
     )
     """The other two are llama.cpp's and vLLM's spellings."""
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _as_pairs(cls, biases: Any) -> Any:
+        return list(biases.items()) if isinstance(biases, dict) else biases
 
     @field_validator("thinking_budget", mode="before")
     @classmethod

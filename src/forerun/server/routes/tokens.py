@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from forerun.generation.chat import ChatModel
 from forerun.server.apis.chat import ChatCompletions
-from forerun.server.apis.fields import Fields
+from forerun.server.apis.fields import Fields, ListOf
 from forerun.server.errors import Json, RefusalError
 from forerun.server.models import Model
 from forerun.server.service import Route, Service
@@ -24,7 +24,7 @@ class TokenizeBody(Fields):
     model: str = ""
     content: str | None = Field(None, max_length=MAX_CHARACTERS)
     prompt: str | None = Field(None, max_length=MAX_CHARACTERS)
-    messages: list[Any] | None = None
+    messages: ListOf[Any] | None = None
     add_special: bool | None = Field(None, validation_alias=AliasChoices("add_special", "add_special_tokens"))
     with_pieces: bool = False
     return_token_strs: bool = False
@@ -32,7 +32,7 @@ class TokenizeBody(Fields):
 
 class DetokenizeBody(Fields):
     model: str = ""
-    tokens: list[StrictInt] = Field(max_length=MAX_TOKENS)
+    tokens: ListOf[StrictInt] = Field(max_length=MAX_TOKENS)
 
 
 def _piece(tokenizer: Tokenizer, token: int) -> str | list[int]:

@@ -9,7 +9,16 @@ from pydantic import NonNegativeInt, model_validator
 
 from forerun.generation.chat import Query
 from forerun.server.apis.client_tools import anthropic_tool
-from forerun.server.apis.fields import UNREADABLE_SUMMARY, Content, Fields, Format, Sampled, Spoken, text_of
+from forerun.server.apis.fields import (
+    UNREADABLE_SUMMARY,
+    Content,
+    Fields,
+    Format,
+    ListOf,
+    Sampled,
+    Spoken,
+    text_of,
+)
 from forerun.server.errors import RefusalError
 from forerun.text.tools import Call, Tool, Turn
 
@@ -25,7 +34,7 @@ class Definition(Fields):
     name: str = ""
     description: str = ""
     input_schema: dict[str, Any] | None = None
-    input_examples: list[Any] = []
+    input_examples: ListOf[Any] = []
     strict: bool = False
 
     def tools(self) -> list[Tool]:
@@ -61,11 +70,11 @@ class Block(Content, ToolChange):
     name: str = ""
     input: dict[str, Any] = {}
     tool_use_id: str = ""
-    content: str | list[Content] | Content = ""
+    content: str | ListOf[Content] | Content = ""
     is_error: bool = False
     status: str = ""
     encrypted_content: str = ""
-    tool_changes: list[ToolChange] = []
+    tool_changes: ListOf[ToolChange] = []
 
     @model_validator(mode="before")
     @classmethod
@@ -92,7 +101,7 @@ class OutputConfig(Fields):
 
 class Message(Spoken):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block] = ""
+    content: str | ListOf[Block] = ""
     clear_at: str = "never"
     output_config: OutputConfig = OutputConfig()
 
@@ -140,11 +149,11 @@ class Body(Sampled):
         "resumption": ({"type": "disabled"}, {"type": "enabled"}),
     }
 
-    messages: list[Message]
-    system: str | list[Content] = ""
+    messages: ListOf[Message]
+    system: str | ListOf[Content] = ""
     max_tokens: int | None = None
-    stop_sequences: list[str] = []
-    tools: list[Definition] = []
+    stop_sequences: ListOf[str] = []
+    tools: ListOf[Definition] = []
     tool_choice: Choice = Choice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()

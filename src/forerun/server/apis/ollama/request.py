@@ -10,12 +10,12 @@ from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter, Validati
 from forerun.config.server import duration
 from forerun.generation.chat import Query
 from forerun.server.apis.chat import Offer, ToolCall
-from forerun.server.apis.fields import LEFT_OUT, Content, Fields, Sampled, Spoken, text_of, thinks
+from forerun.server.apis.fields import LEFT_OUT, Content, Fields, ListOf, Sampled, Spoken, text_of, thinks
 from forerun.server.errors import RefusalError
 from forerun.text.tools import Turn
 
 _NO_PICTURES = "images are not supported: this model reads only text"
-_EXCHANGES = TypeAdapter(list[tuple[str, str]])
+_EXCHANGES = TypeAdapter(ListOf[tuple[str, str]])
 
 
 class Named(Fields):
@@ -25,7 +25,7 @@ class Named(Fields):
 
 class Options(Sampled):
     num_predict: int = 0
-    stop: str | list[str] = []
+    stop: str | ListOf[str] = []
 
 
 class Body(Named):
@@ -56,10 +56,10 @@ class Message(Spoken):
         Literal["system", "developer", "user", "assistant", "tool"],
         BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
     ]
-    content: str | list[Content] = ""
+    content: str | ListOf[Content] = ""
     thinking: str = ""
-    images: list[Any] = []
-    tool_calls: list[ToolCall] = []
+    images: ListOf[Any] = []
+    tool_calls: ListOf[ToolCall] = []
     tool_name: str = ""
     tool_call_id: str = ""
 
@@ -87,8 +87,8 @@ def _turns(messages: Sequence[Message]) -> Iterator[Turn]:
 
 
 class ChatBody(Body):
-    messages: list[Message] = []
-    tools: list[Offer] = []
+    messages: ListOf[Message] = []
+    tools: ListOf[Offer] = []
 
     def as_query(self) -> Query:
         tools = [tool for each in self.tools for tool in each.tools()]
@@ -103,8 +103,8 @@ class GenerateBody(Body):
     system: str = ""
     template: str = ""
     raw: bool = False
-    context: list[int] = []
-    images: list[Any] = []
+    context: ListOf[int] = []
+    images: ListOf[Any] = []
 
     @property
     def is_raw(self) -> bool:

@@ -13,6 +13,7 @@ from forerun.server.apis.fields import (
     Content,
     Fields,
     Format,
+    ListOf,
     Sampled,
     Spoken,
     text_of,
@@ -57,9 +58,9 @@ class Entry(Fields):
 
 
 class ToolUpdate(Fields):
-    replace: list[Entry] | None = None
-    add: list[Entry] = []
-    remove: list[Definition] = []
+    replace: ListOf[Entry] | None = None
+    add: ListOf[Entry] = []
+    remove: ListOf[Definition] = []
 
 
 class Outcome(Fields):
@@ -85,8 +86,8 @@ class Output(Content):
 class Item(Spoken):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | list[Content] = ""
-    summary: list[Content] = []
+    content: str | ListOf[Content] = ""
+    summary: ListOf[Content] = []
     current_time: str = ""
     # Of calls and their results:
     id: str = ""
@@ -97,11 +98,11 @@ class Item(Spoken):
     input: str = ""
     action: dict[str, Any] = {}
     operation: dict[str, Any] = {}
-    output: str | list[Output] = ""
+    output: str | ListOf[Output] = ""
     status: str = ""
     execution: str = "server"
     # Of changes to the request's own fields:
-    tools: list[Definition] | ToolUpdate = []
+    tools: ListOf[Definition] | ToolUpdate = []
     reasoning: Reasoning = Reasoning()
     text: Text | str = Text()
 
@@ -173,17 +174,17 @@ class CacheOptions(Fields):
 class Body(Sampled):
     unsupported = {"conversation": (), "prompt": (), "background": (False,)}
 
-    input: str | list[dict[str, Any]] = []
+    input: str | ListOf[dict[str, Any]] = []
     previous_response_id: str = ""
     store: bool = True
     instructions: str = ""
     max_output_tokens: int | None = None
-    tools: list[Definition] = []
+    tools: ListOf[Definition] = []
     tool_choice: Literal["auto", "none", "required"] | Choice = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
     text: Text = Text()
-    include: list[str] = []
+    include: ListOf[str] = []
     top_logprobs: int = 0
     prompt_cache_options: CacheOptions = CacheOptions()
 
@@ -191,7 +192,7 @@ class Body(Sampled):
 class History(Fields):
     """The items of a request, after those that it refers to."""
 
-    input: list[Item]
+    input: ListOf[Item]
 
 
 class Conversation:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from forerun.server.apis import client_tools
-from forerun.server.apis.fields import Fields
+from forerun.server.apis.fields import Fields, ListOf
 from forerun.server.errors import RefusalError
 from forerun.text.tools import Part, Tool
 
@@ -26,7 +26,7 @@ class Skill(Fields):
 
 class Environment(Fields):
     type: str = "local"
-    skills: list[Skill] = []
+    skills: ListOf[Skill] = []
 
 
 class Definition(Fields):
@@ -38,7 +38,7 @@ class Definition(Fields):
     parameters: dict[str, Any] = {}
     strict: bool = False
     format: dict[str, Any] = {}
-    tools: list["Definition"] = []
+    tools: ListOf["Definition"] = []
     namespace: str = ""
     environment: Environment | str = Environment()
     execution: str = "server"
