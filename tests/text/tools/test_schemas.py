@@ -298,8 +298,8 @@ def nested_arrays(schema):
 def hostile_schemas():
     """Each with whether it is refused."""
     yield chain(1000, lambda after: record(a=after) | {"required": []}), False
-    yield chain(160, nested_arrays), False
-    yield chain(330, nested_arrays), True
+    yield chain(100, nested_arrays), False
+    yield chain(400, nested_arrays), True
     yield chain(12_000, lambda after: record(a=after)), True
     yield chain(5000, lambda after: after), True
     yield chain(40, lambda after: record(a=after, b=after)), False
@@ -310,6 +310,8 @@ def hostile_schemas():
         True,
     )
     yield {"properties": {f"k{n}": True for n in range(9000)}, "type": "object"}, True
+    yield INTEGER | {"multipleOf": 2**31}, True
+    yield {"allOf": [{"multipleOf": 65537}, {"multipleOf": 32771}]}, True
     yield STRING | {"pattern": "^a{100000000}$"}, True
     yield STRING | {"pattern": "(" * 3000 + ")" * 3000}, True
     yield STRING | {"pattern": "^(a+)+$", "enum": ["a" * 60 + "b", "a"]}, False

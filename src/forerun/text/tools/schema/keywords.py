@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from forerun.text.tools.schema.patterns import problem
@@ -26,6 +27,8 @@ class TooComplexError(Exception):
 class Budget:
     def __init__(self) -> None:
         self._steps = 0
+        # Not kept between schemas: the time to compile each here is what bounds compiling them all later.
+        self._problem = cache(problem)
         self._deadline = time.thread_time() + MAX_SECONDS
 
     def spend(self, steps: int) -> None:
@@ -35,7 +38,7 @@ class Budget:
 
     def problem(self, kind: str, keywords: tuple[tuple[str, Any], ...]) -> str:
         self.spend(20)
-        return problem(kind, keywords)
+        return self._problem(kind, keywords)
 
 
 class Part(NamedTuple):

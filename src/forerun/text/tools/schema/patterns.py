@@ -103,7 +103,6 @@ def _compiled(rule: str) -> "LLMatcher":
     return LLMatcher(_bytes(), f"start: {rule}", log_level=0, limits=limits)
 
 
-@lru_cache(1024)
 def problem(kind: str, keywords: tuple[tuple[str, Any], ...]) -> str:
     """Why a string or number cannot be held to these keywords; empty if it can."""
     patterns = [value for key, value in keywords if key == "pattern"]
@@ -112,9 +111,14 @@ def problem(kind: str, keywords: tuple[tuple[str, Any], ...]) -> str:
     return _compiled(" | ".join([json_rule(kind, keywords), *map(search_terminal, patterns)])).get_error()
 
 
+@lru_cache(64)
+def _searcher(pattern: str) -> "LLMatcher":
+    return _compiled(search_terminal(pattern))
+
+
 def matches(pattern: str, text: str) -> bool:
     """For a pattern that has no `problem`."""
-    matcher = _compiled(search_terminal(pattern))
+    matcher = _searcher(pattern).deep_copy()
     return matcher.consume_tokens(list(text.encode(errors="replace"))) and matcher.is_accepting()
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from decimal import Decimal
 from typing import Any
 
 from forerun.text.tools.schema.keywords import Keywords
@@ -10,6 +11,9 @@ from forerun.text.tools.schema.patterns import FORMATS, UNSATISFIABLE, without_l
 
 MAX_INTEGER = 10**40
 """As a bound."""
+
+MAX_DIVISOR = 99_999
+"""For `multipleOf`, without its decimal point. llguidance's time grows with it, past any limit of its own."""
 
 
 def string_keywords(string: String) -> tuple[tuple[str, Any], ...]:
@@ -75,13 +79,22 @@ def _limits(keywords: Keywords) -> Iterable[tuple[str, float]]:
                 yield exclusive if part.schema.get(exclusive) is True else key, value
 
 
+def _divisor(steps: Iterable[tuple[str, float]]) -> int:
+    """At least the divisor that llguidance makes of all the steps together."""
+    decimals = [Decimal(str(step)).normalize() for _, step in steps]
+    places = max(0, *(-int(each.as_tuple().exponent) for each in decimals))
+    return math.lcm(*(int(each.scaleb(places)) for each in decimals))
+
+
 def numbers(keywords: Keywords, kind: str) -> list[Number]:
     kept: list[tuple[str, float]] = []
     # Steps come first, since they decide who enforces the bounds: see `integer_range`.
     for key, value in sorted(_limits(keywords), key=lambda limit: limit[0] != "multipleOf"):
         keywords.budget.spend(len(kept))
         limits = (*kept, (key, value))
-        if bounds := integer_range(Number(kind, limits)):
+        if key == "multipleOf" and _divisor(limits) > MAX_DIVISOR:
+            found = "too large"
+        elif bounds := integer_range(Number(kind, limits)):
             low, high = bounds
             if low is not None and high is not None and low > high:
                 return []
