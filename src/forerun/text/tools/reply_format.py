@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from forerun.text.tools.dialect import Dialect, Start
-from forerun.text.tools.dialects import FALLBACK
+from forerun.text.tools.dialects.fallback import FALLBACK
 from forerun.text.tools.spelling import Spellings
 from forerun.text.tools.tool import Tool
 
