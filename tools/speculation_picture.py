@@ -24,6 +24,7 @@ from forerun.util.files import replacing
 PICTURE = Path(__file__).resolve().parents[1] / "docs" / "plots" / "speculation.svg"
 PROMPT = "Write a Python function that merges two sorted lists."
 
+SHOWN_LINES = 14
 COLUMNS, CHARACTER, LINE, MARGIN = 96, 8.4, 19, 20
 BACKGROUND, TEXT, FAINT = "#16181d", "#f0f2f5", "#939bab"
 INKS = {"dspark": "#56d97f", "lookup": "#4fc8f2", "mtp": "#e08cf0", "model": "#f0cd55", "": TEXT}
@@ -41,6 +42,8 @@ Line = list[tuple[str, str]]
 class Run(NamedTuple):
     speed: float
     tokens_a_cycle: str
+    setup: str
+    """The model and the device, as the command names them."""
     characters: list[tuple[str, str]]
     """Of the reply, each with the drafter that guessed it."""
 
@@ -79,7 +82,9 @@ def run(arguments: list[str]) -> Run:
         else:
             characters.append((character, source))
     speed, tokens_a_cycle = re.findall(r"reply \d+ tokens at (\S+) t/s; \d+ cycles, (\S+) tokens", notes)[-1]
-    return Run(float(speed), tokens_a_cycle, characters)
+    return Run(
+        float(speed), tokens_a_cycle, re.findall(r"^(.*?); context", notes, re.MULTILINE)[0], characters
+    )
 
 
 def reply_lines(reply: Run) -> list[Line]:
@@ -130,10 +135,14 @@ def main() -> None:
         piece for name in used for piece in ((f"■ guessed by {LEGEND[name]}", INKS[name]), ("   ", TEXT))
     ]
     speed = f"{drafted.speed:.0f} tokens a second, {drafted.tokens_a_cycle} a cycle."
+    reply = reply_lines(drafted)
+    rest = [[(f"[{len(reply) - SHOWN_LINES} more lines]", FAINT)]] if len(reply) > SHOWN_LINES else []
     lines = [
         [("$ ", FAINT), (shlex.join(["forerun", *command]), TEXT)],
+        [(drafted.setup, FAINT)],
         [],
-        *reply_lines(drafted),
+        *reply[:SHOWN_LINES],
+        *rest,
         [],
         [*legend, ("■ the model's own", TEXT)],
         [(speed, TEXT), (f" With --draft none: the same text at {plain.speed:.0f}.", FAINT)],

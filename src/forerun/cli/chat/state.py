@@ -128,5 +128,7 @@ class Chat:
         if replies.filled_context(settings, reply):
             advice = "/retry makes more room" if len(turns) - dropped > 1 else "a larger --ctx gives it more"
             terminal.note(f"(the reply ran out of context at {self.llm.context} tokens; {advice})")
+        elif reply.finish_reason == "length":
+            terminal.note(f"(the reply reached max_tokens, which is {settings.max_tokens})")
         replies.note_reports(self.llm, reply, settings)
         terminal.note("")
