@@ -101,9 +101,13 @@ class Drafter(ABC):
     name: str
     pace: Literal["free", "token", "block"]
     """What `propose` costs beside a step: nothing, something for each token, or the same for any length."""
-    consumer: HiddenStateConsumer | None = None
     reach: int = 0
     """Cells, from the anchor's on, that `propose` wants in the sequence's pages."""
+
+    @property
+    def consumer(self) -> HiddenStateConsumer | None:
+        """Its part of the target's step, if it has one."""
+        return None
 
     def observe(self, sequence: Decoding) -> None:  # noqa: B027
         """The sequence has new committed tokens. Called after each step, also while drafting is paused."""

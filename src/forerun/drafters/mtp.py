@@ -37,21 +37,25 @@ class MtpDrafter(Drafter):
     reach = LONGEST
 
     def __init__(self, backend: Backend, network: Mtp, *, context: int, sequences: int) -> None:
-        self.consumer = self
         self.taps, self.state = (network.config.depth - 1,), network.state
         self._backend, self._network = backend, network
         self._context, self._sequences = context, sequences
 
+    @property
+    def consumer(self) -> Self:
+        return self
+
     def bind(self, caches: Sequence[Cache], draws: int) -> None:
         [self._cache], count, self._first_draft = caches, self._sequences, draws
         self._states = self._backend.buffer(draws + count, self._network.config.width)
+        network, buffer, cache = self._network, self._states, self._cache  # the program must not hold `self`
 
         def step(ops: Ops, inputs: tuple[Rows[Tensor], Sequence[Tensor], Draws[Tensor]]) -> Drawn[Tensor]:
             """`links` has, for each row, the buffer's row to read and then the one to write."""
             rows, links, how = inputs
             sources, targets = (ops.take(column, rows.slots) for column in links)
-            states, logits = self._network.forward(ops, rows, ops.gather(self._states, sources), self._cache)
-            ops.scatter(self._states, states, targets)
+            states, logits = network.forward(ops, rows, ops.gather(buffer, sources), cache)
+            ops.scatter(buffer, states, targets)
             return ops.sample(logits, how)
 
         column = np.zeros(count, np.int32)

@@ -65,6 +65,3 @@ def choose_drafters(settings: Settings, loaded: tuple[str, ...]) -> tuple[str, .
     return tuple(
         sorted(names, key=lambda name: (bool(demanded) and name not in demanded, loaded.index(name)))
     )
-
-
-Drafting = find_drafters

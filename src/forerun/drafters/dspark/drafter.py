@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 from itertools import repeat
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,7 +49,6 @@ class BlockDrafter(Drafter):
     pace = "block"
 
     def __init__(self, backend: Backend, network: DSpark, *, context: int, sequences: int) -> None:
-        self.consumer = self
         self.taps, self.state, self.reach = (
             network.config.taps,
             network.config.trunk.state,
@@ -59,6 +58,10 @@ class BlockDrafter(Drafter):
         self._context, self._sequences = context, sequences
         self._owners, self._offsets = np.divmod(np.arange(sequences * self.reach, dtype=np.int32), self.reach)
         self._calibration = np.array(self._config.calibration, np.float64).T
+
+    @property
+    def consumer(self) -> Self:
+        return self
 
     def bind(self, caches: Sequence[Cache], draws: int) -> None:
         self._caches = caches
