@@ -128,7 +128,7 @@ def test_a_name_is_never_a_path_and_starts_no_download(store, pool, tmp_path):
         "x" * 9999,
     ):
         assert ask(client, name)[0] == A
-        assert client.post("/api/chat", json=body(name)).status_code == 404
+        assert client.post("/api/chat", json=body(name)).status_code == (404 if name else 400)
     assert (set(loaded(client)), store.hub.requests) == ({A}, 0)
 
 
@@ -173,6 +173,7 @@ def test_the_ollama_client_lists_loads_and_unloads(pool, capsys):
     client = official(http := pool())
     assert [each.model for each in client.list().models] == [f"{name}:latest" for name in NAMES]
     assert (client.show(C).details.family, set(loaded(http))) == ("qwen2", {A})
+    assert http.post("/api/show", json={"model": "", "name": C}).status_code == 200
     assert client.generate(B, keep_alive=-1).done_reason == "load"
     assert [(each["id"], each["loaded"]) for each in http.get("/v1/models").json()["data"]] == [
         (A, True),

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
 
 from forerun.config.server import duration
 from forerun.generation.chat import Query
@@ -19,8 +19,15 @@ _EXCHANGES = TypeAdapter(ListOf[tuple[str, str]])
 
 
 class Named(Fields):
-    model: str = Field(validation_alias=AliasChoices("model", "name"))
+    model: str = Field(min_length=1)
     keep_alive: Annotated[float, BeforeValidator(duration)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, fields: Any) -> Any:
+        """Ollama's own command line sends the older field, beside an empty `model`."""
+        older = isinstance(fields, dict) and not fields.get("model") and fields.get("name")
+        return {**fields, "model": older} if older else fields
 
 
 class Options(Sampled):
