@@ -93,4 +93,4 @@ def setup_of_plan(plan: LoadPlan) -> dict[str, Any]:
         "weight_bytes": dict(sorted(sizes.items(), key=lambda pair: -pair[1])),
         "drafters": list(plan.drafters),
     }
-    return setup_of(plan.settings, model, new_backend=plan._new_backend)  # it may have fallen back to the CPU
+    return setup_of(plan.settings, model, new_backend=plan.new_backend)  # it may have fallen back to the CPU

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import asdict, is_dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,8 +16,9 @@ from forerun.config.settings import Settings
 from forerun.contracts.errors import ModelError, SettingsError
 
 if TYPE_CHECKING:
+    from forerun.loading.embedding import EmbeddingPlan
     from forerun.loading.plan import LoadPlan
-    from forerun.models.source import Source
+    from forerun.models.files import ModelFiles
 
 MAX_DISTINCT = 7
 PADDING = 1.02
@@ -29,8 +31,8 @@ def inspect(
     named: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as -m.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Describe a model and its memory needs, without loading it."""
-    from forerun.loading.plan import LoadPlan
+    """Describe a model and its memory needs, without loading it or downloading its weights."""
+    from forerun.loading.opening import open_plan
 
     if named is not None:
         try:
@@ -38,7 +40,7 @@ def inspect(
         except ValueError as problem:
             raise SettingsError(f"the model {problem}, not {named!r}") from None
     with terminal.ProgressDisplay() as progress:
-        report = _report(LoadPlan(settings, progress))
+        report = _report(open_plan(settings, progress, headers_only=True))
     if as_json:
         terminal.write_json(report)
     else:
@@ -57,7 +59,7 @@ def _summary(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield prefix + key, sorted(set(value))
 
 
-def _tokenizer(source: "Source") -> dict[str, Any]:
+def _tokenizer(source: "ModelFiles") -> dict[str, Any]:
     try:
         tokenizer = source.tokenizer
     except ModelError as error:
@@ -74,13 +76,14 @@ def _tokenizer(source: "Source") -> dict[str, Any]:
     }
 
 
-def _memory(plan: "LoadPlan") -> dict[str, Any]:
+def _memory(plan: "LoadPlan | EmbeddingPlan") -> dict[str, Any]:
     """For the context that loading would choose. What it would refuse is still described."""
     from forerun.loading import memory
 
     trained, available = plan.source.architecture.max_context, plan.available()[0]
-    default = memory.default_context(trained)
-    context = plan.settings.context or memory.largest_context(plan.needs, available, default) or default
+    context = plan.usual_context
+    if not plan.settings.context:
+        context = memory.largest_context(plan.needs, available, context) or context
     needs = plan.needs(context)
     return {
         "context": context,
@@ -114,7 +117,23 @@ def _rollback(plan: "LoadPlan") -> dict[str, Any] | None:
     }
 
 
-def _report(plan: "LoadPlan") -> dict[str, Any]:
+def _widening(plan: "LoadPlan | EmbeddingPlan", kind: str) -> float:
+    """What weights of this type take on the backend, over what they take in the file."""
+    sample = replace(plan.source.architecture.weights["token_embd.weight"], kind=kind, shape=(8192, 4096))
+    with closing(plan.new_backend()) as backend:
+        backend.matrix(sample)
+        return round(backend.weight_bytes() / sample.nbytes, 2)
+
+
+def _report(plan: "LoadPlan | EmbeddingPlan") -> dict[str, Any]:
+    from forerun.loading.plan import LoadPlan
+
+    if isinstance(plan, LoadPlan):
+        config, mtp = plan.source.architecture.config.summary(), bool(plan.source.architecture.mtp)
+        rollback, embedding = _rollback(plan), None
+    else:
+        config, mtp = plan.source.architecture.summary, False
+        rollback, embedding = None, asdict(plan.source.pipeline)
     source = plan.source
     architecture, checkpoint = source.architecture, source.checkpoint
     tensors: Counter[str] = Counter()
@@ -130,16 +149,17 @@ def _report(plan: "LoadPlan") -> dict[str, Any]:
         "parameters": sum(math.prod(tensor.shape) for tensor in architecture.weights.values()),
         "vocab_size": architecture.vocab_size,
         "max_context": architecture.max_context,
-        "config": dict(_summary(architecture.config.summary())),
+        "config": dict(_summary(config)),
         "rounded_to": checkpoint.quant,
         "types": {
-            kind: {"tensors": tensors[kind], "bytes": size, "widening": round(plan.widening(kind), 2)}
+            kind: {"tensors": tensors[kind], "bytes": size, "widening": _widening(plan, kind)}
             for kind, size in sizes.most_common()
         },
         "tokenizer": _tokenizer(source),
-        "mtp": bool(architecture.mtp),
+        "mtp": mtp,
         "memory": _memory(plan),
-        "rollback": _rollback(plan),
+        "rollback": rollback,
+        "embedding": embedding,
     }
 
 
@@ -169,6 +189,14 @@ def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
     ]
     if "error" in tokenizer:
         lines.append(("Tokenizer", tokenizer["error"]))
+    elif embedding := report["embedding"]:
+        lines += [
+            ("Tokenizer", f"{tokenizer['kind']}, {tokenizer['tokens']} tokens"),
+            (
+                "Embeddings",
+                f"{embedding['pooling']} pooling" + ", scaled to length 1" * embedding["normalised"],
+            ),
+        ]
     else:
         lines += [
             ("Tokenizer", f"{tokenizer['kind']}, {tokenizer['tokens']} tokens"),

@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from forerun.backends import gpu, metal
 from forerun.config.settings import Settings
 from forerun.contracts.backend import Backend
 from forerun.contracts.errors import BackendError
+from forerun.layers.weights import Weights
 
 _log = logging.getLogger(__name__)
 
@@ -50,3 +53,22 @@ def choose_backend(settings: Settings) -> Callable[[], Backend]:
     from forerun.backends.cpu import CpuBackend
 
     return partial(CpuBackend, settings.threads)
+
+
+def or_cpu(chosen: Callable[[], Backend], settings: Settings, weights: Weights) -> Callable[[], Backend]:
+    """The CPU, if the backend was chosen by `auto` and lacks a type of these weights."""
+    if settings.backend != "auto":
+        return chosen
+    with closing(chosen()) as backend:
+        missing = backend.capabilities.lacking(weights.values())
+    if not missing:
+        return chosen
+    _log.info("the GPU is not used: the %s backend does not support %s", backend.name, ", ".join(missing))
+    return choose_backend(replace(settings, backend="cpu"))
+
+
+def memory_of(new_backend: Callable[[], Backend], budget: int | None) -> tuple[int, str | None]:
+    """The budget, or else the free memory; and the card that it is on, if any."""
+    with closing(new_backend()) as backend:
+        free = backend.available_bytes() if budget is None else budget
+        return free, backend.describe() if backend.capabilities.own_memory else None

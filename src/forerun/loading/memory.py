@@ -8,6 +8,9 @@ from dataclasses import astuple, dataclass
 from forerun.contracts.errors import CapacityError
 from forerun.util.memory import format_bytes
 
+RUNTIME_BYTES = 192 << 20
+"""Compiled kernels, the tokenizer, and a prefill chunk's activations."""
+
 MAX_DEFAULT_CONTEXT = 32768
 MIN_DEFAULT_CONTEXT = 256
 """A default context is lowered in steps of this, and no further than this."""

@@ -4,10 +4,9 @@ import gc
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 from forerun.cache.windows import PoolSize
 from forerun.config.settings import Settings
@@ -19,13 +18,11 @@ from forerun.contracts.state import Recurrence, Recurrent
 from forerun.drafters.source import Footprint
 from forerun.engine import Engine, draft_rows
 from forerun.layers.transformer import Transformer
-from forerun.loading.backends import choose_backend
+from forerun.loading.backends import choose_backend, memory_of, or_cpu
 from forerun.loading.drafting import choose_drafters, find_drafters
-from forerun.loading.memory import MemoryNeeds, choose_context
+from forerun.loading.memory import RUNTIME_BYTES, MemoryNeeds, choose_context, default_context
 from forerun.models.source import Source
-
-RUNTIME_BYTES = 192 << 20
-"""Compiled kernels, the tokenizer, and a prefill chunk's activations."""
+from forerun.weights.checkpoint import Checkpoint
 
 MAX_SNAPSHOTS = 64
 SNAPSHOT_MB = 512
@@ -50,6 +47,7 @@ class LoadPlan:
 
     `available` is the bytes that it may use, where that is less than all the free memory. With
     `headers_only` no weights are downloaded, so the plan can be described but not loaded.
+    `checkpoint` is the model that the settings name, if it is already open.
     """
 
     def __init__(
@@ -59,11 +57,12 @@ class LoadPlan:
         available: int | None = None,
         *,
         headers_only: bool = False,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         self.settings, self._budget = settings, available
-        self._new_backend = choose_backend(settings)
+        chosen = choose_backend(settings)  # one that cannot run here is refused before any download
         self.source = Source(
-            settings.model,
+            checkpoint or settings.model,
             settings.quant,
             progress,
             settings.chat_template,
@@ -71,8 +70,7 @@ class LoadPlan:
             headers_only=headers_only,
         )
         self._apply_model_options()
-        if settings.backend == "auto":
-            self._fall_back_to_cpu()
+        self.new_backend = or_cpu(chosen, settings, self.source.architecture.weights)
         self.drafter_sources = find_drafters(settings, self.source, progress)
         self.drafters = tuple(self.drafter_sources)
         """Their names, the preferred first."""
@@ -96,7 +94,7 @@ class LoadPlan:
     @contextmanager
     def _measuring(self) -> Iterator[tuple[Backend, Transformer]]:
         """The model, declared on a backend of its own with no context to speak of. Nothing is loaded."""
-        with closing(self._new_backend()) as backend:
+        with closing(self.new_backend()) as backend:
             yield backend, self.source.architecture.build(backend, 2)
 
     def _apply_model_options(self) -> None:
@@ -105,16 +103,6 @@ class LoadPlan:
                 self.source.architecture = changed
             else:
                 _log.warning("--%s has no effect: it is only for DeepSeek-V4", name.replace("_", "-"))
-
-    def _fall_back_to_cpu(self) -> None:
-        """If the backend that was found lacks the model's weight types."""
-        with closing(self._new_backend()) as backend:
-            missing = backend.capabilities.lacking(self.source.architecture.weights.values())
-        if missing:
-            _log.info(
-                "the GPU is not used: the %s backend does not support %s", backend.name, ", ".join(missing)
-            )
-            self._new_backend = choose_backend(replace(self.settings, backend="cpu"))
 
     def _choose_rollback(self) -> Rollback | None:
         settings, state = self.settings, self.recurrent_bytes(Recurrence(states=1))
@@ -129,15 +117,8 @@ class LoadPlan:
         return policy._replace(snapshots=min(MAX_SNAPSHOTS, (self.snapshot_mb << 20) // state))
 
     def recurrent_bytes(self, storage: Recurrence) -> int:
-        with closing(self._new_backend()) as backend:
+        with closing(self.new_backend()) as backend:
             return backend.recurrent_bytes(self.source.architecture.state, storage)
-
-    def widening(self, kind: str) -> float:
-        """What weights of this type take on the backend, over what they take in the file."""
-        sample = replace(self.source.architecture.weights["token_embd.weight"], kind=kind, shape=(8192, 4096))
-        with closing(self._new_backend()) as backend:
-            backend.matrix(sample)
-            return backend.weight_bytes() / sample.nbytes
 
     def needs(self, context: int) -> MemoryNeeds:
         own, sequences = self._footprint, self.settings.sequences
@@ -149,9 +130,12 @@ class LoadPlan:
 
     def available(self) -> tuple[int, str | None]:
         """The memory that it may use, and the card that this is on, if any."""
-        with closing(self._new_backend()) as backend:
-            free = backend.available_bytes() if self._budget is None else self._budget
-            return free, backend.describe() if backend.capabilities.own_memory else None
+        return memory_of(self.new_backend, self._budget)
+
+    @property
+    def usual_context(self) -> int:
+        """What was asked for, or else the default, whether or not it fits."""
+        return self.settings.context or default_context(self.source.architecture.max_context)
 
     @cached_property
     def context(self) -> int:
@@ -171,7 +155,7 @@ class LoadPlan:
             raise CapacityError(problem) from None
 
     def load(self, progress: Progress | None = None) -> Loaded:
-        context, backend = self.context, self._new_backend()
+        context, backend = self.context, self.new_backend()
         try:
             self._announce(backend)
             engine = self._build(backend, context, progress)
@@ -218,8 +202,3 @@ class LoadPlan:
             _log.warning("--quant has no effect on a GGUF, which is used as it is")
         for line in filter(None, (source.describe() for source in self.drafter_sources.values())):
             _log.info("%s", line)
-
-
-@runtime_checkable
-class OnCard(Protocol):
-    device: object

@@ -1,14 +1,16 @@
 """A model whose files are open and checked, but whose weights are not yet read."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from forerun.contracts.errors import ModelError
 from forerun.contracts.progress import Progress
 from forerun.models import read_architecture, vet_config
-from forerun.text import Tokenizer, has_tokenizer_files, read_template
+from forerun.models.embedding.bert import is_bert
+from forerun.models.embedding.source import embeds, vet_embedding
+from forerun.models.files import ModelFiles
+from forerun.text import read_template
 from forerun.weights.checkpoint import Checkpoint
 from forerun.weights.source import open_checkpoint
 
@@ -24,12 +26,28 @@ def _refuse_drafter(keys: Mapping[str, Any], source: object) -> None:
         raise ModelError(f"{source}: this is a drafter; give it with --mtp, and its target with -m")
 
 
+def embedding_only(name: str) -> ModelError:
+    return ModelError(
+        f"{name} is an embedding model, which writes no text; use it with llm.embed, or serve it and post to "
+        "/v1/embeddings"
+    )
+
+
 def vet_model(keys: Mapping[str, Any], source: str) -> None:
+    """Passes only a model that writes text."""
     _refuse_drafter(keys, source)
+    if is_bert(keys):
+        raise embedding_only(source)
     vet_config(keys, source)
 
 
-class Source:
+def vet_any_model(keys: Mapping[str, Any], source: str) -> None:
+    """Passes embedding models too."""
+    _refuse_drafter(keys, source)
+    vet_embedding(keys, source)
+
+
+class Source(ModelFiles):
     def __init__(
         self,
         model: str | Checkpoint,
@@ -44,7 +62,7 @@ class Source:
 
         `drafter` and `headers_only` are as for `open_checkpoint`.
         """
-        self._chat_template = read_template(Path(chat_template)) if chat_template else None
+        template = read_template(Path(chat_template)) if chat_template else None
         if isinstance(model, str):
             model = open_checkpoint(
                 model,
@@ -55,19 +73,7 @@ class Source:
                 headers_only=headers_only,
             )
         _refuse_drafter(model.metadata, model.path)
-        self.checkpoint = model
-        self.architecture = read_architecture(self.checkpoint)
-        self.name = self.checkpoint.name
-
-    @property
-    def has_tokenizer(self) -> bool:
-        if self.checkpoint.format == "gguf":
-            return "tokenizer.ggml.tokens" in self.checkpoint.metadata
-        return has_tokenizer_files(self.checkpoint.path)
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        """Read on first use, so that a model without a usable one still runs on token ids."""
-        if self.checkpoint.format == "gguf":
-            return Tokenizer.from_gguf(self.checkpoint.metadata, self.name, chat_template=self._chat_template)
-        return Tokenizer.from_folder(self.checkpoint.path, self.name, chat_template=self._chat_template)
+        if embeds(model):
+            raise embedding_only(model.name)
+        super().__init__(model, template)
+        self.architecture = read_architecture(model)

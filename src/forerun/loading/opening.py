@@ -1,0 +1,44 @@
+"""Opens a model of either kind: one that writes text, or one that embeds it."""
+
+from pathlib import Path
+
+from forerun.config.settings import Settings
+from forerun.contracts.errors import ModelError
+from forerun.contracts.progress import Progress
+from forerun.loading.backends import choose_backend
+from forerun.loading.embedding import EmbeddingPlan
+from forerun.loading.plan import LoadPlan
+from forerun.models.embedding.source import embeds
+from forerun.models.source import vet_any_model
+from forerun.weights.source import open_checkpoint
+
+
+def open_plan(
+    settings: Settings,
+    progress: Progress | None = None,
+    available: int | None = None,
+    *,
+    headers_only: bool = False,
+) -> LoadPlan | EmbeddingPlan:
+    """The arguments are those of `LoadPlan`."""
+    if settings.backend != "auto":
+        choose_backend(settings)  # one that cannot run here is refused before any download
+    checkpoint = open_checkpoint(
+        settings.model,
+        quant=settings.quant,
+        progress=progress,
+        vet=vet_any_model,
+        drafter=settings.download_drafter,
+        headers_only=headers_only,
+    )
+    if embeds(checkpoint):
+        return EmbeddingPlan(settings, checkpoint, available)
+    return LoadPlan(settings, progress, available, headers_only=headers_only, checkpoint=checkpoint)
+
+
+def is_embedding_model(path: Path) -> bool:
+    """By its header. False of a damaged file, whose fault is told when it is loaded."""
+    try:
+        return embeds(open_checkpoint(path, headers_only=True))
+    except ModelError:
+        return False
