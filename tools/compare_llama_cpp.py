@@ -21,13 +21,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from statistics import geometric_mean, median
+from typing import Any
 
 import numpy as np
-from forerun.bench.sizes import size_of_header
 
 import forerun
 from forerun.backends.cpu import CpuBackend
 from forerun.bench import FRESH
+from forerun.bench.sizes import size_of_header
 from forerun.engine.statistics import Stats
 from forerun.models import read_architecture
 from forerun.weights.source import open_checkpoint
@@ -155,16 +156,20 @@ def serving(options: argparse.Namespace, *flags: object) -> Iterator[str]:
                     time.sleep(0.2)
             else:
                 sys.exit(f"llama-server stopped; run it with {flags} to see why")
-            yield f"http://127.0.0.1:{port}/v1/chat/completions"
+            yield f"http://127.0.0.1:{port}"
         finally:
             server.terminate()
 
 
-def their_speed(url: str, prompt: str, tokens: int) -> float:
-    body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": tokens}
+def post(url: str, body: object) -> Any:
     request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
     with _LOCAL.open(request, timeout=600) as answer:
-        return float(json.load(answer)["timings"]["predicted_per_second"])
+        return json.load(answer)
+
+
+def their_speed(url: str, prompt: str, tokens: int) -> float:
+    body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": tokens}
+    return float(post(f"{url}/v1/chat/completions", body)["timings"]["predicted_per_second"])
 
 
 def speculation(options: argparse.Namespace) -> None:

@@ -33,13 +33,13 @@ def pull(
     ] = True,
 ) -> None:
     """Download a model and its drafter."""
-    from forerun.models import vet_config
+    from forerun.models.embedding.source import vet_embedding
     from forerun.util.memory import format_bytes
     from forerun.weights import pulling
 
     for name in models:
         with terminal.ProgressDisplay() as progress:
-            model = pulling.pull(name, progress, drafter, vet_config)
+            model = pulling.pull(name, progress, drafter, vet_embedding)
         terminal.write(f"{model.name} is ready ({model.type}, {format_bytes(model.weight_bytes)})\n")
 
 

@@ -124,7 +124,10 @@ def _plan_if_it_runs(
     from forerun.loading.plan import LoadPlan
 
     try:
-        plan = LoadPlan(settings, progress)
+        plan = LoadPlan(settings, progress, headers_only=True)
+        if plan.source.checkpoint.remote:
+            terminal.note(f"note: this is only a prediction; to measure it, forerun pull {settings.model}")
+            return None, sizes.loaded_size(plan.source)
         _ = plan.context
     except (ModelError, CapacityError) as error:
         if isinstance(error, CapacityError) or Path(settings.model).exists():
