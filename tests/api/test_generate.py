@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,7 @@ from forerun.engine import Engine
 from forerun.generation.reply import Reply
 from forerun.generation.worker import Worker
 from forerun.text.tokenizer.encoder import Encoder
+from tests.support.drafters import drafter_config, drafter_weights, write_deepspec
 
 PROMPTS = ["one", "two two two two two", [{"role": "user", "content": "three"}], [5, 6, 7]]
 
@@ -236,8 +238,15 @@ def test_a_forked_child_is_told_to_load_its_own_model(llm):
     assert llm.generate("Hello").tokens
 
 
-def test_closing_frees_the_weights_without_the_garbage_collector(folder, monkeypatch):
-    watched, build = {}, Engine.__init__
+@pytest.mark.parametrize("drafter", ["lookup", "model", "dspark", "mtp"])
+def test_closing_frees_the_weights_without_the_garbage_collector(folder, tmp_path, monkeypatch, drafter):
+    watched, build, config = {}, Engine.__init__, drafter_config()
+    settings = {
+        "lookup": {},
+        "model": {"draft_model": folder},
+        "dspark": {"draft_model": write_deepspec(tmp_path / "block", config, drafter_weights(config))},
+        "mtp": {"model": Path(__file__).parents[1] / "data" / "qwen35-x1-mtp.gguf"},
+    }[drafter]
 
     def watching(engine, backend, model, **options):
         build(engine, backend, model, **options)
@@ -247,15 +256,16 @@ def test_closing_frees_the_weights_without_the_garbage_collector(folder, monkeyp
     monkeypatch.setattr(Engine, "__init__", watching)
     gc.disable()
     try:
-        llm = forerun.load(folder, max_tokens=8)
+        llm = forerun.load(**{"model": folder, **settings}, max_tokens=8, scheduler_cache=True)
+        assert drafter in llm.drafters
         watched["files"] = weakref.ref(llm._model.plan.source.checkpoint)
-        stream = llm.stream("Hello")
+        stream = llm.stream([5, 6, 7])
         reply = stream.result()
         llm.close()
         assert [name for name, alive in watched.items() if alive()] == []
     finally:
         gc.enable()
-    assert llm.tokenizer.decode(reply.tokens) == "".join(stream)
+    assert "".join(stream) == reply.text
 
 
 def test_ctrl_c_cancels_the_request_and_spares_the_engine(llm, monkeypatch):
