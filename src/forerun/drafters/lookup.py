@@ -176,13 +176,14 @@ class LookupDrafter(Drafter):
     pace = "free"
 
     def __init__(self, history: int = 0) -> None:
-        """`history` is how many tokens of earlier replies to draw on."""
-        self._record, self._history = _Record(), History(history)
+        self.history = History(history)
+        """The earlier replies that it draws on: at most so many tokens of them."""
+        self._record = _Record()
         self._indexes: dict[Decoding, _Index] = {}
 
     def observe(self, sequence: Decoding) -> None:
         if sequence not in self._indexes:
-            self._indexes[sequence] = _Index(sequence, self._record, self._history)
+            self._indexes[sequence] = _Index(sequence, self._record, self.history)
 
     def run_deferred(self) -> None:
         for index in self._indexes.values():
@@ -211,4 +212,4 @@ class LookupDrafter(Drafter):
     def forget(self, sequence: Decoding) -> None:
         if index := self._indexes.pop(sequence, None):
             index.close()
-            self._history.add(sequence.tokens, sequence.prompt_length)
+            self.history.add(sequence.tokens, sequence.prompt_length)

@@ -12,6 +12,8 @@ from forerun.contracts.errors import ContextError, ForerunError, ModelError, Pro
 from forerun.contracts.policy import Policy
 from forerun.contracts.progress import Progress
 from forerun.contracts.sampling import Sampling
+from forerun.drafters.history import History
+from forerun.drafters.lookup import LookupDrafter
 from forerun.generation.answer import Answer, Update
 from forerun.generation.prompts import encode_query, with_turns
 from forerun.generation.query import Query
@@ -61,6 +63,8 @@ class ChatModel:
         self.drafters = plan.drafters
         """The names of those that are loaded."""
         loaded = plan.load(progress)
+        if isinstance(lookup := loaded.engine.speculator.drafters.get(LookupDrafter.name), LookupDrafter):
+            lookup.history = History(self.settings.lookup_history)
         self._plan: LoadPlan | None = plan
         self._pool: PagePool | None = loaded.engine.runner.pool
         self._backend_name = loaded.backend.name
