@@ -44,9 +44,7 @@ def compare(engines: dict[str, Callable[[list[str]], Any]], texts: list[str], ro
     expected = vectors.pop("sentence-transformers")
     for name, found in vectors.items():
         cosines = (found * expected).sum(1) / np.linalg.norm(found, axis=1) / np.linalg.norm(expected, axis=1)
-        print(
-            f"  cosine of {name} to sentence-transformers: least {cosines.min():.5f}, mean {cosines.mean():.5f}"
-        )
+        print(f"  {name} to sentence-transformers: least cosine {cosines.min():.5f}")
     speeds = defaultdict(list)
     for _ in range(rounds):
         for name, embed in engines.items():

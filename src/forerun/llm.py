@@ -7,16 +7,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forerun.config.settings import Settings
-from forerun.contracts.errors import CapacityError, ContextError, PromptError
+from forerun.contracts.errors import CapacityError, ContextError, ModelError, PromptError
 from forerun.contracts.policy import Policy
 from forerun.contracts.progress import Progress
 from forerun.generation.answer import Answer
 from forerun.generation.arguments import query_from, with_prompt
 from forerun.generation.chat import ChatModel
 from forerun.generation.completion import Completion, Piece
+from forerun.generation.embedding import EXAMPLE, EmbeddingModel, Input
 from forerun.generation.query import Prompt
+from forerun.loading.embedding import EmbeddingPlan
+from forerun.loading.opening import open_plan
 from forerun.loading.plan import LoadPlan
+from forerun.models.source import embedding_only
 from forerun.text import Tokenizer
 
 __all__ = ["LLM", "Completion", "Stream", "load"]
@@ -28,7 +35,7 @@ def load(model: str | Path | None = None, *, progress: Progress | None = None, *
     `settings` are the fields of `Settings`. Those not given come from `FORERUN_*` variables, `forerun.toml`
     and the defaults. `progress(label, done, total)` is called while downloading, compiling and repacking.
     """
-    return LLM(LoadPlan(Settings.resolve({"model": model, **settings}), progress), progress)
+    return LLM(open_plan(Settings.resolve({"model": model, **settings}), progress), progress)
 
 
 class LLM:
@@ -39,30 +46,40 @@ class LLM:
     `suffix`, `prompt_logprobs` and `speculate`.
     """
 
-    def __init__(self, plan: LoadPlan, progress: Progress | None = None) -> None:
-        self._model = ChatModel(plan, progress, shared=False)
-        self.name = self._model.name
-        self.context = self._model.context
-        """The most tokens that a prompt and its reply can have together."""
-        self.drafters = self._model.drafters
+    def __init__(self, plan: LoadPlan | EmbeddingPlan, progress: Progress | None = None) -> None:
+        self._loaded = (
+            ChatModel(plan, progress, shared=False)
+            if isinstance(plan, LoadPlan)
+            else EmbeddingModel(plan, progress)
+        )
+        self.name = self._loaded.name
+        self.context = self._loaded.context
+        """The most tokens that a prompt and its reply can have together, or that one input to `embed` can."""
+        self.drafters = self._loaded.drafters if isinstance(self._loaded, ChatModel) else ()
         """The names of those that are loaded."""
 
     @property
+    def _model(self) -> ChatModel:
+        if not isinstance(self._loaded, ChatModel):
+            raise embedding_only(self.name)
+        return self._loaded
+
+    @property
     def settings(self) -> Settings:
-        return self._model.settings
+        return self._loaded.settings
 
     @settings.setter
     def settings(self, settings: Settings) -> None:
-        self._model.settings = settings
+        self._loaded.settings = settings
 
     @property
     def has_tokenizer(self) -> bool:
         """Without one, prompts must be token ids."""
-        return self._model.has_tokenizer
+        return self._loaded.has_tokenizer
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._model.tokenizer
+        return self._loaded.tokenizer
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """The reply to a user's message, a conversation or token ids."""
@@ -105,8 +122,24 @@ class LLM:
         """Start a reply, and return its text in pieces as they come."""
         return Stream(self, self._prepare(prompt, options), options.get("response_format"))
 
+    def embed(
+        self, texts: str | Iterable[Input], *, truncate: bool = False, dimensions: int | None = None
+    ) -> NDArray[np.float32]:
+        """With an embedding model, a row for each text or list of token ids; for one string, just its vector.
+
+        An input that is longer than `context` raises ContextError, unless `truncate` keeps only its start.
+        `dimensions` shortens the vectors.
+        """
+        if not isinstance(self._loaded, EmbeddingModel):
+            raise ModelError(f"{self.name} writes text; to embed, load a model such as {EXAMPLE}")
+        inputs = [texts] if isinstance(texts, str) else texts
+        vectors = self._loaded.embed(inputs, truncate=truncate, dimensions=dimensions).vectors
+        return vectors[0] if isinstance(texts, str) else vectors
+
     def count_tokens(self, prompt: Prompt, **options: Any) -> int:
         """The `prompt_tokens` that `generate` would report. Far beyond the context, an estimate."""
+        if isinstance(self._loaded, EmbeddingModel):
+            return self._loaded.count(prompt)
         return self._model.count(with_prompt(query_from(**options), prompt))
 
     def configure(self, **options: Any) -> None:
@@ -119,7 +152,7 @@ class LLM:
 
     def close(self) -> None:
         """Cancel the running requests, stop the threads and free the weights."""
-        self._model.close()
+        self._loaded.close()
 
     def __enter__(self) -> Self:
         return self

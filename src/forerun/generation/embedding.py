@@ -1,9 +1,10 @@
 """A loaded embedding model, which Python and the server both use."""
 
 import threading
+import weakref
 from collections.abc import Iterable, Sequence
 from numbers import Integral
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +12,14 @@ from numpy.typing import NDArray
 from forerun.contracts.errors import ContextError, ForerunError, PromptError, SettingsError
 from forerun.contracts.progress import Progress
 from forerun.engine.embedder import Embedder
+from forerun.generation.worker import CLOSED
 from forerun.loading.embedding import EmbeddingPlan
 from forerun.text import Tokenizer
 
 Input: TypeAlias = str | Sequence[int]
 """A text, which gets the model's own tokens around it, such as [CLS] and [SEP]; or ids, used as they are."""
+
+EXAMPLE = "sentence-transformers/all-MiniLM-L6-v2"
 
 INPUTS_A_TURN = 256
 """So many inputs are embedded before another thread's get their turn."""
@@ -48,6 +52,7 @@ class EmbeddingModel:
         self.context, self.width = plan.context, plan.source.architecture.width
         self._embedder: Embedder | None = plan.load(progress)
         self._turn = threading.Lock()
+        self._close_backend = weakref.finalize(self, self._embedder.backend.close)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -69,6 +74,13 @@ class EmbeddingModel:
                 raise PromptError(f"input {number}: {error}") from None
         return encoded
 
+    def count(self, given: Any) -> int:
+        """Far beyond the context, an estimate."""
+        try:
+            return len(self._ids(given, truncate=False))
+        except ContextError as error:
+            return error.tokens
+
     def embed(
         self, inputs: Iterable[Input], *, truncate: bool = False, dimensions: int | None = None
     ) -> Embeddings:
@@ -82,7 +94,7 @@ class EmbeddingModel:
         for start in range(0, len(encoded), INPUTS_A_TURN):
             with self._turn:
                 if self._embedder is None:
-                    raise ForerunError(f"{self.name} has been closed")
+                    raise ForerunError(CLOSED)
                 pooled = self._embedder.pool(encoded[start : start + INPUTS_A_TURN], self.width)
             vectors[start : start + INPUTS_A_TURN] = pooled[:, :dimensions]
         if self.plan.source.pipeline.normalised:
@@ -91,8 +103,7 @@ class EmbeddingModel:
 
     def close(self) -> None:
         with self._turn:
-            if self._embedder:
-                self._embedder.backend.close()
+            self._close_backend()
             self._embedder = None
 
     def _ids(self, given: Input, truncate: bool) -> list[int]:
