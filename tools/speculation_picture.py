@@ -27,10 +27,18 @@ PROMPT = "Write a Python function that merges two sorted lists."
 SHOWN_LINES = 14
 COLUMNS, CHARACTER, LINE, MARGIN = 96, 8.4, 19, 20
 BACKGROUND, TEXT, FAINT = "#16181d", "#f0f2f5", "#939bab"
-INKS = {"dspark": "#56d97f", "lookup": "#4fc8f2", "mtp": "#e08cf0", "model": "#f0cd55", "": TEXT}
+INKS = {
+    "dspark": "#56d97f",
+    "lookup": "#4fc8f2",
+    "eagle3": "#7d9dff",
+    "mtp": "#e08cf0",
+    "model": "#f0cd55",
+    "": TEXT,
+}
 LEGEND = {
     "dspark": "the DSpark drafter",
     "lookup": "prompt lookup",
+    "eagle3": "EAGLE-3",
     "mtp": "the MTP head",
     "model": "a draft model",
 }

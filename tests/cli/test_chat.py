@@ -89,10 +89,12 @@ def test_set(talk, small, lines, changes):
         ("/undo", "nothing to undo"),
         ("/read absent.txt", "cannot read absent.txt"),
         ("/load absent", "no saved chat 'absent'"),
+        ("/save .", "is a folder"),
+        ("/read \x1b[200~a\0b\x1b[201~", "null character"),
         ("/save", "give the chat a name"),
         ("/save " + "n" * 300, "cannot write"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_mistake_is_named_and_changes_nothing(talk, line, cause):
     chat = talk(line, "Hi")

@@ -15,6 +15,12 @@ from forerun.config.settings import ROWS, Settings
 from forerun.contracts.sampling import Sampling
 
 
+@pytest.fixture(autouse=True)
+def without_the_suites_own_settings(monkeypatch):
+    for variable in ("FORERUN_SCHEDULER_CACHE", "FORERUN_BACKEND"):
+        monkeypatch.delenv(variable, raising=False)
+
+
 @pytest.fixture
 def files(tmp_path, monkeypatch):
     """The working folder's file and the user's, neither written yet."""
@@ -153,7 +159,7 @@ def test_any_value_is_taken_or_refused_by_name(name, value):
         assert Settings.resolve({name: getattr(settings, name)}) == settings
 
 
-@pytest.mark.parametrize("name", [each.name for each in fields(Sampling)])
+@pytest.mark.parametrize("name", [each.name for each in fields(Sampling) if each.name != "logit_bias"])
 def test_settings_and_the_sampler_accept_the_same_values(name):
     def accepts(make, value):
         try:

@@ -194,8 +194,8 @@ def _converse(model: "ChatModel", first: "Conversation", console: TerminalConsol
         current = Agent(model, Conversation(first.workspace), console, max_steps)
         terminal.note("(new conversation)")
 
-    def status() -> str:
-        return f"context {min(1, current.tokens_used() / model.context):.0%}"
+    def fullness() -> float:
+        return current.tokens_used() / model.context
 
     def work(task: str) -> None:
         try:
@@ -208,6 +208,6 @@ def _converse(model: "ChatModel", first: "Conversation", console: TerminalConsol
             console.end_line()
 
     terminal.note(f"Working in {first.workspace}. Type a task, or /help.")
-    Editor(work, {"clear": SlashCommand(clear, "Start a new conversation.")}, status).run()
+    Editor(work, {"clear": SlashCommand(clear, "Start a new conversation.")}, fullness).run()
     if current.conversation.turns:
         terminal.note(f"To go on: forerun agent --resume {current.conversation.id}")

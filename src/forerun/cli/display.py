@@ -4,10 +4,10 @@ import sys
 from typing import Protocol, Self, TextIO
 
 from forerun.cli import terminal
-from forerun.cli.terminal import CYAN, FAINT, GREEN, MAGENTA, YELLOW
+from forerun.cli.terminal import BLUE, CYAN, FAINT, GREEN, MAGENTA, YELLOW
 from forerun.config.settings import Settings
 
-COLOURS = {"dspark": GREEN, "mtp": MAGENTA, "lookup": CYAN, "model": YELLOW}
+COLOURS = {"dspark": GREEN, "eagle3": BLUE, "mtp": MAGENTA, "lookup": CYAN, "model": YELLOW}
 """Of the text that each drafter guessed."""
 
 

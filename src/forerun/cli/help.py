@@ -101,3 +101,9 @@ class Program(TyperGroup):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         _write_examples("forerun", formatter)
         super().format_options(ctx, formatter)
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """With each first sentence whole, where Typer would cut it at the end of the line."""
+        shown = {name: command for name, command in self.commands.items() if not command.hidden}
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, each.get_short_help_str(200)) for name, each in shown.items()])

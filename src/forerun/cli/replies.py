@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def write_stream(stream: "Stream", settings: "Settings", prose: bool = True) -> "Completion":
     """The reply as it comes, ended by a newline. A pipe gets its exact text, thought and all."""
-    apart = settings.hide_thinking or (sys.stdout.isatty() and not settings.plain)
+    apart = settings.hide_thinking or (sys.stdout.isatty() and not (settings.plain or settings.raw_prompt))
     with stream, ReplyDisplay(settings, prose=prose and not settings.raw_prompt) as display:
         for kind, piece in stream.parts() if apart else (("text", piece) for piece in stream):
             display.show(kind, piece)

@@ -37,7 +37,7 @@ def _drafters(value: Any) -> Any:
         raise ValueError(str(problem) + " (a file goes to --draft-model)" * is_path) from None
 
 
-DRAFTERS = ("dspark", "mtp", "model", "lookup")
+DRAFTERS = ("dspark", "eagle3", "mtp", "model", "lookup")
 BACKENDS = ("auto", "cpu", "cuda", "rocm", "metal", "reference")
 _FRACTION = parsers.number(0, 1)
 _PENALTY = parsers.number(-100, 100)
@@ -124,7 +124,7 @@ class Settings(ServerSettings, ForeignSettings):
         f"Drafters: auto (all at hand), none, or a comma list of {', '.join(DRAFTERS)}.")
     draft_model: str | None = setting(
         None, "Speculation", parsers.source, "--draft-model --mtp --mtp-model MODEL",
-        "A DSpark or DFlash drafter, an MTP head, or a small model with the same vocabulary.")
+        "A DSpark, DFlash, DFlash2 or EAGLE-3 drafter, an MTP head, or a small model of the same vocabulary.")
     download_drafter: bool = setting(
         True, "Speculation", parsers.switch, "--download-drafter/--no-download-drafter",
         "Whether downloading a model also downloads its drafter.")

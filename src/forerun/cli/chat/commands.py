@@ -62,13 +62,7 @@ class ChatCommands:
             "stats": SlashCommand(self.stats, "Show the context in use, and the latest reply's speed."),
             "clear": SlashCommand(self.clear, "Start a new conversation."),
         }
-        Editor(chat.send, commands, self._status).run()
-
-    def _status(self) -> str:
-        try:
-            return f"context {min(1, self._chat.tokens_used() / self._chat.llm.context):.0%}"
-        except PromptError:  # the next message will report it
-            return ""
+        Editor(chat.send, commands, lambda: chat.tokens_used() / chat.llm.context).run()
 
     def system(self, argument: str) -> None:
         if argument:
@@ -137,6 +131,8 @@ class ChatCommands:
         path = saved.locate(text_value(argument)) if text_value(argument) else self._file
         if path is None:
             raise PromptError("give the chat a name, as in /save holiday")
+        if os.path.isdir(path):  # noqa: PTH112 (never raises)
+            raise PromptError(f"{path} is a folder; name a file in it")
         if self._holds_something_else(path) and not confirm(f"{path} holds something else. Replace it?"):
             terminal.note("(not saved)")
             return

@@ -17,7 +17,7 @@ from prompt_toolkit.shortcuts import CompleteStyle
 from prompt_toolkit.styles import Style
 
 from forerun.cli import terminal
-from forerun.contracts.errors import ForerunError
+from forerun.contracts.errors import ForerunError, PromptError
 
 QUOTES = '"""'
 
@@ -77,12 +77,15 @@ def confirm(question: str) -> bool:
 
 
 class Editor:
-    """`status` gives the words at the right end of the line. An error ends a turn, never the conversation."""
+    """`fullness` gives the share of the context in use. An error ends a turn, never the conversation."""
 
     def __init__(
-        self, answer: Callable[[str], None], commands: Mapping[str, SlashCommand], status: Callable[[], str]
+        self,
+        answer: Callable[[str], None],
+        commands: Mapping[str, SlashCommand],
+        fullness: Callable[[], float],
     ) -> None:
-        self._answer, self._status = answer, status
+        self._answer, self._fullness = answer, fullness
         self._commands = {
             **commands,
             "help": SlashCommand(self._help, "Show this."),
@@ -114,11 +117,16 @@ class Editor:
                 terminal.note(f"error: {error}")
 
     def _read(self) -> str:
-        status = self._status()
+        try:
+            status = f"context {min(1, self._fullness()):.0%}"
+        except ForerunError:  # the next message will report it
+            status = ""
         return self._session.prompt(rprompt=lambda: "" if get_app().current_buffer.text else status)
 
     def _take(self, text: str) -> None:
         typed = _COMMAND.fullmatch(text.strip())
+        if typed and "\0" in text:
+            raise PromptError("a command cannot hold a null character")
         if typed is None:
             if unquoted(text).strip():
                 self._answer(unquoted(text))

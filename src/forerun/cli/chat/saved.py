@@ -43,8 +43,6 @@ def names() -> list[str]:
 
 def locate(name: str) -> Path:
     """A plain name is kept in Forerun's own folder. A path, or a name that ends in `.json`, is that file."""
-    if "\0" in name:
-        raise PromptError("a chat's name cannot hold a null character")
     if Path(name).name != name or name.endswith(".json"):
         return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (never raises)
     return folder() / f"{name}.json"

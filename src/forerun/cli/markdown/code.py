@@ -2,7 +2,7 @@
 
 from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
-from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String
+from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String, is_token_subtype
 from pygments.util import ClassNotFound
 
 from forerun.cli.terminal import BLUE, CYAN, FAINT, GREEN, MAGENTA, RED, YELLOW, paint
@@ -40,8 +40,10 @@ class Highlighter:
         pieces, unfinished = [], False
         for at, kind, text in self._lexer.get_tokens_unprocessed(source):
             if own := text[max(0, start - at) :].removesuffix("\n"):
-                pieces.append((own, next((colour for group, colour in _COLOURS if kind in group), "")))
-            unfinished = kind in String or kind in Comment.Multiline
+                pieces.append(
+                    (own, next((colour for group, colour in _COLOURS if is_token_subtype(kind, group)), ""))
+                )
+            unfinished = is_token_subtype(kind, String) or is_token_subtype(kind, Comment.Multiline)
         self._open = source if unfinished and source.count("\n") < MAX_OPEN_LINES else ""
         if "".join(text for text, _ in pieces) != line:  # some lexers report no usable positions
             return line
