@@ -32,10 +32,21 @@ def main() -> None:
     from tests.support import converted
 
     fixtures = converted.CONVERTED | converted.HYBRIDS | converted.HEAD_ONLY
-    fixtures |= converted.SPARSE | converted.DEEPSEEK
+    fixtures |= converted.SPARSE | converted.DEEPSEEK | converted.FUSED_HYBRID | converted.BUILT
 
     import transformers.models.auto.tokenization_auto  # noqa: F401 (slow, so before the forks)
+    from conversion import gemma, glm, muse_glimmer, phi
     from conversion.base import TextModel
+
+    # These would insist on their families' own tokenizers.
+    for model in (
+        gemma.Gemma4Model,
+        glm.Glm4MoeModel,
+        glm.Glm4MoeLiteModel,
+        muse_glimmer.MuseGlimmerModel,
+        phi.Phi3MiniModel,
+    ):
+        model.set_vocab = TextModel._set_vocab_gpt2
 
     # The converter knows pre-tokenizers by hashes of real vocabularies. Ours splits as SmolLM2's does.
     with mock.patch.object(TextModel, "get_vocab_base_pre", return_value="smollm"):

@@ -129,8 +129,8 @@ BAD_CONFIGS = {
     "num_local_experts = 8 is not supported": {"num_local_experts": 8},
     "partial_rotary_factor = 0.5 is not supported": {"partial_rotary_factor": 0.5},
     "rope_interleaved = True is not supported": {"rope_interleaved": True},
-    "'longrope' is not supported": {"rope_scaling": {"type": "longrope"}},
-    "'dynamic' is not supported": {"rope_parameters": {"rope_type": "dynamic", "factor": 2}},
+    "rope_scaling.short_factor must be a list of 16": {"rope_scaling": {"type": "longrope"}},
+    "'ntk' is not supported": {"rope_parameters": {"rope_type": "ntk", "factor": 2}},
     "rope_scaling.factor is missing": {"rope_scaling": {"type": "yarn"}},
     "above low_freq_factor": {"rope_scaling": LLAMA3},
     "a causal language model": {"architectures": ["LlamaForSequenceClassification"]},
@@ -175,7 +175,7 @@ def test_a_bad_gguf_is_refused(cause):
 @pytest.mark.parametrize(
     ("keys", "similar"),
     [
-        ({"model_type": "gemma2"}, "gemma3"),
+        ({"model_type": "gemma2"}, "gemma4"),
         ({"model_type": "granitemoehybrid", "num_local_experts": 62}, "granitemoe"),
         ({"model_type": "qwen2_vl"}, "qwen35"),
         ({"model_type": "gpt2"}, "smollm3"),

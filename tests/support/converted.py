@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.support.deepseek import deepseek_folder
+from tests.support.families import CONFIGS, family_folder
 from tests.support.hybrid import hybrid_folder
 from tests.support.sparse import sparse_folder
-from tests.support.tiny import tiny_folder, tiny_tokenizer
+from tests.support.tiny import fill_vocabulary, tiny_folder
 
 DATA = Path(__file__).resolve().parents[1] / "data"
 
@@ -25,6 +26,8 @@ class Converted(NamedTuple):
 
     def folder(self, path, **config):
         """The safetensors folder that the GGUF was made from."""
+        if self.family in CONFIGS:
+            return family_folder(self.family, path, **config)
         if self.family == "qwen35":
             return hybrid_folder(path, **{**self.config, **config})
         if self.family == "deepseek4":
@@ -33,9 +36,7 @@ class Converted(NamedTuple):
             return sparse_folder(self.family, path, **config)
         folder = tiny_folder(self.family, path, **{**_SMALL, **self.config, **config})
         if self.family == "gemma3":  # the converter drops the rows of its embedding that have no token
-            tokenizer = tiny_tokenizer()
-            tokenizer.add_tokens([f"<unused{n}>" for n in range(288 - tokenizer.get_vocab_size())])
-            tokenizer.save(str(folder / "tokenizer.json"))
+            fill_vocabulary(folder)
         return folder
 
 
@@ -72,10 +73,12 @@ HYBRIDS = {
     for mtp in (False, True)
 }
 HEAD_ONLY = {"mtp-qwen35-x3": HYBRIDS["qwen35-x3-mtp"]._replace(flags=("--mtp",))}
+FUSED_HYBRID = {"qwen35-fused": HYBRIDS["qwen35-x3-mtp"]._replace(flags=("--fuse-qkv",))}
+BUILT = {name: Converted(name, {}) for name in CONFIGS}
 SPARSE = {family: Converted(family, {}) for family in ("qwen3moe", "qwen35moe")}
 DEEPSEEK = {"deepseek4": Converted("deepseek4", {})}
 
 
 def converted_path(name):
     """The file, or the last of its shards."""
-    return max(DATA.glob(f"{name}[.-]*gguf"))
+    return max([*DATA.glob(f"{name}.gguf"), *DATA.glob(f"{name}-0*.gguf")])

@@ -33,11 +33,29 @@ def file_logits(backend, source, tokens, quant="none"):
     return model_logits(backend, model, tokens)
 
 
+def auto_class(config):
+    """Some families have only a multimodal class."""
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return (
+        AutoModelForImageTextToText
+        if config.model_type in ("mistral3", "muse_glimmer")
+        else AutoModelForCausalLM
+    )
+
+
+def transformers_model(folder):
+    import torch
+    from transformers import AutoConfig
+
+    auto = auto_class(AutoConfig.from_pretrained(folder))
+    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
 def transformers_logits(folder, tokens):
     import torch
-    from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = transformers_model(folder)
     with torch.no_grad():
         return model(torch.tensor([list(tokens)])).logits[0].numpy()
 

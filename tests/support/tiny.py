@@ -153,6 +153,13 @@ def tiny_tokenizer():
     return tokenizer
 
 
+def fill_vocabulary(folder):
+    """Give every row of the embedding table a token."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens([f"<unused{n}>" for n in range(_SHARED["vocab_size"] - tokenizer.get_vocab_size())])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
 def tiny_folder(family, path, seed=0, **config):
     config = tiny_config(family, **config)
     return write_folder(path, config, tiny_weights(config, seed))

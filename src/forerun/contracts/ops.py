@@ -48,7 +48,7 @@ GELU_TANH = Activation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(
 class Routing:
     used: int
     """Experts for each row."""
-    scores: Literal["softmax", "sqrtsoftplus"] = "softmax"
+    scores: Literal["softmax", "sqrtsoftplus", "sigmoid"] = "softmax"
     normalised: bool = True
     """The chosen scores are divided by their sum."""
     scale: float = 1.0
@@ -59,6 +59,18 @@ class Choice(NamedTuple, Generic[T]):
     """`[rows, used]` int32."""
     shares: T
     """`[rows, used]`: what each expert's result is multiplied by."""
+
+
+class Affine(NamedTuple):
+    """Constants that follow one of each expert's three products: `scale * product + bias`."""
+
+    scales: Tensor | None = None
+    """`[experts, 1]`"""
+    biases: Tensor | None = None
+    """`[experts, out]`"""
+
+
+NO_AFFINES = (Affine(),) * 3
 
 
 class Ops(LatentOps, Protocol):
@@ -79,14 +91,17 @@ class Ops(LatentOps, Protocol):
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """Float rows, side by side."""
 
+    def pick(self, x: Tensor, columns: Tensor) -> Tensor:
+        """Column `columns[j]` of each float row. `columns` is a constant vector of integers."""
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """`x + y`. `y` may be a constant vector, which is added to every row."""
 
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
         """`x * y`. `y` may be a constant vector, as for `add`."""
 
-    def residual(self, x: Tensor, branch: Tensor) -> Tensor:
-        """`x + branch`, as the residual stream, which many later ops read."""
+    def residual(self, x: Tensor, branch: Tensor, scale: Tensor | None = None) -> Tensor:
+        """`(x + branch) * scale`, as the residual stream, which later ops read. `scale` is a constant."""
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         """`x * factor`."""
@@ -132,10 +147,17 @@ class Ops(LatentOps, Protocol):
         Ties go to the lower id, and NaN comes last. Shares are the scores without the bias.
         """
 
-    def experts(self, x: Tensor, bank: Bank, choice: Choice[Tensor], activation: Activation = SILU) -> Tensor:
+    def experts(
+        self,
+        x: Tensor,
+        bank: Bank,
+        choice: Choice[Tensor],
+        activation: Activation = SILU,
+        affines: Sequence[Affine] = NO_AFFINES,
+    ) -> Tensor:
         """The sum, in the order of choice, of `share * down(glu(gate(x), up(x)))`.
 
-        Rows that chose the same expert share one read of its weights.
+        `affines` are those of gate, up and down. Rows that chose the same expert read its weights once.
         """
 
     def rope(self, x: Tensor, cos_sin: Tensor, head_dim: int) -> Tensor:

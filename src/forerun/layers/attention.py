@@ -74,7 +74,7 @@ class Attention:
         spec, [cache] = self.spec, caches
         rows = rows.for_window() if spec.window else rows
         *gates, q, k, v = self.inputs(ops, x)
-        q = self._positioned(ops, q, self.q_norm, cos_sin)
+        q = self._positioned(ops, q, self.q_norm, spec.rope, cos_sin)
         self.store(ops, k, v, rows, cos_sin, cache)
         attended = ops.attention(q, cache, rows, self.scale, spec.window, self.sinks, spec.softcap)
         for gate in gates:
@@ -85,8 +85,11 @@ class Attention:
         self, ops: Ops, k: Tensor, v: Tensor, rows: Rows[Tensor], cos_sin: CosSin, cache: Cache
     ) -> None:
         """`k` and `v` are as their projections give them."""
-        ops.store(cache, self._positioned(ops, k, self.k_norm, cos_sin), v, rows)
+        rope = self.spec.rope and self.spec.rope.for_keys
+        ops.store(cache, self._positioned(ops, k, self.k_norm, rope, cos_sin), v, rows)
 
-    def _positioned(self, ops: Ops, x: Tensor, norm: Norm | None, cos_sin: CosSin) -> Tensor:
+    def _positioned(
+        self, ops: Ops, x: Tensor, norm: Norm | None, rope: Rope | None, cos_sin: CosSin
+    ) -> Tensor:
         x = norm(ops, x) if norm else x
-        return ops.rope(x, cos_sin[self.spec.rope], self.spec.head_dim) if self.spec.rope else x
+        return ops.rope(x, cos_sin[rope], self.spec.head_dim) if rope else x

@@ -45,6 +45,8 @@ class LayerSpec:
     feed_forward: FeedForwardSpec | MixtureSpec
     post_norms: bool = False
     """Both results are normalised before they are added."""
+    post_norm_eps: float | None = None
+    """By default, that of the other norms."""
     residual_scale: float = 1.0
     """Multiplies both results before they are added."""
 
@@ -60,7 +62,7 @@ class Block:
         self.mixer_norm, self.mixer = Norm(own, "attn_norm", eps), spec.mixer.build(own, eps)
         self.ffn_norm, self.feed_forward = Norm(own, "ffn_norm", eps), spec.feed_forward.build(own)
         self.post_mixer_norm, self.post_ffn_norm = (
-            Norm(own, name, eps) if spec.post_norms else None
+            Norm(own, name, spec.post_norm_eps or eps) if spec.post_norms else None
             for name in ("post_attention_norm", "post_ffw_norm")
         )
 

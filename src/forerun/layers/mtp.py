@@ -8,7 +8,7 @@ from forerun.contracts.ops import Ops
 from forerun.contracts.state import Cache
 from forerun.layers.block import Block, LayerSpec
 from forerun.layers.transformer import ModelConfig, Transformer
-from forerun.layers.weights import Listing, Norm, Projections, Scope, Weights, modules
+from forerun.layers.weights import Listing, Norm, Projections, Scope, Weights, affine, modules
 
 OWN_TABLES = ("nextn.embed_tokens", "nextn.shared_head_head")
 """A GGUF may give the head these. Otherwise it borrows the model's."""
@@ -43,11 +43,12 @@ class Mtp:
         table, head = OWN_TABLES
         self.embedding = own.matrix(table) if own.has(table) else target.embedding
         self.token_norm, self.state_norm = Norm(own, "nextn.enorm", eps), Norm(own, "nextn.hnorm", eps)
-        self.fc = own.matrix("nextn.eh_proj")
+        self.fc = Projections(own, "nextn.eh_proj")
         self.keys_values = Projections(own, "attn_k", "attn_v")
         self.layer = Block(own, spec, eps)
         self.norm = Norm(own, "nextn.shared_head_norm", eps)
         self.head = own.matrix(head) if own.has(head) else target.head
+        self.head_scale = None if own.has(head) else target.head_scale
 
     def states(self, ops: Ops, hidden: Tensor) -> Tensor:
         """What it takes of the target: the residual stream after the final norm."""
@@ -62,8 +63,8 @@ class Mtp:
         """The states to go on from, and their logits."""
         cos_sin = self.target.rope.at(ops, rows.positions)
         states = self.norm(ops, self.layer(ops, self._fused(ops, rows, states), rows, cos_sin, [cache]))
-        return states, ops.linear(states, self.head)
+        return states, affine(ops, ops.linear(states, self.head), self.head_scale)
 
     def _fused(self, ops: Ops, rows: Rows[Tensor], states: Tensor) -> Tensor:
         tokens = self.token_norm(ops, ops.embed(self.embedding, rows.tokens))
-        return ops.linear(ops.concat([tokens, self.state_norm(ops, states)]), self.fc)
+        return self.fc(ops, ops.concat([tokens, self.state_norm(ops, states)]))[0]

@@ -14,7 +14,7 @@ from forerun.layers.attention import AttentionSpec
 from forerun.layers.block import Block, LayerSpec, scaled
 from forerun.layers.experts import MixtureSpec
 from forerun.layers.rope import Rope, RopeTables
-from forerun.layers.weights import Entry, Listing, Norm, Scope, Weights, prefixed
+from forerun.layers.weights import Entry, Listing, Norm, Scope, Weights, affine, prefixed
 
 
 def _at(changes: dict[str, Any], index: int) -> dict[str, Any]:
@@ -45,7 +45,8 @@ class ModelConfig:
     @property
     def ropes(self) -> list[Rope]:
         """Each once."""
-        return [*dict.fromkeys(layer.mixer.rope for layer in self.layers if layer.mixer.rope)]
+        ropes = (layer.mixer.rope for layer in self.layers if layer.mixer.rope)
+        return [*dict.fromkeys(each for rope in ropes for each in (rope.for_keys, rope))]
 
     @property
     def attention(self) -> list[AttentionSpec]:
@@ -115,15 +116,19 @@ class Transformer:
         self.embedding = (backend.matrix if config.tied else backend.table)(own.stored("token_embd"))
         self.layers = [self._layer(own.under(f"blk.{index}."), index) for index in range(config.depth)]
         self.norm = Norm(own, "output_norm", config.eps)
-        self.head = self.embedding if config.tied else own.matrix("output")
+        self.head = self.embedding if config.tied else backend.matrix(own.stored("output"))
+        self.head_scale = own.scale("output")
 
     def _layer(self, own: Scope, index: int) -> Any:
         return Block(own, self.config.layers[index], self.config.eps)
 
+    def _embed(self, ops: Ops, tokens: Tensor) -> Tensor:
+        return scaled(ops, ops.embed(self.embedding, tokens), self.config.embedding_scale)
+
     def forward(
         self, ops: Ops, rows: Rows[Tensor], caches: Sequence[Cache], taps: Sequence[int] = ()
     ) -> Forward:
-        x = scaled(ops, ops.embed(self.embedding, rows.tokens), self.config.embedding_scale)
+        x = self._embed(ops, rows.tokens)
         cos_sin = self.rope.at(ops, rows.positions)
         tapped = {-1: x}
         for index, own_caches in enumerate(caches_by_layer(self.config, caches)):
@@ -133,6 +138,7 @@ class Transformer:
         return Forward(x, [tapped[index] for index in taps])
 
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
-        logits = scaled(ops, ops.linear(self.norm(ops, hidden), self.head), self.config.logit_scale)
+        logits = affine(ops, ops.linear(self.norm(ops, hidden), self.head), self.head_scale)
+        logits = scaled(ops, logits, self.config.logit_scale)
         cap = self.config.logit_softcap
         return ops.scale(ops.tanh(ops.scale(logits, 1 / cap)), cap) if cap else logits

@@ -4,9 +4,11 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun.contracts.backend import Backend
 from forerun.contracts.batch import Matrix, Tensor
+from forerun.contracts.errors import ModelError
 from forerun.contracts.ops import Ops
 from forerun.weights.stored import StoredTensor
 
@@ -56,7 +58,17 @@ class Scope(NamedTuple):
         return self.weights[self.prefix + name + suffix]
 
     def matrix(self, *names: str) -> Matrix:
-        return self.backend.matrix(*map(self.stored, names))
+        return self.backend.matrix(*map(self._unscaled, names))
+
+    def matrices(self, name: str, count: int) -> list[Matrix]:
+        """A tensor's rows, as so many equal matrices."""
+        return [*map(self.backend.matrix, self._unscaled(name).cut(count))]
+
+    def _unscaled(self, name: str) -> StoredTensor:
+        """Only `Projections` and experts apply a scale, so elsewhere one must not pass unnoticed."""
+        if self.has(name, ".scale"):
+            raise ModelError(f"tensor {self.prefix}{name}.scale is not supported in this model")
+        return self.stored(name)
 
     def constant(self, name: str, suffix: str = ".weight") -> Tensor:
         return self.backend.constant(self.stored(name, suffix).floats())
@@ -64,19 +76,34 @@ class Scope(NamedTuple):
     def bias(self, name: str) -> Tensor | None:
         return self.constant(name, ".bias") if self.has(name, ".bias") else None
 
+    def scale(self, name: str) -> Tensor | None:
+        """The factor on all of a matrix, as NVFP4 has, for each of its outputs."""
+        if not self.has(name, ".scale"):
+            return None
+        return self.filled(self.stored(name).rows, self.stored(name, ".scale").floats().item())
+
+    def indices(self, values: NDArray[np.integer]) -> Tensor:
+        return self.backend.constant(values.astype(np.int32).ravel())
+
     def filled(self, width: int, value: float) -> Tensor:
         return self.backend.constant(np.full(width, value, np.float32))
 
 
 class Projections:
-    """Linear maps of one input, fused into one matrix, with whatever biases they have."""
+    """Linear maps of one input, fused into one matrix, with whatever scales and biases they have."""
 
     def __init__(self, own: Scope, *names: str) -> None:
-        self.matrix, self.biases = own.matrix(*names), [*map(own.bias, names)]
+        self.matrix = own.backend.matrix(*map(own.stored, names))
+        self.scales, self.biases = [*map(own.scale, names)], [*map(own.bias, names)]
 
     def __call__(self, ops: Ops, x: Tensor) -> list[Tensor]:
-        parts = zip(ops.linears(x, self.matrix), self.biases, strict=True)
-        return [part if bias is None else ops.add(part, bias) for part, bias in parts]
+        parts = zip(ops.linears(x, self.matrix), self.scales, self.biases, strict=True)
+        return [affine(ops, *part) for part in parts]
+
+
+def affine(ops: Ops, x: Tensor, scale: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    x = x if scale is None else ops.multiply(x, scale)
+    return x if bias is None else ops.add(x, bias)
 
 
 class Norm:

@@ -9,6 +9,7 @@ from forerun.layers.drafter_trunk import DrafterTrunkSpec
 from forerun.layers.transformer import ModelConfig, Transformer, transformer_tensors
 from forerun.layers.weights import Listing, Weights
 from forerun.models.common.fields import Fields
+from forerun.models.common.inventory import Inventory
 from forerun.weights.stored import StoredTensor
 
 
@@ -38,6 +39,8 @@ class Family:
     """Patterns in its files' tensor names, and what the listing has in their place."""
     unread: Callable[[Any], tuple[str, ...]] = lambda config: ()
     """Given the config, how the names begin of tensors that its files hold and that nothing needs."""
+    rearrange: Callable[[Inventory, Any], None] = lambda inventory, config: None
+    """Given the config, offers tensors as the listing has them, where only its files group them otherwise."""
     interleaved_rope: bool = False
     """llama.cpp's converter reorders its q and k rows, so that RoPE's pairs are neighbours."""
     from_folder: Callable[[str, StoredTensor], StoredTensor] = as_stored

@@ -8,10 +8,13 @@ from forerun.layers.transformer import ModelConfig
 from forerun.layers.weights import Weights
 from forerun.models.common.config import (
     MAX_LAYERS,
+    PATTERN,
     SCALE_RANGE,
     config_from_gguf,
     config_from_json,
+    every_few,
     flagged_biases,
+    sliding_from_gguf,
     text_config,
     windows_from_json,
 )
@@ -20,7 +23,7 @@ from forerun.models.common.rope import MAX_CONTEXT, rope_from_gguf, rope_from_js
 from forerun.models.family import Family
 from forerun.weights.stored import StoredTensor
 
-PATTERN = 6
+PERIOD = 6
 """The last of each so many layers sees the whole context."""
 
 LOCAL_BASE = 1e4
@@ -43,10 +46,7 @@ _DEFAULTS = {
 """As in transformers. The published multimodal configs state only what differs from these."""
 
 _LAYERS_OF_27B = 62
-
-
-def _sliding(pattern: int, depth: int) -> list[bool]:
-    return [(index + 1) % pattern > 0 for index in range(depth)]
+_SCALED_CONTEXT = 131072
 
 
 def _gemma(
@@ -75,29 +75,32 @@ def _from_json(outer: Fields) -> ModelConfig:
     base = config.get("rope_local_base_freq", LOCAL_BASE)
     near = Fields({"rope_theta": base, "rope_parameters": by_kind.get("sliding_attention")}, config.source)
     local = rope_from_json(near, model.attention[0].head_dim, model.max_context)
-    sliding = _sliding(config.integer("sliding_window_pattern", 1, MAX_LAYERS, PATTERN), model.depth)
+    sliding = every_few(config.integer("sliding_window_pattern", 1, MAX_LAYERS, PERIOD), model.depth)
     windows = windows_from_json(config, config.integer("sliding_window", 0, MAX_CONTEXT, 0), sliding)
     return _gemma(model, config, windows, local, config.number("query_pre_attn_scalar", *SCALE_RANGE) ** -0.5)
 
 
-def _from_gguf(keys: Fields, tensors: Weights) -> ModelConfig:
-    """Ollama's files name the two bases otherwise. None gives the scores' scale, so the size decides."""
-    pattern = "attention.sliding_window_pattern"
-    plain = keys.without(pattern, "final_logit_softcapping", "hidden_activation")
-    plain = plain.with_defaults(
-        {"rope.freq_base": keys.get("rope.global.freq_base", _DEFAULTS["rope_theta"])}
-    )
-    model = config_from_gguf(plain, tensors)
-    attention = model.attention[0]
+def _with_ollamas_omissions(keys: Fields) -> Fields:
+    """Its files name the two bases otherwise. The older ones lack the scaling that all but the 1B have."""
+    usual: dict[str, object] = {"attention.layer_norm_rms_epsilon": 1e-6}
+    marks = "mm.tokens_per_image", "vision.block_count", "rope.global.freq_base"
+    if any(map(keys.get, marks)) and keys.integer("context_length", 1, MAX_CONTEXT) >= _SCALED_CONTEXT:
+        usual["rope.scaling.factor"] = 8
+    usual["rope.freq_base"] = keys.get("rope.global.freq_base", _DEFAULTS["rope_theta"])
+    usual["rope.freq_base_swa"] = keys.get("rope.local.freq_base", LOCAL_BASE)
+    return keys.with_defaults(usual)
 
-    base = keys.get("rope.freq_base_swa", keys.get("rope.local.freq_base", LOCAL_BASE))
-    local = rope_from_gguf(
-        Fields({"rope.freq_base": base}, keys.source), attention.head_dim, model.max_context, None
+
+def _from_gguf(keys: Fields, tensors: Weights) -> ModelConfig:
+    """No file gives the scores' scale, so the size decides."""
+    keys = _with_ollamas_omissions(keys)
+    model = config_from_gguf(keys.without(PATTERN, "final_logit_softcapping", "hidden_activation"), tensors)
+    attention, near = (
+        model.attention[0],
+        Fields({"rope.freq_base": keys.get("rope.freq_base_swa")}, keys.source),
     )
-    listed = (
-        keys.per_layer(pattern, model.depth, False, True) if isinstance(keys.get(pattern), list) else None
-    )
-    sliding = listed or _sliding(keys.integer(pattern, 1, MAX_LAYERS, PATTERN), model.depth)
+    local = rope_from_gguf(near, attention.head_dim, model.max_context, {})
+    sliding = sliding_from_gguf(keys, model.depth, PERIOD)
     scalar = model.width // attention.heads if model.depth == _LAYERS_OF_27B else attention.head_dim
     return _gemma(model, keys, [attention.window * slides for slides in sliding], local, scalar**-0.5)
 

@@ -1,4 +1,4 @@
-"""Qwen2 is Llama with biases. Qwen3, dense or with experts, has a norm on each q and k head instead."""
+"""Qwen2 is Llama with biases. Qwen3 has a norm on each q and k head instead. Both may have experts."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ from forerun.layers.experts import MixtureSpec
 from forerun.layers.transformer import ModelConfig
 from forerun.layers.weights import Weights
 from forerun.models.common.config import (
+    MAX_EXPERT_WIDTH,
     MAX_LAYERS,
     config_from_gguf,
     config_from_json,
@@ -51,10 +52,38 @@ def mixture_from_json(config: Fields) -> MixtureSpec:
     return read_mixture(config, count_key, "num_experts_per_tok", "moe_intermediate_size")
 
 
+def with_shared_expert(mixture: MixtureSpec, fields: Fields, key: str) -> MixtureSpec:
+    return replace(mixture, shared_width=fields.integer(key, 1, MAX_EXPERT_WIDTH), shared_gate=True)
+
+
+def with_normalised(mixture: MixtureSpec, normalised: bool) -> MixtureSpec:
+    return replace(mixture, routing=replace(mixture.routing, normalised=normalised))
+
+
+def _qwen2_moe_from_json(config: Fields) -> ModelConfig:
+    """Here a window is every other layer's, below `max_window_layers`."""
+    mixture = with_shared_expert(mixture_from_json(config), config, "shared_expert_intermediate_size")
+    mixture = with_normalised(mixture, config.flag("norm_topk_prob"))
+    model = config_from_json(config, biases=QKV * config.flag("qkv_bias", True), mixture=mixture)
+    window = config.integer("sliding_window", 0, MAX_CONTEXT, 4096) * config.flag("use_sliding_window")
+    end = config.integer("max_window_layers", 0, MAX_LAYERS, 28)
+    sliding = [index < end and index % 2 == 0 for index in range(model.depth)]
+    return model.with_attention(window=windows_from_json(config, window, sliding))
+
+
+def _qwen2_moe_from_gguf(keys: Fields, tensors: Weights) -> ModelConfig:
+    """Older files lack the experts' widths."""
+    shared = "expert_shared_feed_forward_length"
+    keys = keys.with_aliases({shared: "feed_forward_length"})
+    if downs := tensors.get("blk.0.ffn_down_exps.weight"):
+        keys = keys.with_defaults({"expert_feed_forward_length": downs.columns})
+    mixture = with_normalised(with_shared_expert(mixture_from_gguf(keys), keys, shared), False)
+    return config_from_gguf(keys, tensors, mixture=mixture)
+
+
 def _moe_from_json(config: Fields) -> ModelConfig:
     """A window is every layer's."""
-    mixture = mixture_from_json(config)
-    mixture = replace(mixture, routing=replace(mixture.routing, normalised=config.flag("norm_topk_prob")))
+    mixture = with_normalised(mixture_from_json(config), config.flag("norm_topk_prob"))
     return qwen3_from_json(config.with_values({"max_window_layers": 0}), mixture)
 
 
@@ -65,6 +94,16 @@ QWEN2 = Family(
     example="Qwen/Qwen2.5-3B-Instruct",
     from_json=_qwen2_from_json,
     from_gguf=config_from_gguf,
+)
+
+QWEN2_MOE = Family(
+    name="qwen2moe",
+    model_types=("qwen2_moe",),
+    architectures=("qwen2moe",),
+    example="Qwen/Qwen1.5-MoE-A2.7B-Chat",
+    sparse=True,
+    from_json=_qwen2_moe_from_json,
+    from_gguf=_qwen2_moe_from_gguf,
 )
 
 QWEN3 = Family(

@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6: mostly Gated DeltaNet layers, a gated attention layer now and then, and an MTP head."""
+"""Qwen3.5 to 3.8: mostly Gated DeltaNet layers, a gated attention layer now and then, and an MTP head."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,53 +7,47 @@ import numpy as np
 
 from forerun.contracts.state import Recurrent
 from forerun.layers.deltanet import DeltaNetSpec
-from forerun.layers.experts import MixtureSpec
-from forerun.layers.rope import Rope
+from forerun.layers.mtp import mtp_tensors
 from forerun.layers.transformer import ModelConfig
 from forerun.layers.weights import Weights
 from forerun.models.common.config import (
-    MAX_EXPERT_WIDTH,
     MAX_HEAD_DIM,
     MAX_HEADS,
     MAX_LAYERS,
-    MAX_WIDTH,
+    config_from_gguf,
+    config_from_json,
+    every_few,
     mixture_from_gguf,
     text_config,
 )
 from forerun.models.common.fields import Fields
-from forerun.models.common.rope import MAX_CONTEXT, rope_from_gguf, rope_from_json
+from forerun.models.common.inventory import Inventory
+from forerun.models.common.rope import (
+    partial_rope_from_gguf,
+    partial_rope_from_json,
+    without_rope_keys,
+)
 from forerun.models.family import Family
-from forerun.models.qwen import mixture_from_json, qwen3_from_gguf, qwen3_from_json
+from forerun.models.qwen import mixture_from_json, with_normalised, with_shared_expert
 from forerun.weights.stored import StoredTensor
 
 MAX_TAPS = 64
 
 # For text, the sections of the multimodal RoPE share one position, which makes it the ordinary one.
-_ROPE_KEYS = ("partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_MULTIMODAL_ROPE = ("mrope_section", "mrope_interleaved")
 
 
-def _with_shared_expert(mixture: MixtureSpec, fields: Fields, key: str) -> MixtureSpec:
-    return replace(mixture, shared_width=fields.integer(key, 1, MAX_EXPERT_WIDTH), shared_gate=True)
-
-
-def _from_json(outer: Fields, sparse: bool = False) -> ModelConfig:
-    config = text_config(outer).with_defaults({"head_dim": 256})
+def hybrid_from_json(outer: Fields, sparse: bool = False, normalised: bool = True) -> ModelConfig:
+    config = without_rope_keys(text_config(outer).with_defaults({"head_dim": 256}), *_MULTIMODAL_ROPE)
     config.only("attn_output_gate", True)
+    config.only("output_gate_type", "swish", "silu")
     config.only("attention_bias", False)
     config.only("mtp_use_dedicated_embeddings", False)
     mixture = None
     if sparse:
-        mixture = _with_shared_expert(mixture_from_json(config), config, "shared_expert_intermediate_size")
-
-    plain, share = config.without(*_ROPE_KEYS), config.number("partial_rotary_factor", 0, 1, 0.25)
-    for key in ("rope_parameters", "rope_scaling"):
-        share = config.section(key).number("partial_rotary_factor", 0, 1, share)
-        plain = plain.with_values(
-            {key: {k: v for k, v in config.get(key, {}).items() if k not in _ROPE_KEYS}}
-        )
-    model = qwen3_from_json(plain, mixture)
-    rotated = _rotated(config, int(model.attention[0].head_dim * share), model)
-    rope = rope_from_json(plain, rotated, config.integer("max_position_embeddings", 1, MAX_CONTEXT, 32768))
+        mixture = with_shared_expert(mixture_from_json(config), config, "shared_expert_intermediate_size")
+        mixture = with_normalised(mixture, normalised)
+    model = config_from_json(config, mixture=mixture, read_rope=partial(partial_rope_from_json, share=0.25))
 
     kinds = config.per_layer("layer_types", model.depth, "linear_attention", "full_attention")
     sizes = Recurrent(
@@ -64,10 +58,10 @@ def _from_json(outer: Fields, sparse: bool = False) -> ModelConfig:
         config.integer("linear_conv_kernel_dim", 1, MAX_TAPS, 4),
         tiled=False,
     )
-    return _hybrid(config, model, rope, sizes, kinds and [kind == "linear_attention" for kind in kinds])
+    return _hybrid(config, model, sizes, kinds and [kind == "linear_attention" for kind in kinds])
 
 
-def _from_gguf(keys: Fields, tensors: Weights, sparse: bool = False) -> ModelConfig:
+def hybrid_from_gguf(keys: Fields, tensors: Weights, sparse: bool = False, tiled: bool = True) -> ModelConfig:
     """`block_count` includes the MTP block, if the file says that it has one."""
     blocks = keys.integer("block_count", 1, MAX_LAYERS)
     depth = blocks - keys.integer("nextn_predict_layers", 0, blocks - 1, 0)
@@ -75,24 +69,15 @@ def _from_gguf(keys: Fields, tensors: Weights, sparse: bool = False) -> ModelCon
         raise keys.error("this is only an MTP head: give the whole model to -m, and this file to --mtp")
     mixture = None
     if sparse:
-        mixture = _with_shared_expert(mixture_from_gguf(keys), keys, "expert_shared_feed_forward_length")
+        mixture = with_shared_expert(mixture_from_gguf(keys), keys, "expert_shared_feed_forward_length")
     recurrent = keys.per_layer("attention.recurrent_layers", depth, False, True)
-    if isinstance(
-        counts := keys.get("attention.head_count_kv"), list
-    ):  # Ollama's has 0 for DeltaNet's layers
-        kv_heads = next(filter(None, counts), 1)
-        recurrent = [
-            not count for count in keys.per_layer("attention.head_count_kv", depth, 0, kv_heads) or ()
-        ]
-        keys = keys.with_values({"attention.head_count_kv": kv_heads})
+    if isinstance(keys.get("attention.head_count_kv"), list):  # Ollama's has 0 for DeltaNet's layers
+        counts = keys.integers("attention.head_count_kv", depth, 0, MAX_HEADS)
+        recurrent = recurrent if all(counts) else [not count for count in counts]
+        keys = keys.with_values({"attention.head_count_kv": max(counts)})
 
-    plain = keys.without("rope.dimension_count", "rope.dimension_sections").with_values(
-        {"block_count": depth}
-    )
-    model = qwen3_from_gguf(plain, tensors, mixture)
-    head_dim = model.attention[0].head_dim
-    rotated = _rotated(keys, keys.integer("rope.dimension_count", 0, MAX_WIDTH, head_dim), model)
-    rope = rope_from_gguf(plain, rotated, keys.integer("context_length", 1, MAX_CONTEXT), None)
+    plain = keys.without("rope.dimension_sections").with_values({"block_count": depth})
+    model = config_from_gguf(plain, tensors, mixture=mixture, read_rope=partial_rope_from_gguf)
 
     value_heads = keys.integer("ssm.time_step_rank", 1, MAX_HEADS)
     values = keys.integer("ssm.inner_size", value_heads, value_heads * MAX_HEAD_DIM)
@@ -104,29 +89,21 @@ def _from_gguf(keys: Fields, tensors: Weights, sparse: bool = False) -> ModelCon
         keys.integer("ssm.state_size", 1, MAX_HEAD_DIM),
         values // value_heads,
         keys.integer("ssm.conv_kernel", 1, MAX_TAPS),
-        tiled=keys.flag("ssm.v_head_reordered", True),
+        tiled=keys.flag("ssm.v_head_reordered", tiled),
     )
-    return _hybrid(keys, model, rope, sizes, recurrent)
-
-
-def _rotated(fields: Fields, columns: int, model: ModelConfig) -> int:
-    head_dim = model.attention[0].head_dim
-    if columns % 2 or not 2 <= columns <= head_dim:
-        raise fields.error(f"RoPE must turn an even count of a head's {head_dim} columns, not {columns}")
-    return columns
+    return _hybrid(keys, model, sizes, recurrent)
 
 
 def _hybrid(
-    fields: Fields, model: ModelConfig, rope: Rope, sizes: Recurrent, recurrent: list[bool] | None
+    fields: Fields, model: ModelConfig, sizes: Recurrent, recurrent: list[bool] | None
 ) -> ModelConfig:
     if sizes.value_heads % sizes.key_heads:
         raise fields.error(
             f"{sizes.value_heads} value heads cannot share {sizes.key_heads} key heads equally"
         )
     if recurrent is None:
-        interval = fields.integer("full_attention_interval", 1, MAX_LAYERS, 4)
-        recurrent = [(index + 1) % interval > 0 for index in range(model.depth)]
-    layers = zip(model.with_attention(rope=rope, gated=True).attention, recurrent, strict=True)
+        recurrent = every_few(fields.integer("full_attention_interval", 1, MAX_LAYERS, 4), model.depth)
+    layers = zip(model.with_attention(qk_norm=True, gated=True).attention, recurrent, strict=True)
     return model.with_layers(
         mixer=[DeltaNetSpec(sizes) if delta else attention for attention, delta in layers]
     )
@@ -141,14 +118,24 @@ def _from_folder(name: str, tensor: StoredTensor) -> StoredTensor:
     return tensor
 
 
+def move_ollamas_mtp(inventory: Inventory, config: ModelConfig) -> None:
+    """Its GGUFs keep the head under `mtp.`, with a folder's values. Its experts are stacked later."""
+    own = {f"mtp.{entry.folder_name}": entry.name for entry in mtp_tensors(config.width)}
+    for name in inventory if inventory.gguf else ():
+        if name.startswith("mtp.") and ".mlp.experts." not in name:
+            moved = f"blk.{config.depth}.{own.get(name, name.removeprefix('mtp.layers.0.'))}"
+            inventory.offer(moved, _from_folder(moved, inventory.pop(name)))
+
+
 QWEN35 = Family(
     name="qwen35",
     model_types=("qwen3_5", "qwen3_5_text"),
     architectures=("qwen35",),
     example="Qwen/Qwen3.5-4B",
-    from_json=_from_json,
-    from_gguf=_from_gguf,
+    from_json=hybrid_from_json,
+    from_gguf=hybrid_from_gguf,
     renames={r"\.post_attention_norm\.": ".ffn_norm.", r"\.ssm_dt$": ".ssm_dt.bias"},
+    rearrange=move_ollamas_mtp,
     from_folder=_from_folder,
     mtp=True,
 )
@@ -160,6 +147,6 @@ QWEN35_MOE = replace(
     architectures=("qwen35moe",),
     example="Qwen/Qwen3.6-35B-A3B",
     sparse=True,
-    from_json=partial(_from_json, sparse=True),
-    from_gguf=partial(_from_gguf, sparse=True),
+    from_json=partial(hybrid_from_json, sparse=True),
+    from_gguf=partial(hybrid_from_gguf, sparse=True),
 )

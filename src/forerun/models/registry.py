@@ -2,7 +2,22 @@
 
 import re
 
-from forerun.models import deepseek4, gemma3, granite, llama, mistral, qwen, qwen35, smollm3
+from forerun.models import (
+    deepseek4,
+    gemma3,
+    gemma4,
+    glm,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    muse_glimmer,
+    phi3,
+    qwen,
+    qwen3next,
+    qwen35,
+    smollm3,
+)
 from forerun.models.common.fields import Fields
 from forerun.models.family import Family
 from forerun.weights.disk import quoted
@@ -15,14 +30,23 @@ FAMILIES = {
         qwen.QWEN2,
         qwen.QWEN3,
         qwen.QWEN3_MOE,
+        qwen.QWEN2_MOE,
+        qwen3next.QWEN3_NEXT,
         qwen35.QWEN35,
         qwen35.QWEN35_MOE,
-        deepseek4.DEEPSEEK4,
         mistral.MIXTRAL,
+        mistral.MISTRAL3,
         smollm3.SMOLLM3,
         granite.GRANITE,
         granite.GRANITE_MOE,
         gemma3.GEMMA3,
+        gemma4.GEMMA4,
+        gpt_oss.GPT_OSS,
+        glm.GLM4_MOE,
+        glm.DEEPSEEK2,
+        muse_glimmer.MUSE_GLIMMER,
+        deepseek4.DEEPSEEK4,
+        phi3.PHI3,
     )
 }
 

@@ -33,6 +33,8 @@ PROBE_TASK = 1 << 16
 
 LOG_ENTRIES = ("journal", "f32", "f16")
 
+SCORES = ("softmax", "sqrtsoftplus", "sigmoid")
+
 ATTENTION_ROWS = 16
 """Rows in one attention task."""
 
@@ -67,6 +69,12 @@ class Take(NamedTuple):
     out: Ints
     x: Ints
     rows: Ints
+
+
+class Pick(NamedTuple):
+    out: Floats
+    x: Floats
+    columns: Ints
 
 
 class Scatter(NamedTuple):
@@ -167,7 +175,8 @@ class Route(NamedTuple):
     bias: Floats
     """Has width 0 if there is none, as has `fixed`."""
     fixed: Ints
-    softmax: int
+    scores: int
+    """An index into `SCORES`."""
     normalised: int
     scale: float
 
@@ -179,7 +188,7 @@ class Sort(NamedTuple):
     places: Ints
     """`[rows, used]`: where each pair went."""
     pairs: Ints
-    """`[pairs, 3]`: its row, the first pair of its band, and the pairs in that band."""
+    """`[pairs, 4]`: its row, the first pair of its band, the pairs in that band, and its expert."""
     groups: Ints
     """`[experts chosen, 3]`: the expert, its first pair, and how many it has."""
     bank_size: int

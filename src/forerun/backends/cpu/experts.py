@@ -1,5 +1,6 @@
 """The ops of mixtures of experts for the CPU."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from forerun.backends.cpu.layout import LANES, TILE
 from forerun.backends.cpu.recorder import Recorder, optional, staging_for
 from forerun.backends.cpu.tensor import Length, Tensor
 from forerun.backends.cpu.weights import PackedBank, PackedExperts
-from forerun.contracts.ops import SILU, Activation, Choice, Routing
+from forerun.contracts.ops import NO_AFFINES, SILU, Activation, Affine, Choice, Routing
 
 
 class _Sorted(NamedTuple):
@@ -29,30 +30,37 @@ class ExpertRecorder(Recorder):
         experts, shares = (Tensor.new(logits.length, routing.used, kind) for kind in (np.int32, np.float32))
         self._need_scratch(2 * (logits.width + LANES))
         inputs = logits.view, optional(bias, logits), optional(fixed, experts)
-        rule = routing.scores == "softmax", routing.normalised, float(routing.scale)
+        rule = calls.SCORES.index(routing.scores), routing.normalised, float(routing.scale)
         self._rowwise("experts.route", logits.length, calls.Route(experts.view, shares.view, *inputs, *rule))
         return Choice(experts, shares)
 
     def experts(
-        self, x: Tensor, bank: PackedBank, choice: Choice[Tensor], activation: Activation = SILU
+        self,
+        x: Tensor,
+        bank: PackedBank,
+        choice: Choice[Tensor],
+        activation: Activation = SILU,
+        affines: Sequence[Affine] = NO_AFFINES,
     ) -> Tensor:
         order = _Sorted(
             Tensor.new(x.length, choice.experts.width, np.int32),
-            Tensor.new(Length(x.length.capacity * choice.experts.width), 3, np.int32),
+            Tensor.new(Length(x.length.capacity * choice.experts.width), 4, np.int32),
             Tensor.new(Length(bank.size), 3, np.int32),
         )
         self._need_scratch(bank.size)
         places, pairs, groups = (tensor.view for tensor in order)
         self._alone("experts.sort", calls.Sort(choice.experts.view, places, pairs, groups, bank.size))
-        gate, up = self._products(x, bank.inputs, order)
-        (results,) = self._products(self.glu(gate, up, activation), bank.down, order)
+        gate, up = self._products(x, bank.inputs, order, affines[:2])
+        (results,) = self._products(self.glu(gate, up, activation), bank.down, order, affines[2:])
         out = Tensor.new(x.length, results.width)
         self._rowwise(
             "experts.combine", x.length, calls.Combine(out.view, results.view, places, choice.shares.view)
         )
         return out
 
-    def _products(self, x: Tensor, matrix: PackedExperts, order: _Sorted) -> list[Tensor]:
+    def _products(
+        self, x: Tensor, matrix: PackedExperts, order: _Sorted, affines: Sequence[Affine]
+    ) -> list[Tensor]:
         """`x` has a line for each row, or for each pair."""
         assert x.width == matrix.columns
         pairs, staged, results = order.pairs.length, {}, []
@@ -68,4 +76,9 @@ class ExpertRecorder(Recorder):
             for part in slab.parts[: len(slab.parts) // matrix.size]:
                 results.append(out.columns(start, part.rows))
                 start += round_up(part.rows, TILE)
-        return results
+        experts = order.pairs.columns(3, 1)
+        return [self._affine(y, affine, experts) for y, affine in zip(results, affines, strict=True)]
+
+    def _affine(self, x: Tensor, affine: Affine, experts: Tensor) -> Tensor:
+        x = x if affine.scales is None else self.mix(x, self.take(affine.scales, experts), 1)
+        return x if affine.biases is None else self.add(x, self.take(affine.biases, experts))

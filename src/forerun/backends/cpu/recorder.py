@@ -111,13 +111,20 @@ class Recorder:
             start += part.width
         return out
 
+    def pick(self, x: Tensor, columns: Tensor) -> Tensor:
+        out = Tensor.new(x.length, columns.length.capacity)
+        self._rowwise("rowwise.pick", x.length, calls.Pick(out.view, x.view, columns.view))
+        return out
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._pair("rowwise.add", x, y)
 
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
         return self._pair("rowwise.multiply", x, y)
 
-    residual = add
+    def residual(self, x: Tensor, branch: Tensor, scale: Tensor | None = None) -> Tensor:
+        total = self.add(x, branch)
+        return total if scale is None else self.multiply(total, scale)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         out = Tensor.new(x.length, x.width)

@@ -25,7 +25,7 @@ from forerun.weights.stored import StoredTensor
 
 LEAST_ON_HOST = 1 << 28
 
-_EXTRA_TYPES = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 MXFP4 NVFP4".split()  # noqa: SIM905
+_EXTRA_TYPES = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 MXFP4 NVFP4 Q1_0 Q2_0".split()  # noqa: SIM905
 
 
 class GpuBackend:

@@ -1,5 +1,8 @@
 """The ops of mixtures of experts for the GPU."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import torch
 import triton.language as tl
 
@@ -14,7 +17,7 @@ from forerun.backends.gpu.recorder import Recorder
 from forerun.backends.gpu.schedule import Folds, Grid
 from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.backends.gpu.weights import PackedBank, PackedMatrix
-from forerun.contracts.ops import SILU, Activation, Choice, Routing
+from forerun.contracts.ops import NO_AFFINES, SILU, Activation, Affine, Choice, Routing
 
 ROUTED_A_WARP, COUNTED_A_WARP = 1 << 13, 1 << 18
 """Pairs of an expert and a choice. A thread's share of them is unrolled, so this bounds compile time."""
@@ -31,7 +34,7 @@ class ExpertRecorder(Recorder):
     ) -> Choice[Tensor]:
         length, used = logits.length, routing.used
         sizes = logits.width, power_of_two(logits.width), used, power_of_two(used)
-        scoring = routing.scores == "softmax", routing.normalised, float(routing.scale)
+        scoring = routing.scores, routing.normalised, float(routing.scale)
         router = kernels.Router(*fixed_all(*sizes, *scoring, bias is not None, fixed is not None))
         choice = Choice(Tensor.new(length, used, torch.int32), Tensor.new(length, used))
         inputs = self._inlined(logits), bias and bias.node.at, fixed and self._read(fixed)
@@ -41,7 +44,12 @@ class ExpertRecorder(Recorder):
         return choice
 
     def experts(
-        self, x: Tensor, bank: PackedBank, choice: Choice[Tensor], activation: Activation = SILU
+        self,
+        x: Tensor,
+        bank: PackedBank,
+        choice: Choice[Tensor],
+        activation: Activation = SILU,
+        affines: Sequence[Affine] = NO_AFFINES,
     ) -> Tensor:
         (inputs, down), length, used = bank, x.length, choice.experts.width
         first = self._tuning.expert_segment(self._card, used * inputs.outputs, inputs.blocks)
@@ -49,11 +57,23 @@ class ExpertRecorder(Recorder):
         staged = self.schedule.stage(x, first)
         bands = self._bands(choice.experts, length, inputs.copies)
         hidden = self._with_experts(staged, inputs, bands, length, used, shared=used)
-        gate, up = (hidden.columns(start, down.columns) for start in inputs.starts)
+        gate, up = (
+            self._affine(hidden.columns(start, down.columns), affine, choice.experts, inputs.outputs)
+            for start, affine in zip(inputs.starts, affines, strict=False)
+        )
         staged = self.schedule.stage(self.glu(gate, up, activation), second, Folds(used, inputs.outputs))
         results = self._with_experts(staged, down, bands, length, used, shared=1)
+        results = self._affine(results, affines[2], choice.experts, down.outputs)
         node = rowwise.Mix(results.node, self._read(choice.shares), *fixed_all(used, x.width, down.outputs))
         return Tensor(node, length, x.width)
+
+    def _affine(self, x: Tensor, affine: Affine, chosen: Tensor, pitch: int) -> Tensor:
+        """It stays an expression, since its reader goes on from one member's columns to the next's."""
+        for kind, table in zip(("multiply", "add"), affine, strict=True):
+            if table is not None:
+                terms = rowwise.OfExpert(table.node, self._read(chosen), *fixed_all(pitch, table.width == 1))
+                x = replace(x, node=rowwise.Pair(x.node, terms, tl.constexpr(kind)))
+        return x
 
     def _bands(self, chosen: Tensor, length: Length, copies: int) -> kernels.Bands:
         most = _most_bands(length.capacity * chosen.width, copies)

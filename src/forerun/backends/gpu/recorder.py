@@ -26,7 +26,6 @@ from forerun.contracts.ops import SILU, Activation
 LARGEST_EXPRESSION = 64
 """In leaves. An operand beyond this is written to memory, which bounds compile time and repeated work."""
 
-ATTENTION_LINES = 64
 CONVOLVED_ROWS, CONVOLVED_COLUMNS = 16, 64
 
 
@@ -99,12 +98,16 @@ class Recorder:
             start += part.width
         return out
 
+    def pick(self, x: Tensor, columns: Tensor) -> Tensor:
+        return Tensor(rowwise.Pick(self._inlined(x), columns.node.at), x.length, columns.length.capacity)
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._pair("add", x, y)
 
-    def residual(self, x: Tensor, branch: Tensor) -> Tensor:
+    def residual(self, x: Tensor, branch: Tensor, scale: Tensor | None = None) -> Tensor:
         """Whoever first computes the sum also writes it out, so that expressions do not grow by the layer."""
         total = self._pair("add", branch, self._operand(x, fits=False))
+        total = total if scale is None else self.multiply(total, scale)
         return replace(total, node=rowwise.Keep(total.node, Tensor.new(x.length, x.width).node))
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
@@ -248,13 +251,11 @@ class Recorder:
         heads, head_dim, tuning, length = cache.spec.heads, cache.spec.head_dim, self._tuning, queries.length
         assert queries.width % (heads * head_dim) == 0
         group, padded_dim = queries.width // (heads * head_dim), power_of_two(max(head_dim, 16))
-        lines, partials = (
-            max(ATTENTION_LINES, power_of_two(group)),
-            length.capacity * heads * group * tuning.splits,
-        )
+        lines, stages, sharers = tuning.attention(self._card, padded_dim)
+        lines, partials = max(lines, power_of_two(group)), length.capacity * heads * group * tuning.splits
         block = min(max(tuning.cells * 256 // padded_dim, 16), PAGE)
         halves = self.schedule.copy(queries, torch.float16).node
-        tiles = self._once((rows.slots, group), lambda: self._tiles(rows.slots, lines // group))
+        tiles = self._once((rows.slots, lines // group), lambda: self._tiles(rows.slots, lines // group))
         layer = attention.Attention._make(
             (
                 *cache[1:],
@@ -265,8 +266,7 @@ class Recorder:
                 *fixed_all(window, float(softcap), heads, group, head_dim, padded_dim, block, tuning.splits),
             )
         )
-        constants = {"LINES": lines, "STAGES": tuning.attention_stages}
-        sharers = max(1, 512 // padded_dim)
+        constants = {"LINES": lines, "STAGES": stages}
         self.schedule.launch(
             attention.attend,
             (layer, halves, tiles, float(scale)),

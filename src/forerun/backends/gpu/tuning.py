@@ -9,6 +9,7 @@ from typing import NamedTuple
 from forerun.backends.gpu.layout import BLOCK
 
 MOST_SEGMENTS = 8
+WIDEST_USUAL_HEAD = 256
 
 
 class Card(NamedTuple):
@@ -54,6 +55,17 @@ class Tuning(NamedTuple):
         """The blocks that one program sums."""
         wanted = card.processors * self.programs * 64 // outputs
         return -(-blocks // max(1, min(wanted, blocks // 2, MOST_SEGMENTS)))
+
+    def attention(self, card: Card, head_dim: int) -> tuple[int, int, int]:
+        """A tile's lines, the blocks in flight, and the programs that share the tiles.
+
+        Wider heads get fewer lines, so that their sums fit the registers, and so more programs.
+        """
+        if head_dim <= WIDEST_USUAL_HEAD:
+            return 64, self.attention_stages, 512 // head_dim
+        lines, block_bytes = 32 if card.shared_bytes >= 256 * head_dim else 16, 2 * 2 * 16 * head_dim
+        fitting = (card.shared_bytes - 2 * lines * head_dim) // block_bytes
+        return lines, max(1, min(self.attention_stages, fitting, 3)), 4
 
     def expert_segment(self, card: Card, outputs: int, blocks: int) -> int:
         return self._replace(programs=self.expert_programs).segment(card, outputs, blocks)

@@ -1,11 +1,24 @@
 """The ops of mixtures of experts as an MLX graph."""
 
+from collections.abc import Sequence
+
 import mlx.core as mx
 
-from forerun.backends.metal.arrays import Tensor, device, softplus, without_nan
+from forerun.backends.metal.arrays import Tensor, device, gather, softplus, without_nan
 from forerun.backends.metal.graph import Graph
-from forerun.backends.metal.weights import Bank
-from forerun.contracts.ops import LEAST_SUM, SILU, Activation, Choice, Routing
+from forerun.backends.metal.weights import Bank, Part
+from forerun.contracts.ops import LEAST_SUM, NO_AFFINES, SILU, Activation, Affine, Choice, Routing
+
+
+def _product(part: Part, x: mx.array, chosen: mx.array, affine: Affine) -> mx.array:
+    """`[rows, used, 1, out]`"""
+
+    def of_chosen(table: mx.array) -> mx.array:
+        return gather(table, chosen.flatten()).reshape(*chosen.shape, 1, -1)
+
+    result = part.chosen_times(x, chosen)
+    result = result if affine.scales is None else result * of_chosen(affine.scales)
+    return result if affine.biases is None else result + of_chosen(affine.biases)
 
 
 class ExpertOps(Graph):
@@ -18,7 +31,7 @@ class ExpertOps(Graph):
         if routing.scores == "softmax":
             scores = mx.softmax(given, axis=1, precise=True)
         else:
-            scores = mx.sqrt(softplus(given))
+            scores = mx.sigmoid(given) if routing.scores == "sigmoid" else mx.sqrt(softplus(given))
         if fixed is None:
             keys = without_nan(scores if bias is None else scores + bias)
             fixed = mx.argsort(-keys, axis=1)[:, : routing.used].astype(mx.int32)  # the sort is stable
@@ -28,11 +41,19 @@ class ExpertOps(Graph):
         return Choice(device(fixed), routing.scale * shares)
 
     def experts(
-        self, x: Tensor, bank: Bank, choice: Choice[Tensor], activation: Activation = SILU
+        self,
+        x: Tensor,
+        bank: Bank,
+        choice: Choice[Tensor],
+        activation: Activation = SILU,
+        affines: Sequence[Affine] = NO_AFFINES,
     ) -> mx.array:
         if not len(x):
             return mx.zeros((0, bank.down.stored.shape[1]))
         chosen, inputs = device(choice.experts), device(x)[:, None, None]
-        gate, up = bank.gate.chosen_times(inputs, chosen), bank.up.chosen_times(inputs, chosen)
-        results = bank.down.chosen_times(self.glu(gate, up, activation), chosen)[:, :, 0]  # [rows, used, out]
+        gate, up = (
+            _product(bank.gate, inputs, chosen, affines[0]),
+            _product(bank.up, inputs, chosen, affines[1]),
+        )
+        results = _product(bank.down, self.glu(gate, up, activation), chosen, affines[2])[:, :, 0]
         return (results * device(choice.shares)[..., None]).sum(axis=1)

@@ -88,13 +88,18 @@ class Graph:
     def concat(self, parts: Sequence[Tensor]) -> mx.array:
         return mx.concatenate([*map(device, parts)], axis=1)
 
+    def pick(self, x: Tensor, columns: Tensor) -> mx.array:
+        return mx.take(device(x), device(columns), axis=1) if len(x) else mx.zeros((0, len(columns)))
+
     def add(self, x: Tensor, y: Tensor) -> mx.array:
         return device(x) + device(y)
 
     def multiply(self, x: Tensor, y: Tensor) -> mx.array:
         return device(x) * device(y)
 
-    residual = add
+    def residual(self, x: Tensor, branch: Tensor, scale: Tensor | None = None) -> mx.array:
+        total = self.add(x, branch)
+        return total if scale is None else self.multiply(total, scale)
 
     def scale(self, x: Tensor, factor: float) -> mx.array:
         return device(x) * factor

@@ -1,11 +1,18 @@
 """The ops of mixtures of experts."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from forerun.backends.reference.arrays import Floats, Ints, gated, log_softmax
-from forerun.contracts.ops import LEAST_SUM, SILU, Activation, Choice, Routing
+from forerun.contracts.ops import LEAST_SUM, NO_AFFINES, SILU, Activation, Affine, Choice, Routing
+
+_SCORES: dict[str, Callable[[Any], Any]] = {
+    "softmax": lambda logits: np.exp(log_softmax(logits)),
+    "sqrtsoftplus": lambda logits: np.logaddexp(0, logits) ** 0.5,
+    "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
+}
 
 
 class Bank(NamedTuple):
@@ -22,19 +29,33 @@ class ExpertOps:
         shape = len(logits), routing.used
         experts, shares = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
         for number, row in enumerate(logits.astype(np.float64)):
-            scores = np.exp(log_softmax(row)) if routing.scores == "softmax" else np.logaddexp(0, row) ** 0.5
+            scores = _SCORES[routing.scores](row)
             keys = scores if bias is None else scores + bias
             chosen = np.argsort(-keys, kind="stable")[: routing.used] if fixed is None else fixed[number]
             divisor = max(scores[chosen].sum(), LEAST_SUM) if routing.normalised else 1
             experts[number], shares[number] = chosen, routing.scale * scores[chosen] / divisor
         return Choice(experts, shares)
 
-    def experts(self, x: Floats, bank: Bank, choice: Choice[Any], activation: Activation = SILU) -> Floats:
-        parts = (*bank.inputs.parts, *bank.down.parts)
-        gates, ups, downs = (part.reshape(bank.experts, -1, part.shape[1]) for part in parts)
-        out = np.zeros((len(x), downs.shape[1]), np.float32)
+    def experts(
+        self,
+        x: Floats,
+        bank: Bank,
+        choice: Choice[Any],
+        activation: Activation = SILU,
+        affines: Sequence[Affine] = NO_AFFINES,
+    ) -> Floats:
+        stacks = [
+            part.reshape(bank.experts, -1, part.shape[1]) for part in (*bank.inputs.parts, *bank.down.parts)
+        ]
+
+        def product(part: int, expert: int, row: Floats) -> Any:
+            result, (scales, biases) = stacks[part][expert] @ row, affines[part]
+            result = result if scales is None else result * scales[expert]
+            return result if biases is None else result + biases[expert]
+
+        out = np.zeros((len(x), stacks[2].shape[1]), np.float32)
         for (number, place), expert in np.ndenumerate(choice.experts):
             row = x[number].copy()
-            hidden = gated(gates[expert] @ row, ups[expert] @ row, activation)
-            out[number] += choice.shares[number, place] * (downs[expert] @ hidden)
+            hidden = gated(product(0, expert, row), product(1, expert, row), activation)
+            out[number] += choice.shares[number, place] * product(2, expert, hidden)
         return out

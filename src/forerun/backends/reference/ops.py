@@ -45,13 +45,18 @@ class ReferenceOps(ExpertOps, ReferenceLatentOps):
     def concat(self, parts: Sequence[Floats]) -> Floats:
         return np.concatenate(parts, axis=1)
 
+    def pick(self, x: Floats, columns: Ints) -> Floats:
+        return np.ascontiguousarray(x[:, columns])
+
     def add(self, x: Floats, y: Floats) -> Floats:
         return x + y
 
     def multiply(self, x: Floats, y: Floats) -> Floats:
         return x * y
 
-    residual = add
+    def residual(self, x: Floats, branch: Floats, scale: Floats | None = None) -> Floats:
+        total = self.add(x, branch)
+        return total if scale is None else self.multiply(total, scale)
 
     def scale(self, x: Floats, factor: float) -> Floats:
         return x * np.float32(factor)

@@ -3,7 +3,8 @@
 The result has the same layer throughout. A family then changes what it does otherwise.
 """
 
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from forerun.contracts.ops import Routing
@@ -29,12 +30,20 @@ MAX_EXPERT_WIDTH = 1 << 16
 EPS_RANGE = (1e-30, 1.0)
 SCALE_RANGE = (1e-6, 1e6)
 
+PATTERN = "attention.sliding_window_pattern"
+
 ATTENTION_PROJECTIONS = (*QKV, "attn_output")
 FFN_PROJECTIONS = ("ffn_gate", "ffn_up", "ffn_down")
 
+_GENERATES = re.compile("CausalLM|ConditionalGeneration|Model$")
+
 
 def config_from_json(
-    config: Fields, *, biases: Collection[str] = (), mixture: MixtureSpec | None = None
+    config: Fields,
+    *,
+    biases: Collection[str] = (),
+    mixture: MixtureSpec | None = None,
+    read_rope: Callable[[Fields, int, int], Rope] = rope_from_json,
 ) -> ModelConfig:
     """`biases` names the projections that have one. A `mixture` stands in for the feed-forward networks."""
     config.only("hidden_act", "silu", "swish")
@@ -49,7 +58,7 @@ def config_from_json(
     width = config.integer("hidden_size", 1, MAX_WIDTH)
     attention = _heads(config, width, "num_attention_heads", "num_key_value_heads", "head_dim")
     context = config.integer("max_position_embeddings", 1, MAX_CONTEXT, 32768)
-    rope = rope_from_json(config, attention.head_dim, context)
+    rope = read_rope(config, attention.head_dim, context)
     return ModelConfig(
         vocab_size=config.integer("vocab_size", 1, MAX_VOCABULARY),
         max_context=max(context, rope.reach),
@@ -60,14 +69,20 @@ def config_from_json(
     )
 
 
-def config_from_gguf(keys: Fields, tensors: Weights, *, mixture: MixtureSpec | None = None) -> ModelConfig:
+def config_from_gguf(
+    keys: Fields,
+    tensors: Weights,
+    *,
+    mixture: MixtureSpec | None = None,
+    read_rope: Callable[[Fields, int, int, Weights], Rope] = rope_from_gguf,
+) -> ModelConfig:
     """GGUF has no keys for biases, tying or Llama 3's scaling: the tensors that are present tell."""
     for key in "attn_logit_softcapping", "final_logit_softcapping", "attention.clamp_kqv", "pooling_type":
         keys.only(key, 0)
     if not mixture:
         keys.only("expert_count", 0)
     keys.only("attention.causal", True)
-    keys.only("attention.sliding_window_pattern")
+    keys.only(PATTERN)
     keys.only("hidden_activation", "silu", "swish")
 
     depth = keys.integer("block_count", 1, MAX_LAYERS)
@@ -76,11 +91,7 @@ def config_from_gguf(keys: Fields, tensors: Weights, *, mixture: MixtureSpec | N
     attention = replace(attention, window=keys.integer("attention.sliding_window", 0, MAX_CONTEXT, 0))
     keys.only("attention.value_length", attention.head_dim)
     context = keys.integer("context_length", 1, MAX_CONTEXT)
-
-    divisors, pairs = tensors.get("rope_freqs.weight"), attention.head_dim // 2
-    if divisors and divisors.shape != (pairs,):
-        raise keys.error(f"tensor rope_freqs.weight has shape {list(divisors.shape)}, not [{pairs}]")
-    rope = rope_from_gguf(keys, attention.head_dim, context, divisors.floats() if divisors else None)
+    rope = read_rope(keys, attention.head_dim, context, tensors)
 
     biases = {name for name in (*ATTENTION_PROJECTIONS, *FFN_PROJECTIONS) if f"blk.0.{name}.bias" in tensors}
     if "blk.0.attn_qkv.bias" in tensors:
@@ -105,8 +116,11 @@ def text_config(outer: Fields) -> Fields:
     """A multimodal checkpoint has the language model's settings under `text_config`."""
     if not outer.section("text_config").values:  # which refuses one that is not an object
         return outer
-    inherited = {key: outer.values[key] for key in ("tie_word_embeddings",) if key in outer.values}
-    return replace(outer, values=inherited | outer.get("text_config")).without("architectures")
+    inner = replace(outer, values=outer.get("text_config")).without("architectures")
+    if outer.get("tie_word_embeddings") is None:
+        return inner
+    tied = outer.flag("tie_word_embeddings") or inner.flag("tie_word_embeddings")  # a stored head unties it
+    return inner.with_values({"tie_word_embeddings": tied})
 
 
 def flagged_biases(config: Fields, *, mlp: bool = True) -> list[str]:
@@ -120,6 +134,17 @@ def windows_from_json(config: Fields, window: int, sliding: list[bool]) -> list[
     if kinds := config.per_layer("layer_types", len(sliding), "full_attention", "sliding_attention"):
         sliding = [kind == "sliding_attention" for kind in kinds]
     return [window * slides for slides in sliding]
+
+
+def every_few(period: int, depth: int) -> list[bool]:
+    """False for the last of each `period` layers."""
+    return [(index + 1) % period > 0 for index in range(depth)]
+
+
+def sliding_from_gguf(keys: Fields, depth: int, period: int) -> list[bool]:
+    """Which layers have a window. A file lists them, or gives another `period` for `every_few`."""
+    listed = keys.per_layer(PATTERN, depth, False, True) if isinstance(keys.get(PATTERN), list) else None
+    return listed or every_few(keys.integer(PATTERN, 1, MAX_LAYERS, period), depth)
 
 
 def read_mixture(fields: Fields, count_key: str, used_key: str, width_key: str) -> MixtureSpec:
@@ -161,7 +186,7 @@ def _layer(
 
 
 def _refuse_other_heads(config: Fields) -> None:
-    """Classifiers and embedding models share a `model_type` with the language model they were made from."""
+    """Classifiers share a `model_type` with the language model they were made from."""
     classes = config.get("architectures")
-    if classes and not (isinstance(classes, list) and any("CausalLM" in str(name) for name in classes)):
+    if classes and not (isinstance(classes, list) and any(_GENERATES.search(str(name)) for name in classes)):
         raise config.bad("architectures", "a causal language model")

@@ -31,6 +31,17 @@ class Fields:
             raise self.bad(key, f"a whole number from {low:,} to {high:,}")
         return int(value)
 
+    def integers(self, key: str, layers: int, low: int, high: int, default: int | None = None) -> list[int]:
+        """A whole number for each layer, where one number may stand for all."""
+        values = self.get(key, default)
+        values = values if isinstance(values, list) else [values] * layers
+        if len(values) < layers:
+            raise self.bad(key, f"a number, or one for each of the {layers} layers")
+        return [
+            Fields({self.prefix + key: x}, self.source, self.prefix).integer(key, low, high)
+            for x in values[:layers]
+        ]
+
     def number(self, key: str, low: float, high: float, default: float | None = None) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not low <= value <= high:
@@ -63,6 +74,10 @@ class Fields:
         """For settings that the caller has dealt with, and that a shared reader would refuse."""
         dropped = {self.prefix + key for key in keys}
         return replace(self, values={key: x for key, x in self.values.items() if key not in dropped})
+
+    def with_aliases(self, aliases: Mapping[str, str]) -> "Fields":
+        """`aliases` gives another name of each key, which counts where the key is absent."""
+        return self.with_values({key: self.get(key, self.get(alias)) for key, alias in aliases.items()})
 
     def per_layer(self, key: str, layers: int, *known: Any) -> list[Any] | None:
         """One of the `known` values for each layer, or None if absent. An MTP block's may follow."""

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -13,17 +14,30 @@ from forerun.layers.feed_forward import PARTS, part_shape
 from forerun.layers.mtp import OWN_TABLES, mtp_layer, mtp_tensors
 from forerun.layers.transformer import ModelConfig
 from forerun.layers.weights import Entry, Listing, prefixed
-from forerun.models.common.inventory import Inventory, round_weights, select, split_pairs
+from forerun.models.common.inventory import Inventory, round_weights, scale_name, split_pairs
+from forerun.models.common.rope import LONG_ROPE_TENSORS
 from forerun.models.family import Family
 from forerun.weights.checkpoint import Checkpoint
 from forerun.weights.stored import StoredTensor
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_HARMLESS = ("rope_freqs.weight", "rotary_emb.inv_freq", _HEAD)
+_BUFFERS = ("inv_freq", "cos_cached", "sin_cached", "masked_bias", "position_ids")
+_HARMLESS = ("rope_freqs.weight", ".input_scale", _HEAD, *_BUFFERS)
+"""An input's scale serves only engines that round activations to FP4."""
 
-_LANGUAGE_MODEL = {r"^model\.language_model\.": "model.", r"^language_model\.": "", r"^model\.mtp\.": "mtp."}
+_UNSCALED = re.compile("embd|embed|conv1d|_ape|tid2eid|bias$")
+_TRAINERS_HEADS = ("v_head.", "value_head.", "score.")
+
+_LANGUAGE_MODEL = {
+    r"^((_orig_mod|module)\.)+": "",
+    r"^(model\.)?(language_model\.(model\.)?)+": "model.",
+    r"^(?=(embed_tokens\w*|layers|norm)\.)": "model.",
+    r"^model\.(?=(mtp|lm_head)\.)": "",
+}
+"""The wrappers' names that multimodal models and training tools put before a name, or leave out."""
+
 _OTHER_SENSES = re.compile(
-    r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.|(v|a|mm)\."
+    r"(model\.)?(visual|(vision|audio)\w*|aligner|multi_modal_projector|embed_(vision|audio))\.|(v|a|mm)\.|image_"
 )
 
 _log = logging.getLogger(__name__)
@@ -33,13 +47,18 @@ def language_model(checkpoint: Checkpoint, family: Family) -> Checkpoint:
     """Without what reads pictures or sound, and with the names that the family's listing has."""
     tensors = {}
     for name, tensor in checkpoint.tensors.items():
-        if not _OTHER_SENSES.match(name):
-            for pattern, replacement in (*_LANGUAGE_MODEL.items(), *family.renames.items()):
-                name = re.sub(pattern, replacement, name)
+        if not _OTHER_SENSES.match(name := _renamed(name, _LANGUAGE_MODEL)):
+            name = _renamed(name, family.renames)
             tensors[name if name not in tensors else tensor.name + " (again)"] = tensor
     if len(tensors) < len(checkpoint.tensors):
         _log.info("%s is multimodal; only its text model is loaded", checkpoint.name)
     return replace(checkpoint, tensors=tensors)
+
+
+def _renamed(name: str, renames: Mapping[str, str]) -> str:
+    for pattern, replacement in renames.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def really_tied(checkpoint: Checkpoint) -> bool:
@@ -62,14 +81,16 @@ class TensorReader:
     """Takes tensors from a `language_model`, and rounds them as the checkpoint asks."""
 
     def __init__(self, checkpoint: Checkpoint, family: Family, config: ModelConfig) -> None:
-        unread = family.unread(config)
-        tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith(unread)}
-        self._inventory = Inventory(replace(checkpoint, tensors=tensors))
-        self._family, self._config = family, config
+        self._inventory, self._family, self._config = Inventory(checkpoint), family, config
         self._gguf, self._quant = checkpoint.format == "gguf", checkpoint.quant
 
     def model(self) -> dict[str, StoredTensor]:
-        config = self._config
+        config, inventory = self._config, self._inventory
+        if (
+            config.tied and _HEAD in inventory and _EMBEDDING not in inventory
+        ):  # safetensors keeps either name
+            inventory.offer(_EMBEDDING, inventory.pop(_HEAD))
+        self._family.rearrange(inventory, config)
         for index, layer in enumerate(config.layers):
             self._unfuse(layer, f"blk.{index}.", f"model.layers.{index}.")
         weights = self._take(self._family.tensors(config))
@@ -97,7 +118,9 @@ class TensorReader:
 
     def finish(self) -> None:
         """Refuse any tensor that was not taken."""
-        self._inventory.finish(*_HARMLESS)
+        long_rope = LONG_ROPE_TENSORS if any(rope.long_frequencies for rope in self._config.ropes) else ()
+        unread = *_TRAINERS_HEADS, *long_rope, *self._family.unread(self._config)
+        self._inventory.finish(*_HARMLESS, unread=unread)
 
     def _stored_name(self, entry: Entry) -> str:
         return entry.name if self._gguf else entry.folder_name
@@ -110,7 +133,15 @@ class TensorReader:
             tensor = self._inventory.take(stored, *entry.shape)
             tensor = tensor if self._gguf else self._family.from_folder(entry.name, tensor)
             weights[entry.name] = replace(tensor, name=entry.name)
-        return weights
+        return weights | self._scales(listing) if self._gguf else weights
+
+    def _scales(self, listing: Listing) -> dict[str, StoredTensor]:
+        """NVFP4's factors: one for a matrix, or one for each expert. No table that is looked up has any."""
+        return {
+            scale_name(name): self._inventory.take(scale_name(name), *(shape[:-2] or (1,)))
+            for name, _, shape in listing
+            if len(shape) > 1 and scale_name(name) in self._inventory and not _UNSCALED.search(name)
+        }
 
     def _unfuse(self, layer: LayerSpec, prefix: str, folder_prefix: str) -> None:
         """Offer a layer's tensors as its listing has them, in whichever way the file groups them."""
@@ -128,19 +159,20 @@ class TensorReader:
             self._regroup_experts(layer.feed_forward, pattern, folder_prefix)
 
     def _unfuse_attention(self, spec: AttentionSpec, *names: str) -> None:
-        """q, k and v may be one tensor. A gate's rows follow each head's query rows."""
+        """q, k and v may be one tensor. A gate's rows follow each head's query rows, unless it is apart."""
         *parts, fused, gate = names
         inventory, width = self._inventory, self._config.width
-        rows = [n * spec.head_dim for n in (spec.heads * (1 + spec.gated), spec.kv_heads, spec.kv_heads)]
+        within = spec.gated and f"{gate}.weight" not in inventory
+        rows = [n * spec.head_dim for n in (spec.heads * (1 + within), spec.kv_heads, spec.kv_heads)]
         for suffix, columns in ((".weight", [width]), (".bias", [])):
             inventory.split(
                 fused + suffix, {p + suffix: n for p, n in zip(parts, rows, strict=True)}, *columns
             )
-        if spec.gated:
-            both = inventory.take(f"{parts[0]}.weight", rows[0], width)
-            halves = np.arange(both.rows).reshape(-1, 2, spec.head_dim).swapaxes(0, 1)
-            for name, half in zip((parts[0], gate), halves, strict=True):
-                inventory.offer(f"{name}.weight", select(both, half.ravel()))
+        if within:
+            queries, gates = np.arange(rows[0]).reshape(-1, 2, spec.head_dim).swapaxes(0, 1).reshape(2, -1)
+            inventory.divide(
+                f"{parts[0]}.weight", {f"{parts[0]}.weight": queries, f"{gate}.weight": gates}, rows[0], width
+            )
 
     def _regroup_experts(self, spec: MixtureSpec, pattern: str, folder_prefix: str) -> None:
         """Files also store experts one by one, or fuse gate and up. `pattern` names a part's stack."""
@@ -149,9 +181,10 @@ class TensorReader:
             each = [f"{folder_prefix}mlp.experts.{n}.{part}_proj.weight" for n in range(spec.experts)]
             if each[0] in inventory:
                 inventory.stack(pattern.format(part), each, *part_shape(part, spec.width, width))
-        if pattern.format("gate_up") in inventory and pattern.format("gate") not in inventory:
-            fused = inventory.take(pattern.format("gate_up"), spec.experts, 2 * spec.width, width)
-            halves = np.arange(fused.rows).reshape(-1, 2, spec.width).swapaxes(0, 1)
-            for part, rows in zip(PARTS, halves, strict=False):
-                stack = replace(fused.take_rows(rows.ravel()), shape=(*rows.shape, width))
-                inventory.offer(pattern.format(part), stack)
+        for name in map(pattern.format, ("gate_up", *PARTS)):
+            if f"{name}.weight" in inventory and name not in inventory:
+                inventory.offer(name, inventory.pop(f"{name}.weight"))
+        if pattern.format("gate") not in inventory:
+            halves = np.arange(2 * spec.experts * spec.width).reshape(-1, 2, spec.width).swapaxes(0, 1)
+            parts = dict(zip(map(pattern.format, ("gate", "up")), halves, strict=True))
+            inventory.divide(pattern.format("gate_up"), parts, spec.experts, 2 * spec.width, width)

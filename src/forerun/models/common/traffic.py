@@ -5,7 +5,7 @@ from collections.abc import Mapping
 BUFFERS = ("tid2eid", "exp_probs_b")
 """Tensors that are not trained, and that published counts of parameters leave out."""
 
-LOOKED_UP = ("tid2eid", "_ape")
+LOOKED_UP = ("tid2eid", "_ape", "per_layer_token_embd")
 """Tables, beside the embedding, of which a token reads one row."""
 
 

@@ -24,9 +24,11 @@ _RENAMES = {
 
 
 def _unread(config: DeepSeek4Config) -> tuple[str, ...]:
-    """The MTP block, and the routers' biases in the layers where the token decides."""
+    """The MTP block, and the routers' biases for pictures and in the layers where the token decides."""
     biases = (f"model.layers.{index}.mlp.gate.bias" for index in range(config.hash_layers))
-    return "model.mtp.", "mtp.", *[f"blk.{config.depth}."] * config.mtp_block, *biases
+    patterns = "blk.{}.exp_probs_b_vl.", "model.layers.{}.mlp.gate.bias_vl"
+    for_pictures = (pattern.format(index) for pattern in patterns for index in range(config.depth))
+    return "model.mtp.", "mtp.", *[f"blk.{config.depth}."] * config.mtp_block, *biases, *for_pictures
 
 
 def _check(config: DeepSeek4Config, weights: Weights) -> str | None:

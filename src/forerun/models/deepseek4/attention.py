@@ -173,7 +173,7 @@ class LatentAttention:
         self.compressor = Compressor(own.under("attn_compressor_"), spec, eps) if ratio else None
         self.indexer = Indexer(own, spec, eps) if ratio == FINE else None
         self.sinks = own.constant("attn_sinks")
-        self.output_a = [*map(own.backend.matrix, own.stored("attn_output_a").cut(spec.output_groups))]
+        self.output_a = own.matrices("attn_output_a", spec.output_groups)
         self.output_b = own.matrix("attn_output_b")
 
     def __call__(

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from forerun.backends.cpu.calls import STEP_BYTES, Combine, GroupProduct, GroupStage, Route, Sort
+from forerun.backends.cpu.calls import SCORES, STEP_BYTES, Combine, GroupProduct, GroupStage, Route, Sort
 from forerun.backends.cpu.kernels.language import Pointer, helper, kernel
 from forerun.backends.cpu.kernels.products import BAND, TASK_BYTES, multiplier, row_stager
 from forerun.backends.cpu.kernels.target import ISA
@@ -40,6 +40,7 @@ from forerun.contracts.ops import LEAST_SUM
 
 LAST = -1e30  # the key of an expert whose score is NaN
 TAKEN = -np.inf
+SOFTMAX, SIGMOID = map(SCORES.index, ("softmax", "sigmoid"))
 
 
 @helper
@@ -72,8 +73,11 @@ def _take_best(keys: Pointer, count: int) -> int:
 def route(a: Route, task: int, scores: Pointer) -> None:
     count, logits = a.logits.width, row(a.logits, task)
     experts, shares, keys = row(a.experts, task), row(a.shares, task), advance(scores, count + LANES)
-    if a.softmax:
+    if a.scores == SOFTMAX:
         _softmax(scores, logits, count)
+    elif a.scores == SIGMOID:
+        for i in range(0, count, LANES):
+            store(scores, i, 1 / (1 + exp(0 - load(logits, i))))
     else:
         for i in range(0, count, LANES):
             store(scores, i, square_root(softplus(load(logits, i))))
@@ -111,7 +115,7 @@ def sort(a: Sort, _task: int, scratch: Pointer) -> None:
             group[0], group[1], group[2] = expert, first, size
             for member in range(size):
                 pair, before = row(a.pairs, first + member), member - member % BAND
-                pair[1], pair[2] = first + before, min(BAND, size - before)
+                pair[1], pair[2], pair[3] = first + before, min(BAND, size - before), expert
             cursors[expert] = first
             groups, first = groups + 1, first + size
     for number in range(rows):

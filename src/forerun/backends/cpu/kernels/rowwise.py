@@ -1,6 +1,6 @@
 """Kernels in which a task is one row, and reads nothing of any other row but constants."""
 
-from forerun.backends.cpu.calls import Clip, Copy, Glu, Map, Mix, Norm, Pair, Rope, Scale, Scatter, Take
+from forerun.backends.cpu.calls import Clip, Copy, Glu, Map, Mix, Norm, Pair, Pick, Rope, Scale, Scatter, Take
 from forerun.backends.cpu.kernels.language import Pointer, kernel
 from forerun.backends.cpu.kernels.vectors import (
     exp,
@@ -32,6 +32,13 @@ def take(a: Take, task: int, _scratch: Pointer) -> None:
     out, x = row(a.out, task), row(a.x, row(a.rows, task)[0])
     for i in range(a.x.width):
         out[i] = x[i]
+
+
+@kernel(Pick)
+def pick(a: Pick, task: int, _scratch: Pointer) -> None:
+    out, x = row(a.out, task), row(a.x, task)
+    for i in range(a.out.width):
+        out[i] = x[a.columns.data[i]]
 
 
 @kernel(Scatter)

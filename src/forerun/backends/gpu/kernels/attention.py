@@ -112,7 +112,7 @@ def attend(
                 page = tl.load(table + cell // PAGE).to(tl.int64)
                 at = page * layer.page_stride + cell % PAGE * (layer.heads * layer.head_dim)
                 scores = tl.dot(q, tl.trans(tl.load(layer.keys + at + in_block, used, 0))) * (scale * LOG2_E)
-                if layer.softcap:
+                if layer.softcap > 0:
                     scores = tanh(scores / (layer.softcap * LOG2_E)) * (layer.softcap * LOG2_E)
                 cells = (cell + within)[None, :]
                 scores = tl.where((cells >= lowest[:, None]) & (cells < kv_lens[:, None]), scores, -INFINITY)

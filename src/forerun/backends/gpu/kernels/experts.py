@@ -16,6 +16,7 @@ from forerun.backends.gpu.kernels.common import (
     Read,
     await_inputs,
     ordered,
+    sigmoid,
     softmax,
     softplus,
 )
@@ -34,7 +35,7 @@ class Router(NamedTuple):
     room: Fixed
     used: Fixed
     used_room: Fixed
-    softmax: Fixed
+    scores: Fixed
     normalised: Fixed
     scale: Fixed
     biased: Fixed
@@ -67,7 +68,10 @@ def route(
         ids, places = tl.arange(0, router.room)[None, :], tl.arange(0, router.used_room)
         real = ids < router.experts
         x = evaluate(logits, row, ids, real)
-        scores = softmax(x, real, 1) if router.softmax else tl.sqrt(softplus(x))
+        if router.scores == "softmax":
+            scores = softmax(x, real, 1)
+        else:
+            scores = sigmoid(x) if router.scores == "sigmoid" else tl.sqrt(softplus(x))
         if router.biased:
             x = scores + tl.load(bias + ids, real, 0)
         keys = tl.where(real, ordered(x), LOWEST)

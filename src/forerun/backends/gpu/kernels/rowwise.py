@@ -136,6 +136,23 @@ class Take(NamedTuple):
     kind: Fixed = tl.constexpr("take")
 
 
+class Pick(NamedTuple):
+    x: Any
+    columns: Pointer
+    kind: Fixed = tl.constexpr("pick")
+
+
+class OfExpert(NamedTuple):
+    """For a row's members, which start `pitch` columns apart, their experts' rows of a table."""
+
+    table: Read
+    chosen: Read
+    pitch: Fixed
+    scalar: Fixed
+    """The table has one column, which stands for all."""
+    kind: Fixed = tl.constexpr("of expert")
+
+
 class Embed(NamedTuple):
     slab: Slab
     ids: Pointer
@@ -191,6 +208,12 @@ def evaluate(node: tl.tuple, row: Tile, columns: Tile, mask: Tile) -> Tile:
             value += tl.load(at + part * node.gap, mask, 0)
     elif node.kind == "take":
         value = evaluate(node.x, tl.load(node.rows + row), columns, mask)
+    elif node.kind == "pick":
+        value = evaluate(node.x, row, tl.load(node.columns + columns, mask, 0), mask)
+    elif node.kind == "of expert":
+        experts = tl.load(node.chosen.at + row * node.chosen.stride + columns // node.pitch, mask, 0)
+        within = 0 if node.scalar else columns % node.pitch
+        value = tl.load(node.table.at + experts * node.table.stride + within, mask, 0)
     elif node.kind == "embed":
         value = weights_at(node.slab, tl.load(node.ids + row), columns, mask)
     elif node.kind == "cell":

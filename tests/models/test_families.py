@@ -1,0 +1,97 @@
+"""The families of `support/families.py` against transformers, from both formats and on each backend."""
+
+from contextlib import closing
+from functools import cache
+
+import numpy as np
+import pytest
+
+import forerun
+from forerun.backends.reference import ReferenceBackend
+from tests.support.converted import converted_path
+from tests.support.engines import GPU, new_backend, random_tokens
+from tests.support.families import CONFIGS, WINDOW, family_folder
+from tests.support.logits import file_logits, mean_kl, relative_error, transformers_logits, transformers_model
+
+TOKENS = random_tokens(80)  # past a page, every window, and Ministral's and Phi's original contexts
+
+VARIANTS = {
+    "gpt-oss-other-gate": ("gpt-oss", {"swiglu_limit": 2.0, "swiglu_alpha": 1.0, "intermediate_size": 48}),
+    "gemma4-biases": ("gemma4-moe", {"attention_bias": True, "attention_k_eq_v": False}),
+    "qwen3next-unnormalised": ("qwen3next", {"norm_topk_prob": False}),
+    "glm-plain": ("glm4moe", {"use_qk_norm": False, "attention_bias": False, "norm_topk_prob": False}),
+    "qwen2moe-window": (
+        "qwen2moe",
+        {"use_sliding_window": True, "sliding_window": WINDOW, "qkv_bias": False},
+    ),
+    "phi3-short": ("phi3", {"original_max_position_embeddings": 128}),
+    "mistral-small": (
+        "ministral3",
+        {"model_type": "mistral", "rope_parameters": None, "sliding_window": None},
+    ),
+    "ministral-8b": (
+        "ministral3",
+        {"model_type": "ministral", "rope_parameters": None, "sliding_window": WINDOW}
+        | {"layer_types": ["full_attention", "sliding_attention"]},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    @cache
+    def folder_and_logits(name):
+        folder = family_folder(name, tmp_path_factory.mktemp(name))
+        return folder, transformers_logits(folder, TOKENS)
+
+    return folder_and_logits
+
+
+def assert_exact(source, expected):
+    error = relative_error(file_logits(ReferenceBackend(), source, TOKENS), expected)
+    print(f"relative error {error:.1e}")
+    assert error < 1e-4
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_reference_backend_from_both_formats(built, name):
+    folder, expected = built(name)
+    assert_exact(folder, expected)
+    assert_exact(converted_path(name), expected)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_folder_that_transformers_saved_again(built, name, tmp_path):
+    folder, expected = built(name)
+    transformers_model(folder).save_pretrained(tmp_path, save_original_format=False)
+    assert_exact(tmp_path, expected)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_other_settings(variant, tmp_path):
+    name, changes = VARIANTS[variant]
+    assert_exact(family_folder(name, tmp_path, **changes), transformers_logits(tmp_path, TOKENS))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_the_tuned_backends(built, device, name):
+    folder, expected = built(name)
+    with closing(new_backend(device)) as backend:
+        exact = mean_kl(file_logits(backend, converted_path(name), TOKENS), expected)
+        errors = np.abs(file_logits(backend, folder, TOKENS, "q8_0") - expected).max(axis=1)
+    rounded = np.median(errors / np.abs(expected).max(axis=1))  # rounding tips some rows' choice of experts
+    print(f"mean KL {exact:.1e}; median relative error in Q8_0 {rounded:.1e}")
+    assert exact < (1e-5 if device == "cpu" else 1e-3) and rounded < 0.1
+
+
+def test_qwen3_nexts_mtp_head_drafts_alike_from_both_formats(built):
+    def drafts(source, **options):
+        with forerun.load(source, backend="reference", draft="mtp", verbose=True, **options) as llm:
+            reply = llm.generate(
+                TOKENS[:9], temperature=0, max_tokens=12, dspark_confidence=0, pauses=False, ignore_eos=True
+            )
+        return [token for cycle in reply.cycles for token in cycle.proposal.draft.tokens]
+
+    expected = drafts(converted_path("qwen3next"))
+    assert len(expected) > 8 and drafts(built("qwen3next")[0], quant="none") == expected
