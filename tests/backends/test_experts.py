@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from forerun.contracts.ops import Activation, Choice, Routing
+from forerun.contracts.ops import Activation, Affine, Choice, Routing
 from forerun.weights.quant import EXTRA_TYPES
+from forerun.weights.stored import StoredTensor
 from tests.support.extras import need
 from tests.support.ops import (
     REFERENCE,
@@ -76,6 +77,7 @@ def test_routing(backend, experts):
     scored = Routing(3, "sqrtsoftplus", scale=1.5)
     for declare in router(Routing(3)), router(Routing(2, normalised=False)), router(scored, normal(experts)):
         assert_conforms(backend, declare, logits)
+    assert_conforms(backend, router(Routing(3, "sigmoid", scale=1.8), normal(experts)), logits)
     assert_conforms(backend, router(scored), logits, ints([[2, 0, 2]] * 9))
     assert run(backend, router(Routing(3)), logits)[0][1].tolist() == [0, 1, 2]
 
@@ -83,7 +85,7 @@ def test_routing(backend, experts):
 def test_broken_logits_still_choose_real_experts(backend):
     need(backend)
     logits = np.float32([[np.nan] * 5, [np.inf] * 5, [-np.inf] * 5, [0, np.nan, np.inf, 1, 2]])
-    for scores in "softmax", "sqrtsoftplus":
+    for scores in "softmax", "sqrtsoftplus", "sigmoid":
         chosen, _ = run(backend, router(Routing(5, scores)), logits)
         assert (np.sort(chosen) == np.arange(5)).all()
 
@@ -119,6 +121,54 @@ def test_experts_are_right_and_have_the_same_bits_in_any_company(backend, kinds,
     [whole] = apply(*inputs)
     for count in 0, 1, 2, 5, 13:
         assert_same_bits(apply(*(part[4 : 4 + count] for part in inputs))[0], whole[4 : 4 + count])
+
+
+def test_each_experts_scales_and_biases(backend):
+    need(backend)
+    shapes = (5, 40, 24), (5, 40, 24), (5, 24, 40)
+    stacks = [
+        StoredTensor.from_floats("", normal(*shape, seed=seed) / 5) for seed, shape in enumerate(shapes)
+    ]
+    scales = [normal(5, 1, seed=seed) for seed in range(3)]
+    biases = [normal(*shape[:2], seed=seed) for seed, shape in enumerate(shapes)]
+    activation = Activation(slope=1.702, shift=1, limit=2)
+
+    def declare(backend):
+        bank = backend.bank(*stacks)
+        affines = [Affine(*map(backend.constant, pair)) for pair in zip(scales, biases, strict=True)]
+        return lambda ops, x, *choice: [ops.experts(x, bank, Choice(*choice), activation, affines)]
+
+    inputs = x, chosen, shares = normal(7, 24), ints(np.random.default_rng(0).choice(5, (7, 3))), normal(7, 3)
+
+    def product(part, x):
+        plain = np.einsum("ruoi,rui->ruo", stacks[part].floats()[chosen], x)
+        return plain * scales[part][chosen] + biases[part][chosen]
+
+    gate, up = np.minimum(product(0, x[:, None]), 2), np.clip(product(1, x[:, None]), -2, 2)
+    expected = (shares[..., None] * product(2, gate / (1 + np.exp(-1.702 * gate)) * (up + 1))).sum(axis=1)
+    apply = compiled(backend, declare, *inputs)
+    [whole] = apply(*inputs)
+    np.testing.assert_allclose(whole, expected, 0, 4 * tolerance(backend) * np.abs(expected).max())
+    for count in 0, 1, 4:
+        assert_same_bits(apply(*(part[2 : 2 + count] for part in inputs))[0], whole[2 : 2 + count])
+
+
+def test_picked_columns_and_a_scaled_stream(backend):
+    need(backend)
+    columns, factors, x, y = ints([20, 0, 0, 7, 3]), normal(21), normal(4, 21), normal(4, 21, seed=1)
+
+    def declare(backend):
+        wanted, scale = backend.constant(columns), backend.constant(factors)
+
+        def step(ops, x, y):
+            stream = ops.residual(x, y, scale)
+            return ops.pick(stream, wanted), stream
+
+        return step
+
+    picked, stream = run(backend, declare, x, y)
+    np.testing.assert_allclose(stream, (x + y) * factors, 1e-6)
+    np.testing.assert_array_equal(picked, stream[:, columns])
 
 
 def test_mix_and_clip(backend):

@@ -24,6 +24,7 @@ from forerun.backends.common.memory import overlay
 from forerun.backends.gpu.backend import GpuBackend
 from forerun.backends.gpu.memory import Buffer, share_out, total_bytes
 from forerun.config.settings import Settings
+from forerun.contracts.backend import StepSize
 from forerun.contracts.ops import Routing
 from forerun.contracts.state import Pooled
 from forerun.engine.runner import largest_rows
@@ -90,8 +91,8 @@ def test_what_is_missing_is_named_and_auto_takes_the_cpu(card, monkeypatch, owne
 
 def test_without_a_driver_auto_imports_neither_torch_nor_triton():
     code = (
-        "import sys; from forerun.api import plan; plan.gpu.DRIVER_FILES['cuda'] = ();"
-        "plan.choose_backend(plan.Settings.resolve()); print({'torch', 'triton'} & {*sys.modules})"
+        "import sys; from forerun.loading import backends; backends.gpu.DRIVER_FILES['cuda'] = ();"
+        "backends.choose_backend(backends.Settings.resolve()); print({'torch', 'triton'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
@@ -163,14 +164,14 @@ def test_routing_gets_more_warps_only_where_it_would_take_minutes_to_compile(cou
 @pytest.mark.parametrize(("kind", "vocabulary", "queries"), [("Q4_K", 248320, 24 * 256), ("V4", 129280, 0)])
 def test_the_plans_scratch_covers_a_real_step_without_doubling_it(kind, vocabulary, queries):
     backend, program = recorded_step(OfflineDevice("sm_90"), kind)
-    planned = backend.scratch_bytes(192, 64, vocabulary, queries, 6)
+    planned = backend.scratch_bytes(StepSize(192, 64, vocabulary, queries, 6))
     assert program.scratch_bytes <= planned < 2 * program.scratch_bytes
 
 
 @given(st.lists(st.lists(st.integers(0, 7), max_size=4), max_size=12))
 def test_buffers_in_use_together_never_overlap(launches):
     buffers = [Buffer(200 * size) for size in (1, 1, 2, 3, 5, 8, 13, 21)]
-    offsets = overlay([[buffers[index] for index in used] for used in launches])
+    offsets, _ = overlay([[buffers[index] for index in used] for used in launches], 256)
     for now in range(len(launches)):
         live = {*sum(launches[: now + 1], [])} & {*sum(launches[now:], [])}  # noqa: RUF017
         for a, b in combinations(sorted((buffers[index] for index in live), key=offsets.get), 2):
@@ -226,3 +227,12 @@ def test_every_weight_type_compiles_in_every_tiling(kind):
         [*CARDS], "--rows", EVERY_TILING, "--kinds", f"{kind},{kind}", "--kernels", "product"
     )
     assert all(names.values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90", "gfx942"])
+@pytest.mark.parametrize(
+    "shape", ["gemma4-26b-a4b-cut", "gemma4-31b-cut", "gpt-oss-20b-cut", "GLM-4.7-Flash"]
+)
+def test_every_kernel_of_the_other_families_compiles(arch, shape):
+    assert "run_jobs" in compile_elsewhere([arch], "--rows", "1,128", "--kinds", shape)[arch]

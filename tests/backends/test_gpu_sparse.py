@@ -77,7 +77,8 @@ def test_logits_are_the_references_with_the_same_bits_in_any_chunks(backend, tmp
 
 @pytest.mark.interpreted
 def test_two_layers_of_deepseek_v4_give_the_references_logits(backend, tmp_path):
-    architecture, tokens = tiny("deepseek4", tmp_path, layers=2), random_tokens(5)
+    architecture, tokens = tiny("deepseek4", tmp_path), random_tokens(5)
+    architecture = architecture.with_option("layers", architecture.config.layers[:2])
     ours, theirs = (model_logits(each, built(each, architecture), tokens, 3) for each in (backend, REFERENCE))
     assert architecture.config.summary()["ratios"][:2] == [0, 4] and row_errors(ours, theirs).max() < 0.01
 

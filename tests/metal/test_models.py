@@ -16,7 +16,7 @@ from forerun.models import read_architecture
 from forerun.util import memory
 from forerun.weights.source import open_checkpoint
 from tests.support import command
-from tests.support.converted import CONVERTED, DEEPSEEK, HYBRIDS, SPARSE, converted_path
+from tests.support.converted import BUILT, CONVERTED, DEEPSEEK, HYBRIDS, SPARSE, converted_path
 from tests.support.drafters import random_drafter, target_architecture
 from tests.support.engines import EVERYTHING, Oracle, answer, drain, random_tokens
 from tests.support.logits import file_logits, mean_kl, model_logits
@@ -38,7 +38,10 @@ def assert_close(backend, source, quant):
     assert mean_kl(actual, expected) < (1e-3 if "deepseek4" in str(source) else 1e-5)
 
 
-@pytest.mark.parametrize("name", [*CONVERTED, *HYBRIDS, *SPARSE, *DEEPSEEK])
+@pytest.mark.parametrize(
+    "name",
+    [*CONVERTED, *HYBRIDS, *SPARSE, *DEEPSEEK, *(pytest.param(name, marks=everyday) for name in BUILT)],
+)
 def test_logits_of_each_converted_file(backend, name):
     assert_close(backend, converted_path(name), "none")
 

@@ -178,7 +178,7 @@ def test_a_bad_gguf_is_refused(cause):
         ({"model_type": "gemma2"}, "gemma4"),
         ({"model_type": "granitemoehybrid", "num_local_experts": 62}, "granitemoe"),
         ({"model_type": "qwen2_vl"}, "qwen35"),
-        ({"model_type": "gpt2"}, "smollm3"),
+        ({"model_type": "bloom"}, "smollm3"),
         ({"general.architecture": "olmoe", "olmoe.expert_count": 64}, "granitemoe"),
     ],
 )

@@ -10,10 +10,14 @@ from forerun.cache.windows import WindowPool
 from forerun.contracts.sampling import Sampling
 from forerun.drafters.model import ModelDrafter
 from forerun.engine import Engine
+from forerun.models import read_architecture
+from forerun.weights.source import open_checkpoint
+from tests.support.converted import BUILT, converted_path
 from tests.support.engines import EVERYTHING, GPU, Oracle, answer, drain, new_backend, random_tokens
 from tests.support.tiny import tiny_folder, tiny_model
 
-FAMILIES = ("mistral", "mixtral", "smollm3", "granite", "granitemoe", "gemma3")
+FAMILIES = ("mistral", "mixtral", "smollm3", "granite", "granitemoe", "gemma3", *BUILT)
+WINDOWED = ("mistral", "gemma", "gpt-oss", "muse", "phi3")
 CONTEXT = 2048
 """Long enough that windowed layers get a smaller pool."""
 
@@ -38,7 +42,11 @@ def family(request):
 
 @pytest.fixture(scope="module")
 def new_engine(backend, family):
-    model = tiny_model(backend, family, context=CONTEXT)
+    if family in BUILT:
+        model = read_architecture(open_checkpoint(converted_path(family))).build(backend, CONTEXT)
+        backend.load()
+    else:
+        model = tiny_model(backend, family, context=CONTEXT)
     return lambda **options: Engine(backend, model, **{"context": CONTEXT, "sequences": 3} | options)
 
 
@@ -53,14 +61,14 @@ def expected(new_engine):
 def test_drafts_rejected_at_every_position(new_engine, family, expected):
     oracle = Oracle(expected.tokens)
     engine = new_engine(drafters=[oracle])
-    assert isinstance(engine.runner.pool, WindowPool) == (family in ("mistral", "gemma3"))
+    assert isinstance(engine.runner.pool, WindowPool) == family.startswith(WINDOWED)
     for wrong_at in range(8):
         oracle.wrong = lambda position, k, wrong_at=wrong_at: k == wrong_at
         request = answer(engine, PROMPT, SAMPLING, 80, policy=EVERYTHING)
         assert outcome(request) == outcome(expected) and request.stats.accepted_lengths[wrong_at] > 8
 
 
-def test_batches_chunks_and_cache_hits(new_engine, expected):
+def test_batches_chunks_and_cache_hits(new_engine, family, expected):
     engine = new_engine(chunk=23)
     others = [(PROMPT[:cut] + random_tokens(40, cut), replace(SAMPLING, seed=cut), 30) for cut in (70, 190)]
     requests = [engine.submit(*job) for job in (others[0], (PROMPT, SAMPLING, 80), others[1])]
@@ -69,7 +77,10 @@ def test_batches_chunks_and_cache_hits(new_engine, expected):
     for kept in 130, 199, 250:
         again = answer(engine, expected.tokens[: kept + 1], SAMPLING, 5)
         cold = answer(new_engine(context=320), expected.tokens[: kept + 1], SAMPLING, 5)
-        assert again.stats.cached_tokens == kept and outcome(again) == outcome(cold)
+        assert outcome(again) == outcome(cold)
+        if family != "qwen3next":  # which reuses only as far as a snapshot
+            assert again.stats.cached_tokens == kept
+    assert again.stats.cached_tokens >= 128
 
 
 def test_a_windowed_model_drafts_for_itself(backend):

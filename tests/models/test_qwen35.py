@@ -128,7 +128,7 @@ def test_mtp_drafts_are_the_references(tmp_path, name, stored_as, backend):
         ({"rope_parameters": {"partial_rotary_factor": 0.01}}, "RoPE must turn"),
         ({"attn_output_gate": False}, "attn_output_gate"),
         ({"text_config": 3}, "text_config"),
-        ({"model_type": "qwen3_next"}, "qwen3_next"),
+        ({"model_type": "qwen3_vl"}, "qwen3_vl"),
     ],
 )
 def test_settings_that_do_not_fit_are_refused(tmp_path, config, cause):

@@ -2,13 +2,16 @@
 
     python -m tests.support.compile_kernels sm_90,gfx942 --rows 16,128 --kinds Q4_K,Q6_K --kernels product
 
-With `--kinds V4`, the step has DeepSeek-V4-Flash's shapes and types.
+With `--kinds V4`, the step has DeepSeek-V4-Flash's shapes and types. A shape of tools/synthetic_gguf.py, or a
+name in `published.py`, gives that model's instead.
 It runs in a process of its own, since the tests' process has Triton interpreting.
 """
 
 import argparse
 import json
 import re
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -16,11 +19,14 @@ from forerun.backends.gpu.backend import GpuBackend
 from forerun.backends.gpu.memory import share_out, total_bytes
 from forerun.engine import Engine
 from forerun.layers.transformer import Transformer
-from forerun.models.architecture import read_config
+from forerun.models.architecture import read_architecture, read_config
 from forerun.models.deepseek4.network import DeepSeek4
+from forerun.weights.checkpoint import Checkpoint
 from forerun.weights.stored import StoredTensor
 from tests.support.deepseek import hollow_flash
 from tests.support.gpu import OfflineDevice
+from tests.support.published import PUBLISHED
+from tools import synthetic_gguf
 
 WIDTH, FFN, VOCABULARY = 5120, 17408, 248320
 _, CONFIG = read_config(
@@ -54,11 +60,30 @@ def hollow_weights(usual, finer):
     return weights
 
 
+def hollow_model(backend, name):
+    def hollow(name, kind, shape):
+        if len(shape) == 1 or not name.endswith(".weight"):
+            return StoredTensor.from_floats(name, np.ones(shape))
+        return StoredTensor(name, kind, shape, name, None)
+
+    if name in PUBLISHED:
+        family, config = read_config(PUBLISHED[name].config, name)
+        config = replace(config, layers=config.layers[:6])
+        weights = {name: hollow(name, "Q8_0", shape) for name, _, shape in family.tensors(config)}
+        return family.build(backend, config, weights, CONFIG.max_context)
+    family, keys, listed = synthetic_gguf.contents_of(synthetic_gguf.SHAPES[name])
+    tensors = {name: hollow(name, getattr(each, "kind", "F32"), each.shape) for name, each in listed.items()}
+    checkpoint = Checkpoint(name, Path(name), "gguf", keys | {"general.architecture": family}, tensors)
+    return read_architecture(checkpoint).build(backend, CONFIG.max_context)
+
+
 def recorded_step(device, usual="Q4_K", finer="Q6_K"):
     """The backend, and the engine's program."""
     backend = GpuBackend(device)
     if usual == "V4":
         model = DeepSeek4(backend, *hollow_flash((0, 4, 128), 1), CONFIG.max_context)
+    elif usual in synthetic_gguf.SHAPES or usual in PUBLISHED:
+        model = hollow_model(backend, usual)
     else:
         model = Transformer(backend, CONFIG, hollow_weights(usual, finer), CONFIG.max_context)
     buffers = [buffer for matrix in backend._matrices for buffer in matrix.buffers]

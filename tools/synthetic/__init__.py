@@ -1,0 +1,1 @@
+"""The parts of tools/synthetic_gguf.py: a file for each kind of model, and the writer."""
