@@ -60,7 +60,8 @@ def test_every_backend_gives_them(tmp_path, request, family, pooling, backend):
         assert backend == "metal" or np.array_equal(vectors, [llm.embed([text])[0] for text in TEXTS])
 
 
-def test_a_real_model_rounded_to_eight_bits_is_close_to_transformers():
+@pytest.mark.parametrize(("quant", "cosine"), [(None, 0.99999), ("q8_0", 0.999)])
+def test_a_real_model_is_close_to_transformers(quant, cosine):
     from huggingface_hub import snapshot_download
 
     try:
@@ -69,9 +70,9 @@ def test_a_real_model_rounded_to_eight_bits_is_close_to_transformers():
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
     texts = ["A kitten naps in the sun.", "def add(a, b): return a + b", "Perché il cielo è blu?"]
-    with forerun.load(folder) as llm:
+    with forerun.load(folder, quant=quant) as llm:
         assert llm.context == 256
-        assert (llm.embed(texts) * reference(Path(folder), texts, "mean_tokens")).sum(1).min() > 0.999
+        assert (llm.embed(texts) * reference(Path(folder), texts, "mean_tokens")).sum(1).min() > cosine
 
 
 @pytest.fixture(scope="module", params=WRITERS)

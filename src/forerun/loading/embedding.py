@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 
 from forerun.config.settings import Settings
@@ -10,6 +11,7 @@ from forerun.contracts.progress import Progress
 from forerun.engine.embedder import Embedder, step_limits
 from forerun.loading.backends import choose_backend, memory_of, or_cpu
 from forerun.loading.memory import RUNTIME_BYTES, MemoryNeeds, choose_context, default_context
+from forerun.models.embedding.bert import is_bert
 from forerun.models.embedding.source import EmbeddingSource
 from forerun.weights.checkpoint import Checkpoint
 
@@ -21,6 +23,10 @@ class EmbeddingPlan:
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint, available: int | None = None) -> None:
         self.settings, self._budget = settings, available
+        rounding_asked = settings.quant or settings.model.lower().endswith(f":{checkpoint.quant}")
+        if is_bert(checkpoint.metadata) and not rounding_asked:
+            # It is small, and its vectors may be compared with those that another engine made.
+            checkpoint = replace(checkpoint, quant=None)
         self.source = EmbeddingSource(checkpoint)
         architecture = self.source.architecture
         self.new_backend = or_cpu(choose_backend(settings), settings, architecture.weights)
