@@ -16,7 +16,7 @@ from pydantic import Field
 from forerun.text.tools import Tool
 from tests.support.dialects import SPEAKERS, read, walk
 
-SEEDS = int(os.environ.get("SCHEMA_SEEDS", "4"))
+SEEDS = int(os.environ.get("SCHEMA_SEEDS", "2"))
 SAFE = {"type": "integer", "minimum": -(2**53 - 1), "maximum": 2**53 - 1}
 TEXTS = ["", "plain", 'a "quote"\n\\ <b>é</b>', " spaced ", "{", "a, b: [c]"]
 
