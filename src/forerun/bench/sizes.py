@@ -10,6 +10,7 @@ from forerun.bench.traffic import ModelSize, Weight
 from forerun.contracts.errors import ModelError
 from forerun.contracts.progress import Progress
 from forerun.models.architecture import read_config
+from forerun.models.common.rope import LONG_ROPE_TENSORS
 from forerun.models.common.traffic import BUFFERS
 from forerun.models.source import Source
 from forerun.weights.disk import WeightFile, quoted
@@ -101,9 +102,12 @@ def size_of_header(path: Path) -> ModelSize:
         raise AssertionError("only the header is known")
 
     tensors = {name: StoredTensor(name, kind, shape, name, unread) for name, kind, shape, _ in entries}
-    tensors.pop("rope_freqs.weight", None)  # its values change no size
+    for name in "rope_freqs.weight", *LONG_ROPE_TENSORS:  # their values change no size
+        tensors.pop(name, None)
+    metadata = {key: value for key, value in metadata.items() if not key.endswith("scaling.attn_factor")}
     _, config = read_config(metadata, str(path), tensors)
-    trunk = ("token_embd", "output", *(f"blk.{index}." for index in range(config.depth)))  # no drafting head
+    layers = (f"blk.{index}." for index in range(config.depth))  # no drafting head
+    trunk = ("token_embd", "per_layer_", "output", *layers)
     weights = {}
     for name, kind, shape, _ in entries:
         if kind not in block_sizes:

@@ -185,6 +185,9 @@ class LoadPlan:
         )
         if folder := settings.kv_disk_dir:
             weights = "\n".join(tensor.origin for tensor in self.source.checkpoint.tensors.values())
+            for rope in architecture.config.ropes:
+                if rope.long_frequencies:  # LongRoPE picks its table by the context
+                    weights += f"\nlong RoPE {context > rope.original}"
             engine.keep_pages(Path(folder).absolute(), settings.kv_disk_space_mb << 20, weights)
         return engine
 

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
@@ -66,8 +67,13 @@ class Teacher:
         gpu, stored = device.type == "cuda", architecture.weights
         self._dtype = torch.bfloat16 if gpu else torch.float32
 
+        def floats(name: str) -> NDArray[np.float32]:
+            """With the factor that NVFP4 stores beside a matrix."""
+            scale = stored.get(name.removesuffix(".weight") + ".scale")
+            return stored[name].floats() * scale.floats() if scale else stored[name].floats()
+
         def read(*names: str, dtype: torch.dtype = torch.float32) -> Tensor:
-            values = np.concatenate([stored[name].floats() for name in names])
+            values = np.concatenate([floats(name) for name in names])
             return torch.from_numpy(values).to(device).to(dtype)
 
         def layer(prefix: str) -> Weights:
