@@ -11,9 +11,11 @@ import typing_extensions as hints
 from anthropic.types import ModelInfo
 from anthropic.types import message_create_params as stable
 from anthropic.types.beta import message_create_params as beta
-from openai.types import Model, completion_create_params
+from openai.types import EmbeddingCreateParams, Model, completion_create_params
 from openai.types.chat import completion_create_params as chat
 from openai.types.responses import response_create_params
+
+from forerun.server.routes import embeddings
 
 MANUAL = Path(__file__).resolve().parents[2] / "docs" / "apis.md"
 USER = {"role": "user", "content": "Hi"}
@@ -167,6 +169,11 @@ def test_every_variant_works_or_is_refused_by_name_or_is_listed_as_skipped(serve
             faults += [(name, "dropped")] * (not any(pattern.fullmatch(name) for pattern in skipped))
     assert not faults, "\n".join(map(str, faults))
     assert count > 15
+
+
+def test_every_field_of_a_request_for_embeddings_is_read_or_listed_as_skipped():
+    unread = fields_of(EmbeddingCreateParams).keys() - embeddings.Body.model_fields.keys()
+    assert [name for name in unread if not any(each.fullmatch(name) for each in listed_as_skipped())] == []
 
 
 def test_the_list_of_models_is_valid_for_both_packages(server):

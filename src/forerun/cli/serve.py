@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -25,13 +26,13 @@ _POOL_SETTINGS = ("default_model", "memory_mb", "keep_alive", "manage_models")
 
 @contextmanager
 def _one_model(settings: Settings) -> Iterator["ASGIApp"]:
-    from forerun.loading.plan import LoadPlan
+    from forerun.loading.opening import open_plan
     from forerun.server.app import create_app
     from forerun.server.models import OneModel, load_model
     from forerun.server.service import Service
 
     with terminal.ProgressDisplay() as progress:
-        model = load_model(LoadPlan(settings, progress), progress)
+        model = load_model(open_plan(settings, progress), progress)
     with closing(model):
         yield create_app(Service(OneModel(model), replies.note_reports))
 
@@ -50,15 +51,14 @@ def _stored_models(settings: Settings) -> Iterator["ASGIApp"]:
 
 @contextmanager
 def _replicas(settings: Settings) -> Iterator["ASGIApp"]:
-    from forerun.loading.drafting import find_drafters
-    from forerun.models.source import Source
+    from forerun.loading.opening import open_plan
     from forerun.server.cluster import deployment, require_ray
     from forerun.server.cluster.front import create_front
 
     require_ray()
     if not settings.ray_address:  # download once, and refuse a bad model before starting anything
         with terminal.ProgressDisplay() as progress:
-            find_drafters(settings, Source(settings.model, settings.quant, progress), progress)
+            open_plan(replace(settings, backend="cpu"), progress)  # a GPU is left to its replica
     terminal.note(f"starting {settings.replicas} replicas on {settings.ray_address or 'this machine'}")
     with deployment.cluster(settings), deployment.deployed(settings, replies.note_reports) as ask:
         yield create_front(settings, ask)

@@ -15,7 +15,7 @@ from forerun.server import page
 from forerun.server.access_log import logged
 from forerun.server.errors import Json, RefusalError, refusal_for
 from forerun.server.guards import OPEN_PATHS, Guard
-from forerun.server.routes import listing, ollama, replies, tokens
+from forerun.server.routes import embeddings, listing, ollama, replies, tokens
 from forerun.server.service import Endpoint, Route, Service
 from forerun.server.visit import Visit
 
@@ -28,6 +28,7 @@ async def _tune(service: Service, visit: Visit, fields: dict[str, Any]) -> Respo
 
 ROUTES = {
     **replies.ROUTES,
+    **embeddings.ROUTES,
     **tokens.ROUTES,
     **ollama.ROUTES,
     **listing.ROUTES,

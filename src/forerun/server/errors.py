@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from starlette.responses import JSONResponse
 
 from forerun.contracts.errors import ContextError, ModelError, PromptError, SettingsError
+from forerun.generation.embedding import InputTooLongError
 
 Api: TypeAlias = Literal["openai", "anthropic", "ollama"]
 
@@ -58,6 +59,8 @@ class RefusalError(Exception):
     def of(cls, error: Exception) -> "RefusalError":
         if isinstance(error, RefusalError):
             return error.with_traceback(None)  # its frames would keep the body alive, in a cycle
+        if isinstance(error, InputTooLongError):
+            return cls(str(error), code="context_length_exceeded")
         if isinstance(error, ContextError):
             message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum"
             return cls(message, code="context_length_exceeded")

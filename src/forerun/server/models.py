@@ -10,17 +10,19 @@ from forerun.config.settings import Settings
 from forerun.contracts.errors import ModelError
 from forerun.contracts.progress import Progress
 from forerun.generation.chat import ChatModel
+from forerun.generation.embedding import EmbeddingModel
+from forerun.loading.embedding import EmbeddingPlan
 from forerun.loading.plan import LoadPlan
 from forerun.server.visit import Visit
 from forerun.weights.store import StoredModel, describe
 from forerun.weights.store_others import Found
 
-Model: TypeAlias = ChatModel
-Plan: TypeAlias = LoadPlan
+Model: TypeAlias = ChatModel | EmbeddingModel
+Plan: TypeAlias = LoadPlan | EmbeddingPlan
 
 
 def load_model(plan: Plan, progress: Progress | None = None) -> Model:
-    return ChatModel(plan, progress)
+    return ChatModel(plan, progress) if isinstance(plan, LoadPlan) else EmbeddingModel(plan, progress)
 
 
 def files_of(plan: Plan) -> StoredModel:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from forerun.config.settings import Settings
 from forerun.contracts.errors import BackendError, CapacityError, ModelError
 from forerun.contracts.progress import Progress
-from forerun.loading.plan import LoadPlan
+from forerun.loading.opening import open_plan
 from forerun.server.errors import RefusalError
 from forerun.server.models import Model, Models, Plan, Resident, files_of, load_model
 from forerun.server.visit import ClientLeftError, Visit
@@ -116,7 +116,7 @@ class ModelPool(Models):
     async def plan(self, stored: StoredModel) -> Plan:
         if resident := self._ready(stored):
             return resident.model.plan
-        return await asyncio.to_thread(LoadPlan, self._settings_for(stored))
+        return await asyncio.to_thread(open_plan, self._settings_for(stored), headers_only=True)
 
     async def acquire(self, stored: StoredModel, visit: Visit) -> Resident:
         if not self._making_room and (resident := self._ready(stored)):
@@ -273,11 +273,11 @@ class ModelPool(Models):
         """
         given = self.settings.memory_mb and self.settings.memory_mb << 20
         likely = given or next((self._budgets[card] for card in cards_in_use), None)
-        plan = LoadPlan(settings, progress, available=likely)
+        plan = open_plan(settings, progress, available=likely)
         card = plan.available()[1]
         budget = given or (self._budgets[card] if card in cards_in_use else None)
         if budget != likely:
-            plan = LoadPlan(settings, progress, available=budget)
+            plan = open_plan(settings, progress, available=budget)
         size = plan.needs(plan.context).total
         self._budgets[card] = budget or max(size, plan.available()[0])
         return _Fitted(plan, size, card)

@@ -13,7 +13,7 @@ from forerun.config.settings import Settings
 from forerun.contracts.errors import ForerunError
 from forerun.generation.chat import ChatModel
 from forerun.generation.completion import Completion
-from forerun.loading.plan import LoadPlan
+from forerun.loading.opening import open_plan
 from forerun.server.app import create_app
 from forerun.server.models import OneModel, load_model
 from forerun.server.service import Report, Service
@@ -43,7 +43,7 @@ _outbox: ContextVar[asyncio.Queue[Message | None]] = ContextVar("outbox")
 
 class Replica:
     def __init__(self, settings: Settings, report: Report) -> None:
-        self.model = load_model(LoadPlan(settings))
+        self.model = load_model(open_plan(settings))
         self._service = Service(OneModel(self.model), self._finished)
         self._app = create_app(self._service)
         self._report, self._version = report, 0

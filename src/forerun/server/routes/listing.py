@@ -1,12 +1,18 @@
 """The routes that tell which models there are, in each API's form."""
 
+import asyncio
 import math
 import time
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter
 from starlette.responses import Response
 
+from forerun.generation.embedding import EmbeddingModel
+from forerun.loading.embedding import EmbeddingPlan
+from forerun.loading.opening import is_embedding_model
 from forerun.server.apis.ollama.reply import timestamp
 from forerun.server.apis.ollama.request import Named
 from forerun.server.errors import Json
@@ -21,10 +27,20 @@ CENTURY = 100 * 365 * 86400
 _SHOWN_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")
 
 
-def _card(service: Service, stored: StoredModel) -> dict[str, Any]:
+@lru_cache(1024)
+def _embeds(path: Path, digest: str) -> bool:
+    """Reading a GGUF's header takes a while. The digest tells when to read it again."""
+    return is_embedding_model(path)
+
+
+async def _card(service: Service, stored: StoredModel) -> dict[str, Any]:
     """For OpenAI's clients and Anthropic's at once."""
     resident = next((each for each in service.models.residents if each.name == stored.name), None)
     context = resident and resident.model.context
+    if resident:
+        embeds = isinstance(resident.model, EmbeddingModel)
+    else:
+        embeds = await asyncio.to_thread(_embeds, stored.path, stored.digest)
     return {
         "id": stored.name,
         "object": "model",
@@ -32,6 +48,7 @@ def _card(service: Service, stored: StoredModel) -> dict[str, Any]:
         "owned_by": "forerun",
         "context_length": context,
         "loaded": bool(resident),
+        "embedding": embeds,
         "type": "model",
         "display_name": stored.name,
         "created_at": timestamp(service.started),
@@ -83,30 +100,41 @@ def _process(resident: Resident) -> dict[str, Any]:
     }
 
 
-def _shown(stored: StoredModel, plan: Plan) -> Response:
-    tokenizer, family = plan.source.tokenizer, stored.architecture
+def _abilities(plan: Plan) -> dict[str, Any]:
+    if isinstance(plan, EmbeddingPlan):
+        return {"capabilities": ["embedding"], "template": "", "parameters": ""}
+    tokenizer = plan.source.tokenizer
     template = tokenizer.template_source(with_tools=True)
     settings = plan.settings.with_model_defaults(tokenizer.sampling_defaults)
-    abilities = {
+    able = {
         "completion": True,
         "tools": bool(template),
-        "thinking": "think" in template,
+        "thinking": any(word in template for word in ("think", "reasoning")),
         "insert": tokenizer.can_infill,
     }
+    return {
+        "capabilities": [name for name in able if able[name]],
+        "template": template,
+        "parameters": "\n".join(f"{name} {getattr(settings, name)}" for name in _SHOWN_SETTINGS),
+    }
+
+
+def _shown(stored: StoredModel, plan: Plan) -> Response:
+    family = stored.architecture
     information = {
         "general.architecture": family,
         "general.basename": stored.name,
         "general.parameter_count": _parameters(plan),
         f"{family}.context_length": plan.source.architecture.max_context,
     }
+    if isinstance(plan, EmbeddingPlan):
+        information[f"{family}.embedding_length"] = plan.source.architecture.width
     return Json(
         {
             "modified_at": timestamp(stored.modified),
             "details": _details(stored, plan),
             "model_info": information,
-            "capabilities": [name for name, able in abilities.items() if able],
-            "template": template,
-            "parameters": "\n".join(f"{name} {getattr(settings, name)}" for name in _SHOWN_SETTINGS),
+            **_abilities(plan),
             "modelfile": f"FROM {stored.name}\n",
             "license": "",
         }
@@ -127,13 +155,13 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/v1/models")
     async def cards() -> Response:
-        data = [_card(service, each) for each in await models.listed()]
+        data = [await _card(service, each) for each in await models.listed()]
         first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
         return Json({"object": "list", "data": data, "has_more": False, "first_id": first, "last_id": last})
 
     @routes.get("/v1/models/{name:path}")
     async def card(name: str) -> Response:
-        return Json(_card(service, await models.find(name, or_default=True)))
+        return Json(await _card(service, await models.find(name, or_default=True)))
 
     @routes.api_route("/api/tags", methods=["GET", "HEAD"])
     async def tags() -> Response:

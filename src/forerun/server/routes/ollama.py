@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from forerun.models.source import vet_model
+from forerun.models.source import vet_any_model
 from forerun.server.apis.ollama.reply import LINES, Chat, Generate, OllamaReply, failure_line, line
 from forerun.server.apis.ollama.request import Named
 from forerun.server.errors import Json, RefusalError
@@ -79,7 +79,7 @@ async def _pull(service: Service, visit: Visit, fields: dict[str, Any]) -> Respo
         fields.get("stream") is not False,
         _Download(),
     )
-    work = partial(pull, name, download.progress, vet=vet_model)
+    work = partial(pull, name, download.progress, vet=vet_any_model)
     pulling = asyncio.get_running_loop().run_in_executor(service.store_thread, work)
     try:
         if streamed:
