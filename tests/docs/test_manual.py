@@ -1,11 +1,14 @@
 """The manual, against the code: its examples run, and what it names exists."""
 
+import ast
 import re
 import shlex
+import textwrap
 from pathlib import Path
 
 import pytest
 import typer
+from huggingface_hub import snapshot_download
 from markdown_it import MarkdownIt
 
 import forerun
@@ -20,6 +23,7 @@ from tools import settings_page
 
 ROOT = Path(__file__).resolve().parents[2]
 README, DOCS = ROOT / "README.md", ROOT / "docs"
+SOURCE = ROOT / "src/forerun"
 PAGES = [README, *sorted(DOCS.glob("*.md"))]
 
 
@@ -77,7 +81,25 @@ def test_links_lead_somewhere(page):
 @each(PAGES)
 def test_named_source_files_exist(page):
     for path in re.findall(r"(?<![\w/.])\w+/[\w/]+\.(?:py|sh)\b", page.read_text("utf-8")):
-        assert (ROOT / path).exists() or (ROOT / "src/forerun" / path).exists(), path
+        assert (ROOT / path).exists() or (SOURCE / path).exists(), path
+
+
+@each([page for page in PAGES if fenced(page, "py")])
+def test_excerpts_are_in_the_files_that_they_name(page):
+    for excerpt in fenced(page, "py"):
+        comment, code = excerpt.split("\n", 1)
+        path = comment.removeprefix("# ")
+        text = ((ROOT if path.startswith("tests/") else SOURCE) / path).read_text("utf-8")
+        assert any(textwrap.indent(code, indent) in text for indent in ("", "    ")), excerpt
+
+
+def test_the_messages_to_troubleshoot_are_the_products():
+    nodes = (node for file in SOURCE.rglob("*.py") for node in ast.walk(ast.parse(file.read_bytes())))
+    strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    symptoms = re.findall(r"^\| [^|]*", (DOCS / "troubleshooting.md").read_text("utf-8"), re.MULTILINE)
+    messages = re.findall("`(.*?)`", "".join(symptoms))
+    assert messages
+    assert [message for message in messages if message not in strings] == []
 
 
 def command_lines(page):
@@ -120,6 +142,11 @@ def test_python_examples_run(page, folder, monkeypatch, capsys):
     monkeypatch.setenv("FORERUN_MODEL", str(folder))
     monkeypatch.setenv("FORERUN_MAX_TOKENS", "16")
     source = "".join(fenced(page, "python"))
+    for repository in re.findall(r'forerun\.load\("(.+?)"', source):
+        try:
+            snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"])
+        except OSError as error:
+            pytest.skip(f"{repository} cannot be downloaded: {error}")
     if "forerun.load(" in source:
         run_examples(page)
     else:
