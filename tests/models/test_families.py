@@ -95,3 +95,14 @@ def test_qwen3_nexts_mtp_head_drafts_alike_from_both_formats(built):
 
     expected = drafts(converted_path("qwen3next"))
     assert len(expected) > 8 and drafts(built("qwen3next")[0], quant="none") == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gemma4-e", "gemma4-moe", "gpt-oss", "glm4-flash", "muse-glimmer"])
+def test_a_few_tokens_on_the_gpu(name):
+    """Short enough for Triton's interpreter."""
+    with closing(new_backend("gpu")) as backend:
+        ours, theirs = (
+            file_logits(each, converted_path(name), TOKENS[:3]) for each in (backend, ReferenceBackend())
+        )
+    assert relative_error(ours, theirs) < 0.02
