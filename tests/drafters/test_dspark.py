@@ -1,6 +1,7 @@
 """The engine's block drafter against a network written here in torch, on transformers' target."""
 
 from contextlib import closing
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -53,13 +54,13 @@ def tapped(tokens, taps):
 
 def block_states(w, config, taps, tokens, anchors):
     """`[anchors, block, width]`, after the final norm."""
-    size, head_dim = config["block_size"], config["head_dim"]
+    size, head_dim, options = config["block_size"], config["head_dim"], config.get("dflash_config", {})
 
     def norm(x, name):
         return rms_norm(x, w[f"{name}.weight"].shape, w[f"{name}.weight"], config["rms_norm_eps"])
 
     def heads(x, name, positions=None):
-        x = linear(x, w[f"{name}_proj.weight"]).unflatten(-1, (-1, head_dim))
+        x = linear(x, w[f"{name}_proj.weight"], w.get(f"{name}_proj.bias")).unflatten(-1, (-1, head_dim))
         if positions is not None:
             angles = positions[..., None, None] * config["rope_theta"] ** (
                 torch.arange(0, head_dim, 2) / -head_dim
@@ -75,6 +76,9 @@ def block_states(w, config, taps, tokens, anchors):
     x = target().model.embed_tokens(
         torch.where(own == own[:, :1], tokens[anchors, None], config["mask_token_id"])
     )
+    if "mask_embedding" in w:
+        x = torch.where((own == own[:, :1])[..., None], x, w["mask_embedding"])
+    x = x * options.get("input_embedding_scale", 1)
     for index in range(config["num_hidden_layers"]):
         at, mlp = f"layers.{index}.self_attn", f"layers.{index}.mlp"
         normed = norm(x, f"layers.{index}.input_layernorm")
@@ -85,13 +89,16 @@ def block_states(w, config, taps, tokens, anchors):
         sees = torch.cat([past < anchors[:, None], own >= 0], 1)[:, None].expand(back.shape)
         windowed = config.get("layer_types", [0, 0])[index] == "sliding_attention"
         sees = sees & (back < config["sliding_window"]) if windowed else sees
+        sees = sees & (back < options["swa_window_size"]) if options.get("use_swa") else sees
         sees = sees & (back >= 0) if config.get("is_causal", windowed) else sees
-        far, near = (
-            torch.cat([far, near], -1).masked_fill(~sees, -torch.inf).softmax(-1).split([len(past), size], -1)
-        )
+        scores = torch.cat([far, near], -1).masked_fill(~sees, -torch.inf)
+        sinks = w.get(f"{at}.attention_sink_bias", torch.full([4], -torch.inf))
+        scores = torch.cat([scores, sinks[:, None, None, None].expand(*scores.shape[:3], 1)], -1)
+        far, near, _ = scores.softmax(-1).split([len(past), size, 1], -1)
         mixed = torch.einsum("habp,phd->abhd", far, heads(context, f"{at}.v"))
         mixed = mixed + torch.einsum("habc,achd->abhd", near, heads(normed, f"{at}.v"))
-        x = x + linear(mixed.flatten(-2), w[f"{at}.o_proj.weight"])
+        mixed = mixed.flatten(-2) * options.get("attention_value_scale", 1)
+        x = x + linear(mixed, w[f"{at}.o_proj.weight"], w.get(f"{at}.o_proj.bias"))
         normed = norm(x, f"layers.{index}.post_attention_layernorm")
         gated = silu(linear(normed, w[f"{mlp}.gate_proj.weight"])) * linear(
             normed, w[f"{mlp}.up_proj.weight"]
@@ -106,7 +113,10 @@ def heads_along(w, config, states, previous):
     def affine(name, *parts):
         return linear(torch.cat(parts, -1), w[f"{name}.weight"], w[f"{name}.bias"])
 
-    logits, e = target().lm_head(states), None
+    options = config.get("dflash_config", {})
+    logits, e = target().lm_head(states) * options.get("output_multiplier", 1), None
+    if cap := options.get("final_logit_softcapping"):
+        logits = cap * torch.tanh(logits / cap)
     if config["markov_rank"]:
         e = low = w["markov_head.markov_w1.weight"][previous]
         if config["markov_head_type"] == "gated":
@@ -134,6 +144,12 @@ def drafts_at_anchors(request):
 
 
 DFLASH = {"markov_rank": 0, "enable_confidence_head": False}
+SCALES = {
+    "attention_value_scale": 0.6,
+    "input_embedding_scale": 4.0,
+    "output_multiplier": 1.7,
+    "final_logit_softcapping": 5.0,
+}
 VARIANTS = {
     "vanilla": {},
     "gated": {"markov_head_type": "gated", "confidence_head_with_markov": False},
@@ -142,18 +158,30 @@ VARIANTS = {
     "row 0 unused": {"sample_from_anchor": False},
     "windowed": WINDOWED,
     "windowed, not causal": WINDOWED | {"is_causal": False},
+    "use_swa, with sinks": {
+        "dflash_config": {"use_swa": True, "swa_window_size": 9, "attention_sink_bias": True}
+    },
+    "scaled, with biases": {"dflash_config": SCALES, "attention_bias": True},
+    "mask embedding": {"dflash_config": {"input_embedding_scale": 3.0}},
 }
 
 
 @pytest.mark.parametrize("backend_name", ["reference", "cpu"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_drafts_and_confidences_match(backend_name, variant):
+def test_drafts_and_confidences_match(backend_name, variant, tmp_path):
     """For a greedy and a sampled request in one batch, the second on the first's cached prefix."""
     changes = {"num_target_layers": 4, "target_layer_ids": [2, -1, 0], **VARIANTS[variant]}
     config, architecture = drafter_config(**changes), target_architecture("none", **DEEP)
+    w = {name: torch.tensor(values) for name, values in drafter_weights(config).items()}
+    if variant == "mask embedding":
+        w["mask_embedding"] = (vector := torch.linspace(-0.3, 0.3, 128).bfloat16()).float()
+        torch.save({"mask_token_id": drafters.MASK, "embedding": vector}, tmp_path / "mask_embedding.pt")
     with closing(new_backend(backend_name)) as backend:
-        model = architecture.build(backend, 256)
-        network = read_dspark(random_drafter(None, **changes), architecture).build(backend, model, 256)
+        model, file = (
+            architecture.build(backend, 256),
+            replace(random_drafter(None, **changes), path=tmp_path),
+        )
+        network = read_dspark(file, architecture).build(backend, model, 256)
         backend.load()
         engine = Engine(
             backend, model, context=256, drafters=[BlockDrafter(backend, network, context=256, sequences=8)]
@@ -165,7 +193,6 @@ def test_drafts_and_confidences_match(backend_name, variant):
         ]
         drain(engine)
 
-    w = {name: torch.tensor(values) for name, values in drafter_weights(config).items()}
     tolerance = 1e-4 if backend_name == "reference" else 0.01  # the CPU keeps K/V in F16
     for request in requests:
         assert request.stats.cached_tokens >= 50
@@ -260,6 +287,7 @@ def trained(folder):
         ("llama_cpp", "dflash"),
         ("lucebox", "dspark"),
         ("lucebox", "dflash"),
+        ("lucebox_renamed", "dflash"),
     ],
 )
 def test_each_layout_is_accepted_and_would_not_be_with_taps_off_by_one(trained, tmp_path, layout, family):

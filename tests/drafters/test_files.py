@@ -63,14 +63,27 @@ def test_a_drafter_that_does_not_fit(folder, tmp_path, write, changes, reason):
     ("options", "reason"),
     [
         ({"write": write_deepspec, "num_target_layers": 36}, "one with 36 layers, not 2"),
-        ({"write": write_deepspec, "model_type": "qwen3", "aux_hidden_state_layer_ids": [1]}, "speculators"),
+        (
+            {"write": write_deepspec, "rope_is_neox_style": False},
+            "rope_is_neox_style = False is not supported",
+        ),
+        (
+            {"write": write_deepspec, "dflash_config": {"projector_type": "domino"}},
+            "'domino' is not supported",
+        ),
+        ({"write": write_deepspec, "dflash_config": {"use_swa": True}}, "sliding_window is missing"),
+        (
+            {"write": write_deepspec, "dflash_config": {"use_swa": True, "swa_window_size": 3}},
+            "shorter than the block",
+        ),
+        ({"write": write_deepspec, "dflash_config": {"output_multiplier": "2"}}, "output_multiplier must be"),
         ({"write": write_deepspec, "tensors": {"extra.weight": np.ones(2, "f")}}, "extra.weight"),
         ({"tensors": {"fc.weight": np.ones((128, 128), "f")}}, "fc.weight has shape [128, 128]"),
         ({"block_size": 1000}, "block_size must be a whole number from 1 to 32"),
         ({"block_size": 1, **DFLASH}, "drafts nothing"),
         ({"keys": {"dflash.target_layers": "1"}}, "a list of the target's layers"),
-        ({"keys": {"dflash.hyper_connection.count": 4}}, "not made of Qwen3 layers"),
-        ({"keys": {"dflash.embedding_scale": 8.0}}, "embedding_scale"),
+        ({"keys": {"dflash.hyper_connection.count": 4}}, "it is DeepSeek-V4's"),
+        ({"keys": {"dflash.embedding_scale": -8.0}}, "embedding_scale must be"),
         ({"keys": {"forerun.drafter.version": 2}}, "a later Forerun"),
         ({"keys": {"forerun.drafter.vocabulary": [5, 288]}}, "ascending ids below 288"),
         ({"keys": {"forerun.drafter.vocabulary": [5, 5]}}, "ascending ids"),
@@ -84,11 +97,47 @@ def test_an_unsupported_or_damaged_drafter(folder, tmp_path, options, reason):
 
 @pytest.mark.parametrize(
     ("architecture", "tensor", "reason"),
-    [("dflash", "selector_hidden.weight", "DFlash2"), ("deepseek4-dspark", "x", "it is DeepSeek-V4's")],
+    [
+        ("laguna-dflash-draft", "x", "not made of Qwen3 layers"),
+        ("eagle2", "x", "kind 'eagle2' is not supported"),
+        ("deepseek4-dspark", "x", "it is DeepSeek-V4's"),
+    ],
 )
 def test_other_networks(folder, tmp_path, architecture, tensor, reason):
     with refused(reason):
         plan(folder, write_gguf(tmp_path / "d", {tensor: np.ones(2, "f")}, architecture=architecture))
+
+
+def test_an_unknown_option_is_named(folder, tmp_path, caplog):
+    plan(folder, written(tmp_path / "d", write_deepspec, dflash_config={"num_anchors": 512, "new_trick": 2}))
+    assert "options that Forerun does not know ('new_trick')" in caplog.text
+
+
+def test_a_mask_embedding_is_read_without_running_its_pickle(folder, tmp_path):
+    import torch
+
+    path, vector = written(tmp_path / "d", write_zlab, **DFLASH), torch.linspace(-1, 1, 128)
+    file = path / "mask_embedding.pt"
+    for saved in vector, vector.half()[None], {"embedding": vector.bfloat16(), "mask_token_id": 280}:
+        torch.save(saved, file)
+        found = plan(folder, path).drafter_sources["dspark"].file.weights["mask_embd.weight"]
+        assert found.floats() == pytest.approx(vector.numpy(), abs=0.004)
+
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"embedding": vector, "note": MakesAFolder()}, file)
+    assert plan(folder, path).drafters == ("dspark", "lookup") and not (tmp_path / "ran").exists()
+
+    torch.save({"mask_token_id": 7, "embedding": vector}, file)
+    with refused("it is for token 7, but the mask token is 280"):
+        plan(folder, path)
+    whole = file.read_bytes()
+    for saved in vector[:5].clone(), vector.long(), [vector, vector + 1], b"", whole[:-40], whole[40:]:
+        file.write_bytes(saved) if isinstance(saved, bytes) else torch.save(saved, file)
+        with refused("not one vector of 128 floats"):
+            plan(folder, path)
 
 
 def test_another_vocabulary_of_the_same_size(folder, tmp_path):

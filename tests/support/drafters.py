@@ -58,6 +58,11 @@ def drafter_weights(config, seed=1):
     }
     for name, shape in linears.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]} if shape else {}
+    if config.get("dflash_config", {}).get("attention_sink_bias"):
+        layers = range(config["num_hidden_layers"])
+        shapes |= {
+            f"layers.{n}.self_attn.attention_sink_bias": (config["num_attention_heads"],) for n in layers
+        }
     for name, shape in shapes.items():
         spread = 1 if "markov_w1" in name else shape[-1] ** -0.5
         weights[name] = random.normal(0, spread, shape).astype(np.float32)
@@ -133,8 +138,8 @@ def write_llama_cpp(path, config, weights, **keys):
     return _write_gguf(path, "dflash", config, weights, names, own | keys)
 
 
-def write_lucebox(path, config, weights, architecture="qwen35-dflash-draft"):
-    names = {name: f"dflash.{name}" for name in ("fc.weight", "hidden_norm.weight")}
+def write_lucebox(path, config, weights, architecture="qwen35-dflash-draft", renamed=()):
+    names = {name: f"dflash.{name}" for name in ("fc.weight", "hidden_norm.weight")} | dict(renamed)
     names |= {f"markov_head.markov_w{n}.weight": f"dflash.dspark.markov.w{n}" for n in (1, 2)}
     names |= {
         f"confidence_head.proj.{part}": f"dflash.dspark.confidence.{part}" for part in ("weight", "bias")
@@ -143,3 +148,11 @@ def write_lucebox(path, config, weights, architecture="qwen35-dflash-draft"):
     keys["n_target_layers"] = len(config["target_layer_ids"])
     keys = {f"{architecture}.dflash.{key}": value for key, value in keys.items()}
     return _write_gguf(path, architecture, config, weights, names, keys)
+
+
+def write_lucebox_renamed(path, config, weights):
+    """As the `dflash-draft` file for Qwen3.6 has its tensors."""
+    names = {name: f"dflash_{name}" for name in ("fc.weight", "hidden_norm.weight")}
+    for n in range(config["num_hidden_layers"]):
+        names[f"layers.{n}.post_attention_layernorm.weight"] = f"blk.{n}.post_attention_norm.weight"
+    return write_lucebox(path, config, weights, "dflash-draft", names)

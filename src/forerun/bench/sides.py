@@ -19,7 +19,7 @@ from forerun.loading.plan import LoadPlan
 WARM_UP = 24
 """Tokens that each side generates before any is timed."""
 
-PASSENGERS = {"dspark", "mtp"}
+PASSENGERS = {"dspark", "eagle3", "mtp"}
 """Drafters that add to every step of a model that has them loaded, drafted or not."""
 
 _PROMISE_ENDS_AT = ("model", "quant", "backend", *(name for name, row in ROWS.items() if row.group == "Text"))

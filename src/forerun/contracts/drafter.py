@@ -31,6 +31,8 @@ class Decoding:
     """Those that the policy allows, the preferred first."""
     pages: Sequence[int] = field(default=(), kw_only=True)
     """Its line of the page table, as of this cycle. The cells from the anchor's on are free to write."""
+    window_pages: tuple[int, Sequence[int]] | None = field(default=None, kw_only=True)
+    """If the model keeps its windows apart: the place in that line of the first page, and the pages."""
     draw: int = field(default=0, kw_only=True)
     """Which of the last step's draws gave the anchor."""
 
@@ -88,8 +90,11 @@ class HiddenStateConsumer(Protocol):
     @property
     def state(self) -> StateSpec: ...
 
-    def bind(self, caches: Sequence[Cache], draws: int) -> None:
-        """Take the storage for `state`, and learn the most draws in a step. Called once, before any step."""
+    def bind(self, caches: Sequence[Cache], draws: int, model_caches: Sequence[Cache] = ()) -> None:
+        """Take the storage for `state`, and learn the most draws in a step. Called once, before any step.
+
+        It may read the `model_caches`, and never writes to them.
+        """
 
     def consume(
         self, ops: Ops, rows: Rows[Tensor], hidden_states: Sequence[Tensor], next_tokens: NextTokens[Tensor]

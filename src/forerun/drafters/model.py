@@ -19,7 +19,7 @@ from forerun.drafters.source import DrafterSource, Footprint
 from forerun.engine.runner import Runner, Span
 from forerun.layers.transformer import Transformer
 from forerun.models.common.tensors import is_mtp_alone
-from forerun.models.source import Source, is_block_drafter
+from forerun.models.source import Source, drafter_kind
 from forerun.weights.checkpoint import Checkpoint
 
 CHUNK = 128
@@ -130,7 +130,7 @@ class ModelSource(DrafterSource):
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return not is_block_drafter(checkpoint.metadata) and not is_mtp_alone(checkpoint)
+        return not drafter_kind(checkpoint.metadata) and not is_mtp_alone(checkpoint)
 
     @classmethod
     def from_file(cls, checkpoint: Checkpoint, target: Source) -> Self:

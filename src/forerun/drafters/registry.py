@@ -6,6 +6,7 @@ from typing import Self
 from forerun.contracts.backend import Backend
 from forerun.contracts.drafter import Drafter
 from forerun.drafters.dspark.source import BlockSource
+from forerun.drafters.eagle3.source import Eagle3Source
 from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.model import ModelSource
 from forerun.drafters.mtp import MtpSource
@@ -32,5 +33,5 @@ class LookupSource(DrafterSource):
         return LookupDrafter
 
 
-SOURCES: tuple[type[DrafterSource], ...] = (ModelSource, BlockSource, MtpSource, LookupSource)
+SOURCES: tuple[type[DrafterSource], ...] = (ModelSource, BlockSource, Eagle3Source, MtpSource, LookupSource)
 """The preferred first."""

@@ -1,16 +1,21 @@
 """What loading needs of a kind of drafter: to recognise its files, to know its size, and to build it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, ClassVar, NamedTuple, Self
 
+from forerun.backends.common.memory import round_up
 from forerun.cache.windows import PoolSize, longest_window, window_of
 from forerun.contracts.backend import Backend, StepSize
 from forerun.contracts.drafter import Drafter
+from forerun.contracts.errors import ModelError
 from forerun.contracts.policy import DEFAULT_ROLLBACK
 from forerun.contracts.state import StateSpec
+from forerun.layers.latent_attention import LatentAttentionSpec
 from forerun.layers.transformer import ModelConfig, Transformer
 from forerun.models.source import Source
+from forerun.text import Tokenizer
 from forerun.weights.checkpoint import Checkpoint
 
 
@@ -18,6 +23,18 @@ def step_size(config: ModelConfig, rows: int, draws: int, vocabulary: int | None
     queries = max((layer.heads * layer.head_dim for layer in config.attention), default=0)
     experts = config.mixture.routing.used if config.mixture else 1
     return StepSize(rows, draws, vocabulary or config.vocab_size, queries, experts)
+
+
+def check_vocabulary(checkpoint: Checkpoint, target: Source) -> None:
+    """A drafter needs no tokenizer, and many carry none or part of one. A whole one must be the target's."""
+    difference = None
+    if checkpoint.format == "gguf" and target.has_tokenizer:
+        with suppress(ModelError):
+            difference = target.tokenizer.difference(
+                Tokenizer.from_gguf(checkpoint.metadata, checkpoint.name)
+            )
+    if difference:
+        raise ModelError(f"the drafter has another vocabulary than the model: {difference}")
 
 
 class Footprint(NamedTuple):
@@ -41,13 +58,18 @@ class Footprint(NamedTuple):
         window, state = longest_window(config.state), config.state
         windowed: StateSpec = tuple(filter(window_of, state)) if window else ()
         widest = max(layer.mixer.summary().get("head_dim", 0) for layer in config.layers)
+        # On a card, latent attention keeps a score for each row, head and position.
+        latent = [
+            layer.mixer.heads for layer in config.layers if isinstance(layer.mixer, LatentAttentionSpec)
+        ]
+        scores = 4 * round_up(max(latent), 16) + 8 if latent and backend.capabilities.own_memory else 0
         return cls(
             weights=backend.weight_bytes(),
             scratch=backend.scratch_bytes(step_size(config, rows, draws)),
             page=backend.page_bytes(state) - backend.page_bytes(windowed),
             window_page=backend.page_bytes(windowed),
             window=window,
-            position=4 * widest * len(config.ropes),
+            position=4 * widest * len(config.ropes) + rows * scores,
         )
 
     def with_recurrent_state(self, backend: Backend, state: StateSpec, sequences: int) -> "Footprint":
@@ -78,8 +100,12 @@ class DrafterSource(ABC):
         """Whether a file that was given as a drafter is of this kind, even if it does not fit."""
         return False
 
+    @classmethod  # noqa: B027
+    def vet(cls, settings: Mapping[str, Any], source: str) -> None:
+        """Given a `config.json` or a GGUF's keys of this kind, refuse a form that cannot run."""
+
     @classmethod
-    def from_file(cls, checkpoint: Checkpoint, target: Source) -> Self:
+    def from_file(cls, checkpoint: Checkpoint, target: Source) -> "DrafterSource":
         """For a file that it recognises. Raises `ModelError` if the two do not fit."""
         raise NotImplementedError
 

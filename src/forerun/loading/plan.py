@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from forerun.cache.windows import PoolSize
 from forerun.config.settings import Settings
 from forerun.contracts.backend import Backend
-from forerun.contracts.errors import CapacityError
+from forerun.contracts.errors import BackendError, CapacityError, ModelError
 from forerun.contracts.policy import DEFAULT_ROLLBACK, Rollback
 from forerun.contracts.progress import Progress
 from forerun.contracts.state import Recurrence, Recurrent
@@ -20,13 +20,23 @@ from forerun.engine import Engine, draft_rows
 from forerun.layers.transformer import Transformer
 from forerun.loading.backends import choose_backend, memory_of, or_cpu
 from forerun.loading.drafting import choose_drafters, find_drafters
-from forerun.loading.memory import RUNTIME_BYTES, MemoryNeeds, choose_context, default_context
+from forerun.loading.memory import (
+    RUNTIME_BYTES,
+    MemoryNeeds,
+    choose_context,
+    default_context,
+    largest_context,
+)
 from forerun.models.source import Source
+from forerun.util.memory import format_bytes
 from forerun.weights.checkpoint import Checkpoint
 
 MAX_SNAPSHOTS = 64
 SNAPSHOT_MB = 512
 """Room for the three snapshots of one conversation with Qwen3.6-27B."""
+
+CONTEXT_BEFORE_DRAFTERS = 8192
+"""A drafter that nobody asked for may lower the default context, but not below this."""
 
 MIXTURE_CHUNKS = 2
 """A mixture's prefill chunk is so many times a dense model's, since each expert gets only some of the rows.
@@ -71,9 +81,9 @@ class LoadPlan:
         )
         self._apply_model_options()
         self.new_backend = or_cpu(chosen, settings, self.source.architecture.weights)
-        self.drafter_sources = find_drafters(settings, self.source, progress)
-        self.drafters = tuple(self.drafter_sources)
-        """Their names, the preferred first."""
+        self.drafter_sources, self._optional = find_drafters(
+            settings, self.source, progress, headers_only=headers_only
+        )
 
         config, draws = self.source.architecture.config, settings.sequences + draft_rows(settings.sequences)
         with self._measuring() as (backend, _):
@@ -81,15 +91,50 @@ class LoadPlan:
             """Prompt tokens in one step."""
             self._rows = self.chunk + draws
             self._footprint = Footprint.of_model(backend, config, self._rows, draws)
-        self._drafter_footprints = []
-        for source in self.drafter_sources.values():
-            with self._measuring() as (backend, model):
-                self._drafter_footprints.append(source.footprint(backend, model, settings.sequences))
+        self._drafter_footprints: dict[str, Footprint] = {}
+        self._measure_drafters()
         self.rollback = self._choose_rollback()
         """None for a model whose state is all in pages."""
         self._recurrent = self.recurrent_bytes(
             (self.rollback or DEFAULT_ROLLBACK).storage(settings.sequences)
         )
+        self._fit_drafters()
+
+    @property
+    def drafters(self) -> tuple[str, ...]:
+        """Their names, the preferred first."""
+        return tuple(self.drafter_sources)
+
+    def _measure_drafters(self) -> None:
+        for name, source in [*self.drafter_sources.items()]:
+            try:
+                with self._measuring() as (backend, model):
+                    self._drafter_footprints[name] = source.footprint(backend, model, self.settings.sequences)
+            except (BackendError, ModelError) as error:
+                if name not in self._optional:
+                    raise
+                self._leave_out(name, str(error))
+
+    def _fit_drafters(self) -> None:
+        """Leave out those that nobody asked for, the largest first, while they cost too much context."""
+        if not (optional := [name for name in self.drafters if name in self._optional]):
+            return
+        (available, _), asked = self.available(), self.settings.context
+        kept = [name for name in self.drafters if name not in optional]
+        wanted = asked or min(self.usual_context, CONTEXT_BEFORE_DRAFTERS)
+        context = largest_context(lambda context: self.needs(context, kept), available, wanted)
+        if context < (asked or 1):
+            return  # the model itself is refused
+        for name in sorted(optional, key=lambda name: -self.needs(context, [name]).drafter):
+            if (total := self.needs(context).total) > available:
+                room = f"{format_bytes(available)} of memory is available"
+                self._leave_out(
+                    name, f"with it, a context of {context} needs {format_bytes(total)}, but {room}"
+                )
+
+    def _leave_out(self, name: str, reason: str) -> None:
+        _log.warning("the %s drafter is not used: %s", name, reason)
+        del self.drafter_sources[name]
 
     @contextmanager
     def _measuring(self) -> Iterator[tuple[Backend, Transformer]]:
@@ -120,13 +165,15 @@ class LoadPlan:
         with closing(self.new_backend()) as backend:
             return backend.recurrent_bytes(self.source.architecture.state, storage)
 
-    def needs(self, context: int) -> MemoryNeeds:
+    def needs(self, context: int, drafters: Sequence[str] | None = None) -> MemoryNeeds:
+        """With only these of its drafters, if any are named."""
         own, sequences = self._footprint, self.settings.sequences
         size = PoolSize(max(context, self.settings.kv_tokens or 0), sequences, self._rows)
-        drafters = sum(footprint.total(context, size) for footprint in self._drafter_footprints)
+        names = self.drafters if drafters is None else drafters
+        drafting = sum(self._drafter_footprints[name].total(context, size) for name in names)
         histories = 4 * sequences * context  # the token ids that penalties count
         scratch = RUNTIME_BYTES + own.scratch + own.position * context + histories
-        return MemoryNeeds(own.weights, own.key_values(size), drafters, scratch, self._recurrent)
+        return MemoryNeeds(own.weights, own.key_values(size), drafting, scratch, self._recurrent)
 
     def available(self) -> tuple[int, str | None]:
         """The memory that it may use, and the card that this is on, if any."""

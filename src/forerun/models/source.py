@@ -15,14 +15,23 @@ from forerun.weights.checkpoint import Checkpoint
 from forerun.weights.source import open_checkpoint
 
 
-def is_block_drafter(keys: Mapping[str, Any]) -> bool:
-    """From GGUF's keys or `config.json`. True too of DSpark's relatives that are refused later."""
-    claimed = str(keys.get("general.architecture") or keys.get("architectures")).lower()
-    return "dflash" in claimed or "dspark" in claimed or "dflash_config" in keys
+def drafter_kind(keys: Mapping[str, Any]) -> str | None:
+    """What GGUF's keys or a `config.json` declare, if it is no model. The drafter may yet be refused."""
+    named = ("general.architecture", "speculators_model_type", "architectures")
+    claimed = str(next(filter(None, map(keys.get, named)), "")).lower()
+    if "dflash" in claimed or "dspark" in claimed or "dflash_config" in keys:
+        return "dspark"
+    if "eagle3" in claimed or ("draft_vocab_size" in keys and "speculators_model_type" not in keys):
+        return "eagle3"
+    if "gemma4" in claimed and "assistant" in claimed:
+        return "mtp"
+    return (
+        "other" if "speculators_model_type" in keys or "eagle" in claimed or "assistant" in claimed else None
+    )
 
 
 def _refuse_drafter(keys: Mapping[str, Any], source: object) -> None:
-    if is_block_drafter(keys):
+    if drafter_kind(keys):
         raise ModelError(f"{source}: this is a drafter; give it with --mtp, and its target with -m")
 
 

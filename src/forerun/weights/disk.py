@@ -26,7 +26,7 @@ MAX_TENSORS = 1 << 18
 SAMPLES = 128
 SAMPLE_BYTES = 1024
 
-RAW_BYTES = {"I8": 1, "U8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "I32": 4, "I64": 8}
+RAW_BYTES = {"I8": 1, "U8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "BOOL": 1, "I32": 4, "I64": 8}
 """A value's size in the types that `scaled.py` takes."""
 
 _LOOKALIKES = {

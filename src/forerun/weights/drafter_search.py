@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from forerun.contracts.errors import ModelError
 from forerun.weights import catalogue, hub_cache, listing, store
 from forerun.weights.checkpoint import Checkpoint
 
@@ -26,8 +27,11 @@ def find_drafter(checkpoint: Checkpoint) -> DrafterOffer | None:
     with suppress(OSError):
         if beside := _beside(checkpoint):
             return DrafterOffer(listing.stem(beside.name), beside)
-    entry = catalogue.entry_for(checkpoint)
-    return DrafterOffer(entry.drafter, store.locate(entry.drafter)) if entry and entry.drafter else None
+    if not (entry := catalogue.entry_for(checkpoint)) or not entry.drafter:
+        return None
+    with suppress(OSError, ModelError):  # a damaged index of shards counts as a download that is not whole
+        return DrafterOffer(entry.drafter, store.locate(entry.drafter))
+    return DrafterOffer(entry.drafter, None)
 
 
 def _beside(checkpoint: Checkpoint) -> Path | None:

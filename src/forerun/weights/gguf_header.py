@@ -111,7 +111,7 @@ def read_header(file: WeightFile) -> tuple[dict[str, Any], dict[str, StoredTenso
     """The file's metadata and its tensors."""
     metadata, entries = read_listing(file)
     for name, kind, shape, _ in entries:
-        if kind == "I32" and name.endswith("tid2eid.weight"):
+        if kind in ("I32", "I64") and name.endswith(("tid2eid.weight", "d2t")):
             continue
         if kind not in TYPES:
             raise file.error(

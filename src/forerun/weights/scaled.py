@@ -2,7 +2,7 @@
 
 F8_E4M3, I8    a scale for the tensor, each row, or each block     F32; BF16 if the scales are powers of two
 I8, U8         two E2M1 values a byte, with a scale for each 32    MXFP4
-I32, I64       a table of experts, which has no scales             F32
+I32, I64, BOOL a table of experts or tokens, which has no scales   F32
 """
 
 import math
@@ -20,7 +20,7 @@ from forerun.weights.stored import StoredTensor
 
 FP8_BLOCK = 128
 
-_INTEGERS = {"I32": "<i4", "I64": "<i8"}
+_INTEGERS = {"BOOL": "u1", "I32": "<i4", "I64": "<i8"}
 _EXPONENTS = ("F8_E8M0", "U8")
 _FLOATS = ("F32", "F16", "BF16")
 

@@ -1,6 +1,6 @@
 """Drafting a whole block in one recorded program, with a DSpark or DFlash network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import repeat
 from typing import Any, Self
@@ -15,7 +15,8 @@ from forerun.contracts.drafter import Decoding, Draft, Drafter, NextTokens
 from forerun.contracts.ops import Ops
 from forerun.contracts.sampling import Path, Sampling, largest_draws, plan_draws
 from forerun.contracts.state import Cache
-from forerun.drafters.dspark.network import DSpark, Guess
+from forerun.drafters.dspark.network import Blocks, DSpark, Guess
+from forerun.drafters.dspark.trunk import InBlock
 from forerun.engine.runner import largest_rows
 from forerun.scheduling.odds import LEAST, MOST, chance_of, log_odds
 
@@ -23,7 +24,8 @@ from forerun.scheduling.odds import LEAST, MOST, chance_of, log_odds
 # A logistic regression on (1, the confidence's log odds, the token's), fitted by tools/tune_speculation.py.
 CHANCE = (1.51, 0.08, 1.02)
 
-Inputs = tuple[Rows[Tensor], Tensor, Draws[Tensor]]
+Inputs = tuple[Blocks[Tensor], Tensor, Draws[Tensor]]
+"""The second has each block's first row."""
 
 
 def chances(confidence_odds: Sequence[float], probabilities: Sequence[float]) -> list[float]:
@@ -38,8 +40,8 @@ def _chances_of(odds: NDArray[np.float64]) -> Any:
 
 
 @cache
-def _greedy_draws(count: int) -> Draws[NDArray[Any]]:
-    return plan_draws([Path(Sampling(logprobs=0), (), 0, draws=count)])
+def greedy_draws(count: int, top_logprobs: int = 0) -> Draws[NDArray[Any]]:
+    return plan_draws([Path(Sampling(logprobs=top_logprobs), (), 0, draws=count)])
 
 
 class BlockDrafter(Drafter):
@@ -63,24 +65,28 @@ class BlockDrafter(Drafter):
     def consumer(self) -> Self:
         return self
 
-    def bind(self, caches: Sequence[Cache], draws: int) -> None:
-        self._caches = caches
-        network, block, sequences = self._network, self.reach, self._sequences
-        successors = self._backend.constant(np.arange(1, sequences * block + 2, dtype=np.int32))
-
-        def step(ops: Ops, inputs: Inputs) -> tuple[Guess[Tensor], ...]:
-            rows, first, draws = inputs
-            places = [first]
-            for _ in range(block - 1):
-                places.append(ops.take(successors, places[-1]))
-            return network.draft(ops, rows, caches, places, draws)
-
+    def bind(self, caches: Sequence[Cache], draws: int, model_caches: Sequence[Cache] = ()) -> None:
+        self._caches, block, sequences = caches, self.reach, self._sequences
         largest = (
-            largest_rows(sequences * block, sequences, self._context),
+            self._blocks(largest_rows(sequences * block, sequences, self._context)),
             np.zeros(sequences, np.int32),
             largest_draws(sequences * block, sequences * (self._context + block)),
         )
-        self._step = self._backend.compile(step, largest)
+        self._step = self._backend.compile(self._step_function(), largest)
+
+    def _step_function(self) -> Callable[[Ops, Inputs], Any]:
+        """It must not hold `self`, or a closed model's weights would wait for the cycle collector."""
+        network, caches, block = self._network, self._caches, self.reach
+        successors = self._backend.constant(np.arange(1, self._sequences * block + 2, dtype=np.int32))
+
+        def step(ops: Ops, inputs: Inputs) -> tuple[Guess[Tensor], ...]:
+            blocks, first, draws = inputs
+            places = [first]
+            for _ in range(block - 1):
+                places.append(ops.take(successors, places[-1]))
+            return network.draft(ops, blocks, caches, places, draws)
+
+        return step
 
     def consume(
         self, ops: Ops, rows: Rows[Tensor], hidden_states: Sequence[Tensor], next_tokens: NextTokens[Tensor]
@@ -92,9 +98,20 @@ class BlockDrafter(Drafter):
         drafts = dict.fromkeys(sequences, Draft())
         if fitting := [s for s in sequences if len(s.tokens) - 1 + self.reach <= len(s.pages) * PAGE]:
             first = np.arange(0, len(fitting) * self.reach, self.reach, dtype=np.int32)
-            guesses = self._step((self._rows(fitting), first, self._draws(fitting)))
-            drafts.update(zip(fitting, self._drafts(guesses), strict=True))
+            results = self._step((self._blocks(self._rows(fitting)), first, self._draws(fitting)))
+            drafts.update(zip(fitting, self._drafts(fitting, results), strict=True))
         return list(drafts.values())
+
+    def _blocks(self, rows: Rows[NDArray[np.int32]]) -> Blocks[NDArray[np.int32]]:
+        if not self._network.needs_offsets:
+            return Blocks(rows, ())
+        offsets = self._offsets[: len(rows.tokens)]
+        return Blocks(rows, InBlock(offsets, np.arange(len(offsets), dtype=np.int32) - np.sign(offsets)))
+
+    def _anchor(self, sequence: Decoding) -> int:
+        """The target's vocabulary may be padded further than the drafter's."""
+        anchor = sequence.tokens[-1]
+        return anchor if anchor < self._config.trunk.vocab_size else self._config.mask_token
 
     def _rows(self, sequences: Sequence[Decoding]) -> Rows[NDArray[np.int32]]:
         """The anchor and masks, in the cells that the verifying step will write over."""
@@ -103,9 +120,7 @@ class BlockDrafter(Drafter):
         table = np.zeros((count, pool_pages(self._context)), np.int32)
         anchors, starts = [], []
         for number, sequence in enumerate(sequences):
-            anchor = sequence.tokens[-1]
-            known = anchor < config.trunk.vocab_size  # the target's vocabulary may be padded further
-            anchors.append(anchor if known else mask)
+            anchors.append(self._anchor(sequence))
             starts.append(len(sequence.tokens) - 1)
             table[number, : len(sequence.pages)] = sequence.pages
         ids, firsts = np.full(count * block, mask, np.int32), np.array(starts, np.int32).repeat(block)
@@ -116,7 +131,7 @@ class BlockDrafter(Drafter):
     def _draws(self, sequences: Sequence[Decoding]) -> Draws[NDArray[Any]]:
         """One for each row of a block. Penalties count only committed tokens: masks stand for the drafts."""
         if not any(s.sampling.temperature or s.sampling.penalises for s in sequences):
-            return _greedy_draws(len(sequences) * self.reach)
+            return greedy_draws(len(sequences) * self.reach)
         masks = [self._config.mask_token] * (self.reach - 1)
         draws = plan_draws(
             [Path(s.sampling, s.tokens, s.prompt_length, masks, self.reach) for s in sequences]
@@ -124,15 +139,23 @@ class BlockDrafter(Drafter):
         draws.counts[:, 1] = 0  # the drawn token's logprob, and no other's
         return draws
 
-    def _drafts(self, guesses: Sequence[Guess[NDArray[Any]]]) -> list[Draft]:
-        """`chances`, for all the blocks at once."""
-        tokens = np.array([guess.tokens for guess in guesses]).T.tolist()
+    def _drafts(self, sequences: Sequence[Decoding], guesses: Any) -> list[Draft]:
+        tokens = np.array([guess.tokens for guess in guesses]).T
         logprobs = np.array([guess.logprobs[:, 0] for guess in guesses], np.float64).T
+        if not self._config.confident:
+            return self._rated(tokens, logprobs)
+        temperatures, biases = self._calibration
+        heads = np.array([guess.confidence[0][:, 0] for guess in guesses]).T / temperatures + biases
+        return self._rated(tokens, logprobs, heads)
+
+    def _rated(
+        self, tokens: NDArray[Any], logprobs: NDArray[np.float64], heads: NDArray[np.float64] | None = None
+    ) -> list[Draft]:
+        """`chances`, for all the blocks at once. Each array is `[sequences, drafts]`."""
         own = np.fmin(np.fmax(np.exp(logprobs), LEAST), MOST)
         shift, by_head, by_token = CHANCE
         odds, confidences = shift + by_token * np.log(own / (1 - own)), [()] * len(tokens)
-        if self._config.confident:
-            temperatures, biases = self._calibration
-            heads = np.array([guess.confidence[0][:, 0] for guess in guesses]).T / temperatures + biases
+        if heads is not None:
             odds, confidences = odds + by_head * heads, _chances_of(heads)
-        return [*map(Draft, tokens, _chances_of(odds), repeat([self.name] * len(guesses)), confidences)]
+        names = repeat([self.name] * tokens.shape[1])
+        return [*map(Draft, tokens.tolist(), _chances_of(odds), names, confidences)]

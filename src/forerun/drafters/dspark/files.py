@@ -1,5 +1,6 @@
 """From a drafter's file to a network for one target, or to the reason why the two do not fit."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,25 +10,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.contracts.backend import Backend, require
-from forerun.contracts.model import Model
-from forerun.drafters.dspark import ds4
-from forerun.drafters.dspark.layouts import Layout, read_layout
-from forerun.drafters.dspark.network import GATES, DSpark, DSparkConfig, MarkovKind
+from forerun.drafters.dspark import mask_embedding
+from forerun.drafters.dspark.config import CODEBOOKS, DSparkConfig, Layout
+from forerun.drafters.dspark.deepseek4 import read_stages, stages_layout
+from forerun.drafters.dspark.folder_layouts import layout_from_json
+from forerun.drafters.dspark.gguf_layouts import layout_from_gguf
+from forerun.drafters.dspark.heads import take_confidence, take_markov
+from forerun.drafters.dspark.network import MASK_EMBEDDING, DSpark
+from forerun.drafters.tensors import HEAD, TABLE, DrafterTensors, misfit, round_drafter
+from forerun.drafters.vocabulary import (
+    DraftVocabulary,
+    differs_in_row,
+    row_of,
+    share_and_shorten,
+    shared_vocabulary,
+    take_d2t,
+)
 from forerun.layers.drafter_trunk import DrafterTrunkSpec
+from forerun.layers.transformer import Transformer
+from forerun.layers.weights import prefixed
 from forerun.models import Architecture
 from forerun.models.common.fields import Fields
-from forerun.models.common.inventory import Inventory, rounded
+from forerun.models.common.inventory import rounded
 from forerun.weights import quant
 from forerun.weights.checkpoint import Checkpoint
+from forerun.weights.disk import quoted
 from forerun.weights.stored import StoredTensor
 
 VERSION = 1
 """Of the `forerun.drafter.*` keys, which only Forerun's own exports have."""
 
-MAX_PADDING = 1024
-"""Ids by which two vocabularies may differ in length and still be one."""
-
-_TABLE, _HEAD = "token_embd.weight", "output.weight"
+_log = logging.getLogger(__name__)
 
 
 def signature(architecture: Architecture) -> list[float]:
@@ -55,94 +68,131 @@ class DSparkFile:
     vocabulary: NDArray[np.int32] | None = field(repr=False)
     stages: DrafterTrunkSpec | None = None
 
-    def build(self, backend: Backend, target: Model, context: int) -> DSpark:
+    def build(self, backend: Backend, target: Transformer, context: int) -> DSpark:
         """Declare the weights. The caller then calls `backend.load()`."""
-        require(backend, self.weights.values())
+        require(backend, (tensor for name, tensor in self.weights.items() if name not in CODEBOOKS))
         return DSpark(backend, self.config, self.weights, self.vocabulary, target, context, self.stages)
-
-
-class _Tensors:
-    """Takes a file's tensors by llama.cpp's names."""
-
-    def __init__(self, checkpoint: Checkpoint, layout: Layout) -> None:
-        self.inventory, self._all, self._names = Inventory(checkpoint), checkpoint.tensors, dict(layout.names)
-        self.taken: dict[str, StoredTensor] = {}
-        if checkpoint.format == "safetensors":
-            self._names |= {
-                f"blk.{index}.{ours}": f"layers.{index}.{theirs}"
-                for index, layer in enumerate(layout.trunk.layers)
-                for ours, theirs, _ in layer.tensors(layout.trunk.width)
-            }
-
-    def peek(self, name: str) -> StoredTensor | None:
-        return self._all.get(self._names.get(name, name))
-
-    def take(self, name: str, *shape: int) -> StoredTensor:
-        self.taken[name] = self.inventory.take(self._names.get(name, name), *shape)
-        return self.taken[name]
 
 
 def read_dspark(checkpoint: Checkpoint, target: Architecture) -> DSparkFile:
     """Check the settings, every tensor's name and shape, and the fit. No large tensor is read."""
-    if checkpoint.metadata.get("general.architecture") == ds4.ARCHITECTURE:
-        config, tensors_of_stages, stages = ds4.read_support_file(checkpoint, target)
-        return DSparkFile("ds4", config, tensors_of_stages, None, stages)
-    layout, keys = read_layout(checkpoint), _own_keys(checkpoint)
+    if name := stages_layout(checkpoint.metadata):
+        config, tensors_of_stages, stages = read_stages(checkpoint, target, name)
+        return DSparkFile(name, config, tensors_of_stages, None, stages)
+    layout, keys = _read_layout(checkpoint), _own_keys(checkpoint)
     if keys.get("version", VERSION) != VERSION:
         raise keys.bad("version", f"{VERSION}; a later one needs a later Forerun")
-    tensors = _Tensors(checkpoint, layout)
-    tables = (tensors.peek(name) for name in ("markov_w1.weight", _TABLE, _HEAD))
-    stated = layout.trunk.vocab_size if layout.trunk.vocab_size > 1 else target.vocab_size
-    size = next((table.rows for table in tables if table), stated)
+    tensors, width = DrafterTensors(checkpoint, layout.names), layout.trunk.width
+    size = _vocabulary_size(tensors, layout, target)
     trunk = replace(layout.trunk, vocab_size=min(size, target.vocab_size))
     taps = layout.taps if isinstance(layout.taps, tuple) else _usual_taps(layout.taps, target.config.depth)
-    if reason := _misfit(layout, taps, size, target):
+    reason = misfit(target, width=width, depth=layout.target_layers, taps=taps, vocab_size=size)
+    if not reason and layout.mask_token >= trunk.vocab_size:
+        reason = f"its mask token, {layout.mask_token}, is outside the vocabulary"
+    if reason:
         raise keys.error(f"this drafter does not fit the model: {reason}")
-    if layout.block <= layout.first_row:
-        raise keys.error("a block of one row, which is the anchor's, drafts nothing")
 
-    width = trunk.width
-    tensors.take("fc.weight", width, len(taps) * width)
-    for name in ("enc.output_norm.weight", "output_norm.weight"):
-        tensors.take(name, width)
-    for index, layer in enumerate(trunk.layers):
-        for name, _, shape in layer.tensors(width):
-            tensors.take(f"blk.{index}.{name}", *shape)
-    for name in (_TABLE, _HEAD):
-        if tensors.peek(name):
-            tensors.take(name, size, width)
-    markov, rank = _take_markov(tensors, size, width)
-    reads_markov = _take_confidence(tensors, width, rank)
-    tensors.inventory.finish("rotary_emb.inv_freq", "rope_freqs.weight")
+    d2t = take_d2t(tensors, checkpoint, trunk.vocab_size)
+    vocabulary = d2t or _listed_vocabulary(keys, trunk.vocab_size) or shared_vocabulary(size, target)
+    columns = len(d2t.ids) if d2t else size
+    if problem := _problem(layout, len(vocabulary.ids) if vocabulary else size):
+        raise keys.error(problem)
+    _take_trunk(tensors, layout, len(taps), size, columns)
+    markov, rank = take_markov(tensors, size, columns, width)
+    reads_markov, weights = take_confidence(tensors, width, rank), tensors.finish()
+    if layout.dflash2 and (rank or "conf_proj.weight" in weights):
+        raise keys.error("a drafter with both DFlash2's selector and DSpark's heads is not supported")
 
-    weights = tensors.taken
-    vocabulary = _vocabulary(keys, size, target.vocab_size)
-    _share_and_shorten(weights, target, vocabulary)
-    if checkpoint.quant:
-        # The taps' channels differ greatly in size, so `fc` keeps eight bits.
-        kinds = {"fc.weight": "Q8_0", "conf_proj.weight": "F32"}
-        weights = {
-            name: rounded(tensor, kinds.get(name, checkpoint.quant.upper()))
-            if tensor.kind in ("F32", "F16", "BF16")
-            else tensor
-            for name, tensor in weights.items()
+    if own_mask := _mask_embedding(checkpoint, layout, weights.get(TABLE), target):
+        weights[MASK_EMBEDDING] = own_mask
+    share_and_shorten(weights, target, vocabulary)
+    if layout.value_scale != 1:
+        weights |= {
+            name: _times(each, layout.value_scale) for name, each in weights.items() if ".attn_v." in name
         }
+    codebooks = {name: weights[name] for name in CODEBOOKS if name in weights}
     config = DSparkConfig(
         trunk=trunk,
         taps=taps,
         block=layout.block,
         mask_token=layout.mask_token,
         first_row=int(layout.first_row),
-        causal=tuple(
-            layer.window > 0 if layout.causal is None else layout.causal for layer in trunk.attention
-        ),
+        causal=layout.causal,
         markov=markov,
         rank=rank,
         confident="conf_proj.weight" in weights,
         confidence_reads_markov=reads_markov,
         calibration=_calibration(keys, layout.block - layout.first_row),
+        dflash2=layout.dflash2,
     )
-    return DSparkFile(layout.name, config, weights, vocabulary)
+    weights = round_drafter(weights, checkpoint.quant) | codebooks
+    return DSparkFile(layout.name, config, weights, vocabulary.ids if vocabulary else None)
+
+
+def _read_layout(checkpoint: Checkpoint) -> Layout:
+    if checkpoint.format == "gguf":
+        return layout_from_gguf(checkpoint)
+    layout = layout_from_json(checkpoint.metadata, str(checkpoint.path / "config.json"))
+    if layout.unknown:
+        unknown = ", ".join(map(quoted, layout.unknown[:5]))
+        _log.warning(
+            "the drafter has options that Forerun does not know (%s), so it may guess poorly", unknown
+        )
+    return layout
+
+
+def _vocabulary_size(tensors: DrafterTensors, layout: Layout, target: Architecture) -> int:
+    """Of the target that it was made for."""
+    whole = ("markov_w1.weight", CODEBOOKS[0], TABLE, *[HEAD] * (not tensors.peek("d2t")))
+    stated = layout.trunk.vocab_size if layout.trunk.vocab_size > 1 else target.vocab_size
+    return next((table.rows for table in map(tensors.peek, whole) if table), stated)
+
+
+def _problem(layout: Layout, tokens: int) -> str | None:
+    """With the settings, for a drafter that can guess so many tokens."""
+    if layout.block <= layout.first_row:
+        return "a block of one row, which is the anchor's, drafts nothing"
+    layers = zip(layout.trunk.attention, layout.causal, strict=True)
+    if any(0 < layer.window < layout.block and not causal for layer, causal in layers):
+        return "a window that is shorter than the block, and looks ahead too, is not supported"
+    if layout.dflash2 and layout.dflash2.top_k > tokens:
+        return f"its selector weighs {layout.dflash2.top_k} tokens, and its vocabulary has {tokens}"
+    return None
+
+
+def _take_trunk(tensors: DrafterTensors, layout: Layout, taps: int, size: int, columns: int) -> None:
+    """All but DSpark's heads. The vocabulary has `size` tokens, and the logits have `columns`."""
+    trunk, width = layout.trunk, layout.trunk.width
+    tensors.take("fc.weight", width, taps * width)
+    for name in ("enc.output_norm.weight", "output_norm.weight"):
+        tensors.take(name, width)
+    for index, layer in enumerate(trunk.layers):
+        tensors.take_all(prefixed(layer.tensors(width), f"blk.{index}.", ""))
+    for name, rows in (TABLE, size), (HEAD, columns):
+        if tensors.peek(name):
+            tensors.take(name, rows, width)
+    if layout.dflash2:
+        tensors.take_all(layout.dflash2.tensors(trunk, size))
+
+
+def _mask_embedding(
+    checkpoint: Checkpoint, layout: Layout, table: StoredTensor | None, target: Architecture
+) -> StoredTensor | None:
+    """A folder has it as a file. llama.cpp writes it into a copy of the target's table, which is dropped."""
+    path, token = checkpoint.path / mask_embedding.FILE, layout.mask_token
+    if checkpoint.format == "safetensors" and path.exists():
+        return mask_embedding.read_mask_embedding(path, layout.trunk.width, token)
+    if table and differs_in_row(table, target.weights[TABLE], token):
+        return StoredTensor.from_floats(MASK_EMBEDDING, row_of(table, token))
+    return None
+
+
+def _times(tensor: StoredTensor, factor: float) -> StoredTensor:
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        return (quant.dequantize(tensor.kind, tensor.read(start, stop)) * np.float32(factor)).view(np.uint8)
+
+    product = replace(tensor, kind="F32", origin=f"{tensor.origin}|times {factor}", read=read)
+    return rounded(product, "Q8_0") if quant.TYPES[tensor.kind].unpack else product
 
 
 def _own_keys(checkpoint: Checkpoint) -> Fields:
@@ -163,87 +213,14 @@ def _usual_taps(count: int, layers: int) -> tuple[int, ...]:
     return tuple(round(1 + i * (layers - 4) / (count - 1)) for i in range(count))
 
 
-def _misfit(layout: Layout, taps: tuple[int, ...], size: int, target: Architecture) -> str | None:
-    width, layers = target.config.width, target.config.depth
-    if layout.trunk.width != width:
-        return f"it reads states of width {layout.trunk.width}, and the model's have {width}"
-    if layout.target_layers not in (None, layers):
-        return f"it was made for one with {layout.target_layers} layers, not {layers}"
-    if outside := [tap for tap in taps if not -1 <= tap < layers]:
-        return f"it taps layer {outside[0]}, and the model has layers 0 to {layers - 1}"
-    if abs(size - target.vocab_size) > MAX_PADDING:
-        return f"its vocabulary has {size} ids, and the model's {target.vocab_size}"
-    if layout.mask_token >= min(size, target.vocab_size):
-        return f"its mask token, {layout.mask_token}, is outside the vocabulary"
-    return None
-
-
-def _take_markov(tensors: _Tensors, size: int, width: int) -> tuple[MarkovKind, int]:
-    if not (first := tensors.peek("markov_w1.weight")):
-        return "none", 0
-    rank = first.columns
-    for name in ("markov_w1.weight", "markov_w2.weight"):
-        tensors.take(name, size, rank)
-    if tensors.peek("markov_gate.weight"):
-        tensors.take("markov_gate.weight", rank, width + rank)
-        tensors.take("markov_gate.bias", rank)
-        return "gated", rank
-    if tensors.peek("markov_joint.weight"):
-        for suffix, columns in (("weight", [2 * rank + width]), ("bias", [])):
-            joint = tensors.take(f"markov_joint.{suffix}", 3 * rank, *columns)
-            del tensors.taken[f"markov_joint.{suffix}"]
-            for name, part in zip(GATES["rnn"], np.split(joint.floats(), 3), strict=True):
-                tensors.taken[f"{name}.{suffix}"] = StoredTensor.from_floats(f"{name}.{suffix}", part)
-        return "rnn", rank
-    return "vanilla", rank
-
-
-def _take_confidence(tensors: _Tensors, width: int, rank: int) -> bool:
-    """Whether there is a head that reads the Markov embedding beside the state."""
-    if not (head := tensors.peek("conf_proj.weight")):
-        return False
-    columns = width if head.columns == width else width + rank
-    row = (1,) if len(head.shape) > 1 else ()  # GGUF writers may drop an axis of one
-    weight = tensors.take("conf_proj.weight", *row, columns).floats().reshape(1, columns)
-    tensors.taken["conf_proj.weight"] = StoredTensor.from_floats("conf_proj.weight", weight)
-    if tensors.peek("conf_proj.bias"):
-        tensors.take("conf_proj.bias", 1)
-    return columns > width
-
-
-def _vocabulary(keys: Fields, size: int, target_size: int) -> NDArray[np.int32] | None:
-    """The ids that may be drafted: the file's shortlist, or what both vocabularies have. None is all."""
-    shared = min(size, target_size)
+def _listed_vocabulary(keys: Fields, limit: int) -> DraftVocabulary | None:
+    """The shortlist of a drafter that Forerun trained."""
     if keys.get("vocabulary") is None:
-        return None if size == target_size else np.arange(shared, dtype=np.int32)
+        return None
     ids = np.array(_numbers(keys, "vocabulary"), np.float64)
-    if not len(ids) or ids[0] < 0 or ids[-1] >= shared or np.any(np.diff(ids) < 1):
-        raise keys.bad("vocabulary", f"ascending ids below {shared}")
-    return ids.astype(np.int32)
-
-
-def _share_and_shorten(
-    weights: dict[str, StoredTensor], target: Architecture, vocabulary: NDArray[np.int32] | None
-) -> None:
-    """Drop copies of the target's tables, and keep only the vocabulary's rows of what gives logits."""
-    theirs = {_TABLE: target.weights[_TABLE], _HEAD: target.weights.get(_HEAD, target.weights[_TABLE])}
-    for name, original in theirs.items():
-        if name in weights and _is_copy(weights[name], original):
-            del weights[name]
-    if vocabulary is not None:
-        weights.setdefault(_HEAD, theirs[_HEAD])
-        for name in weights.keys() & {_HEAD, "markov_w2.weight"}:
-            weights[name] = weights[name].take_rows(vocabulary)
-
-
-def _is_copy(copy: StoredTensor, original: StoredTensor) -> bool:
-    """But for rounding, going by a few rows."""
-    rows = np.linspace(0, min(copy.rows, original.rows) - 1, 16, dtype=int).tolist()
-    ours, theirs = (
-        np.concatenate([quant.dequantize(tensor.kind, tensor.read(row, row + 1)) for row in rows])
-        for tensor in (copy, original)
-    )
-    return bool(np.linalg.norm(ours - theirs) <= 0.15 * np.linalg.norm(theirs))
+    if not len(ids) or ids[0] < 0 or ids[-1] >= limit or np.any(np.diff(ids) < 1):
+        raise keys.bad("vocabulary", f"ascending ids below {limit}")
+    return DraftVocabulary(ids.astype(np.int32), ids.astype(np.int32))
 
 
 def _calibration(keys: Fields, drafts: int) -> tuple[tuple[float, float], ...]:

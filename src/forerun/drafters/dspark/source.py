@@ -1,21 +1,20 @@
 """Finding a block drafter for a model, and checking that the two fit."""
 
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from forerun.contracts.backend import Backend
 from forerun.contracts.drafter import Drafter
-from forerun.contracts.errors import ModelError
 from forerun.drafters.dspark.drafter import BlockDrafter
 from forerun.drafters.dspark.files import DSparkFile, made_for, read_dspark
-from forerun.drafters.source import DrafterSource, Footprint, step_size
+from forerun.drafters.dspark.folder_layouts import layout_from_json
+from forerun.drafters.dspark.selector import SelectingDrafter
+from forerun.drafters.source import DrafterSource, Footprint, check_vocabulary, step_size
 from forerun.layers.transformer import Transformer
-from forerun.models.source import Source, is_block_drafter
-from forerun.text import Tokenizer
+from forerun.models.source import Source, drafter_kind
 from forerun.weights.checkpoint import Checkpoint
 from forerun.weights.source import open_checkpoint
 
@@ -38,19 +37,18 @@ class BlockSource(DrafterSource):
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return is_block_drafter(checkpoint.metadata)
+        return drafter_kind(checkpoint.metadata) == cls.name
+
+    @classmethod
+    def vet(cls, settings: Mapping[str, Any], source: str) -> None:
+        if "general.architecture" not in settings:
+            layout_from_json(settings, source)
 
     @classmethod
     def from_file(cls, checkpoint: Checkpoint, target: Source) -> Self:
         source, trained_on_it = cls(checkpoint, target), made_for(checkpoint, target.architecture)
-        if not trained_on_it and checkpoint.format == "gguf" and target.has_tokenizer:
-            difference = None
-            with suppress(ModelError):  # a drafter needs no tokenizer, and many carry none or part of one
-                difference = target.tokenizer.difference(
-                    Tokenizer.from_gguf(checkpoint.metadata, checkpoint.name)
-                )
-            if difference:
-                raise ModelError(f"the drafter has another vocabulary than the model: {difference}")
+        if not trained_on_it:
+            check_vocabulary(checkpoint, target)
         if trained_on_it is False:
             other = checkpoint.metadata.get("forerun.drafter.target")
             _log.warning("the drafter was trained on other weights (%s), so it may guess poorly", other)
@@ -63,9 +61,10 @@ class BlockSource(DrafterSource):
 
     def describe(self) -> str:
         config = self.file.config
+        head = "DFlash2's selector" if config.dflash2 else f"Markov head: {config.markov}"
         return (
             f"drafter {self.file_name}: {config.block - config.first_row} drafts a block; "
-            f"Markov head: {config.markov}; confidence: {'yes' if config.confident else 'no'}"
+            f"{head}; confidence: {'yes' if config.confident else 'no'}"
         )
 
     def footprint(self, backend: Backend, target: Transformer, sequences: int) -> Footprint:
@@ -74,11 +73,12 @@ class BlockSource(DrafterSource):
             self.file.config.trunk,
             sequences * self.file.config.block,
         )
-        self.file.build(backend, target, 2)
+        codebooks = self.file.build(backend, target, 2).codebooks
+        on_host = 0 if backend.capabilities.own_memory else sum(table.nbytes for table in codebooks)
         columns = None if self.file.vocabulary is None else len(self.file.vocabulary)
         own = Footprint.of_model(backend, trunk, rows, rows)
         return Footprint(
-            weights=own.weights - before,
+            weights=own.weights - before + on_host,
             scratch=backend.scratch_bytes(step_size(trunk, rows, rows, columns)),
             page=own.page + own.window_page,
             position=own.position
@@ -89,4 +89,5 @@ class BlockSource(DrafterSource):
         self, backend: Backend, target: Transformer, context: int, sequences: int
     ) -> Callable[[], Drafter]:
         network = self.file.build(backend, target, context)
-        return partial(BlockDrafter, backend, network, context=context, sequences=sequences)
+        kind = SelectingDrafter if network.config.dflash2 else BlockDrafter
+        return partial(kind, backend, network, context=context, sequences=sequences)

@@ -1,0 +1,172 @@
+"""Drafting a token at a time, with a network that goes on from the target's hidden state."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.cache.pages import Slot, pool_pages
+from forerun.contracts.backend import Backend, Program
+from forerun.contracts.batch import PAGE, Drawn, Draws, Rows, Tensor
+from forerun.contracts.drafter import Decoding, Draft, Drafter, NextTokens
+from forerun.contracts.ops import Buffer, Ops
+from forerun.contracts.sampling import Path, largest_draws, plan_draws
+from forerun.contracts.state import Cache, StateSpec
+from forerun.drafters.model import LONGEST, chance_of_draw, worth_another
+from forerun.drafters.shortlist import ShortHead
+from forerun.engine.runner import Span, largest_rows, plan_rows
+from forerun.layers.drafter_head import DrafterHead
+
+HostRows = Rows[NDArray[np.int32]]
+
+
+class ChainNetwork(Protocol):
+    """From a state and the token that followed it, it guesses the token after.
+
+    A row at position `t` has the state of `t` and the token of `t + 1`.
+    """
+
+    width: int
+    """Of a state."""
+    head: DrafterHead
+
+    @property
+    def taps(self) -> Sequence[int]: ...
+
+    @property
+    def state(self) -> StateSpec: ...
+
+    def states(self, ops: Ops, hidden_states: Sequence[Tensor]) -> Tensor:
+        """From the target's, at the `taps`."""
+
+    def inject(self, ops: Ops, rows: Rows[Tensor], states: Tensor, caches: Sequence[Cache]) -> None:
+        """Only store the rows' K/V."""
+
+    def forward(
+        self, ops: Ops, rows: Rows[Tensor], states: Tensor, caches: Sequence[Cache]
+    ) -> tuple[Tensor, Tensor]:
+        """The states to go on from, and the head's input."""
+
+
+def _step(
+    network: ChainNetwork,
+    head: DrafterHead,
+    buffer: Buffer,
+    caches: Sequence[Cache],
+    ops: Ops,
+    inputs: tuple[Rows[Tensor], Sequence[Tensor], Draws[Tensor]],
+) -> Drawn[Tensor]:
+    """The second input has, for each row, the buffer's row to read and then the one to write."""
+    rows, links, how = inputs
+    sources, targets = (ops.take(column, rows.slots) for column in links)
+    states, normed = network.forward(ops, rows, ops.gather(buffer, sources), caches)
+    logits = head(ops, normed)
+    ops.scatter(buffer, states, targets)
+    return ops.sample(logits, how, head.ids)
+
+
+class ChainDrafter(Drafter):
+    """The target's steps fill its K/V, from their true hidden states, which never leave the device.
+
+    One buffer holds the state behind each of the last step's draws, and then each draft's latest.
+    """
+
+    pace = "token"
+    reach = LONGEST
+
+    def __init__(
+        self,
+        backend: Backend,
+        network: ChainNetwork,
+        short_head: ShortHead | None = None,
+        *,
+        context: int,
+        sequences: int,
+    ) -> None:
+        self.taps, self.state = network.taps, network.state
+        self._backend, self._network, self._short_head = backend, network, short_head
+        self._context, self._sequences = context, sequences
+
+    @property
+    def consumer(self) -> Self:
+        return self
+
+    def bind(self, caches: Sequence[Cache], draws: int, model_caches: Sequence[Cache] = ()) -> None:
+        self._caches, count, self._first_draft = caches, self._sequences, draws
+        self._states = self._backend.buffer(draws + count, self._network.width)
+        column = np.zeros(count, np.int32)
+        largest = (
+            self._largest_rows(),
+            (column, column),
+            largest_draws(count, count * (self._context + LONGEST)),
+        )
+        self._programs = {
+            head: self._backend.compile(partial(_step, self._network, head, self._states, caches), largest)
+            for head in filter(None, (self._network.head, self._short_head))
+        }
+
+    def consume(
+        self, ops: Ops, rows: Rows[Tensor], hidden_states: Sequence[Tensor], next_tokens: NextTokens[Tensor]
+    ) -> None:
+        """A row that was drawn from is followed by its draw, if by anything: so store those a second time."""
+        states = self._network.states(ops, hidden_states)
+        self._network.inject(ops, rows._replace(tokens=next_tokens.following), states, self._caches)
+        places = (ops.take(column, next_tokens.wanted) for column in (rows.positions, rows.slots, rows.cells))
+        positions, slots, cells = places
+        states = ops.take(states, next_tokens.wanted)
+        drawn = Rows(next_tokens.drawn, positions, slots, cells, cells, rows.pages)
+        self._network.inject(ops, drawn, states, self._caches)
+        ops.scatter(self._states, states)
+
+    def propose(self, sequences: Sequence[Decoding], limits: Sequence[int], floor: float) -> list[Draft]:
+        room = {
+            s: min(limit, LONGEST, len(s.pages) * PAGE - len(s.tokens) + 2)
+            for s, limit in zip(sequences, limits, strict=True)
+        }
+        tokens: dict[Decoding, list[int]] = {sequence: [] for sequence in sequences}
+        chances: dict[Decoding, list[float]] = {sequence: [] for sequence in sequences}
+        sources = {sequence: sequence.draw for sequence in sequences}
+        targets = {sequence: row for row, sequence in enumerate(sequences, self._first_draft)}
+        program = self._program_for(sequences)
+        while sources:
+            drawn = self._advance(program, sources, targets, tokens)
+            for row, sequence in enumerate(list(sources)):
+                tokens[sequence].append(drawn.tokens.item(row))
+                chances[sequence].append(chance_of_draw(drawn, row))
+                sources[sequence] = targets[sequence]
+                full = len(tokens[sequence]) >= room[sequence]
+                if full or not worth_another(sequence, chances[sequence], floor):
+                    del sources[sequence]
+        return [Draft(tokens[s], chances[s], [self.name] * len(tokens[s]), chances[s]) for s in sequences]
+
+    def _program_for(self, sequences: Sequence[Decoding]) -> Program:
+        short = self._short_head
+        suited = short and all(short.suits(sequence.tokens) for sequence in sequences)
+        return self._programs[short if short and suited else self._network.head]
+
+    def _advance(
+        self,
+        program: Program,
+        sources: dict[Decoding, int],
+        targets: dict[Decoding, int],
+        drafts: dict[Decoding, list[int]],
+    ) -> Drawn[NDArray[Any]]:
+        paths = [Path(replace(s.sampling, logprobs=0), s.tokens, s.prompt_length, drafts[s]) for s in sources]
+        links = np.array([(row, targets[sequence]) for sequence, row in sources.items()], np.int32)
+        rows = self._rows({sequence: drafts[sequence] for sequence in sources})
+        drawn: Drawn[NDArray[Any]] = program((rows, tuple(links.T), plan_draws(paths)))
+        return drawn
+
+    def _largest_rows(self) -> HostRows:
+        return largest_rows(self._sequences, self._sequences, self._context)
+
+    def _rows(self, drafts: dict[Decoding, list[int]]) -> HostRows:
+        """One a sequence: its newest token, in the cell before that token's own."""
+        spans = [
+            Span(Slot(list(s.pages), [], len(s.tokens) + len(draft) - 2), (draft or s.tokens)[-1:])
+            for s, draft in drafts.items()
+        ]
+        return plan_rows(spans, pool_pages(self._context))
