@@ -30,8 +30,7 @@ from forerun.backends.cpu import CpuBackend
 from forerun.bench import FRESH
 from forerun.bench.sizes import size_of_header
 from forerun.engine.statistics import Stats
-from forerun.models import read_architecture
-from forerun.weights.source import open_checkpoint
+from forerun.models.source import Source
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -122,7 +121,10 @@ def divergence(options: argparse.Namespace) -> None:
         window, size, chunks = np.fromfile(saved, np.int32, 3, offset=8).tolist()
         texts = np.fromfile(saved, np.int32, chunks * window, offset=20).reshape(chunks, window)
         rows = np.fromfile(saved, np.uint16, offset=20 + texts.nbytes).reshape(chunks, window // 2 - 1, -1)
-        model = read_architecture(open_checkpoint(options.model)).build(backend, window)
+        source = Source(str(options.model))
+        start = source.tokenizer.encode("")  # llama-perplexity starts each window with any BOS
+        texts[:, : len(start)] = start
+        model = source.architecture.build(backend, window)
         backend.load()
         means = []
         for tokens, packed in zip(texts, rows, strict=True):

@@ -82,3 +82,9 @@ def test_inspect_describes_it(folder):
     [report] = records("inspect", folder)
     assert (report["architecture"], report["embedding"]["pooling"]) == ("bert", "mean")
     assert report["memory"]["context"] == 320
+
+
+def test_list_shows_it(tmp_path):
+    write_bert(tmp_path / "hub" / "models--acme--bert" / "snapshots" / ("0" * 40))
+    [record] = records("list", env={"HF_HUB_CACHE": str(tmp_path / "hub"), "HOME": str(tmp_path)})
+    assert (record["name"], record["type"], record["embedding"]) == ("acme/bert", "F32", True)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from forerun.backends.common.host import BlockingProgram
 from forerun.contracts.errors import CapacityError
 from forerun.contracts.policy import Rollback
 from forerun.contracts.sampling import Sampling
@@ -61,7 +62,8 @@ def test_running_out_of_memory_fails_the_youngest(scene, place, at):
     new_engine, expected = scene
     engine = new_engine()
     if place == "step":
-        engine.runner._step = failing(engine.runner._step, at, error := CapacityError("the card is full"))
+        error = CapacityError("the card is full")
+        engine.runner._step = BlockingProgram(failing(engine.runner._step, at, error))
     else:
         oracle = engine.speculator.drafters["oracle"]
         oracle.propose = failing(oracle.propose, at, error := MemoryError())

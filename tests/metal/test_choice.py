@@ -1,11 +1,13 @@
 """When the backend is chosen, and what it says without MLX."""
 
+import re
 import sys
 
 import pytest
 
 import forerun
 from forerun.backends import metal
+from forerun.config.extras import install_command
 from forerun.config.settings import Settings
 from forerun.loading.backends import choose_backend
 
@@ -27,7 +29,7 @@ def chosen():
 
 
 def test_without_the_extra_the_flag_says_what_to_install(without_mlx):
-    with pytest.raises(forerun.BackendError, match=r"needs MLX: pip install '\.\[metal\]'"):
+    with pytest.raises(forerun.BackendError, match=re.escape(f"needs MLX: {install_command('metal')}")):
         forerun.load("any/model", backend="metal")
 
 

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from forerun.config.extras import install_command
 from forerun.train.export import read_export
 from tests.support.converted import converted_path
 
@@ -66,7 +67,7 @@ def test_two_processes_train_one_drafter_on_different_batches(tmp_path):
 def test_without_torch_it_names_the_extra(tmp_path):
     result = python("-c", WITHOUT_TORCH, "train", "-o", "d.gguf", cwd=tmp_path)
     assert result.returncode == 1
-    assert result.stderr == "error: training needs torch: pip install '.[train]' in Forerun's folder\n"
+    assert result.stderr == f"error: training needs torch: {install_command('train')}\n"
 
 
 @pytest.mark.parametrize(

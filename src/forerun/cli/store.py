@@ -92,12 +92,14 @@ def list_models(
 
 def _record(model: "StoredModel") -> dict[str, Any]:
     record = {**asdict(model), "path": str(model.path), "size": model.size}
-    return record | {"drafter": None, "drafter_stored": False, "problem": None} | _opened(model)
+    usual = {"drafter": None, "drafter_stored": False, "embedding": False, "problem": None}
+    return record | usual | _opened(model)
 
 
 def _opened(model: "StoredModel") -> dict[str, Any]:
     """What only the model's header can say."""
     from forerun.models import read_architecture
+    from forerun.models.embedding.source import EmbeddingSource, embeds
     from forerun.weights.catalogue import entry_for
     from forerun.weights.drafter_search import find_drafter
     from forerun.weights.source import open_checkpoint
@@ -106,6 +108,10 @@ def _opened(model: "StoredModel") -> dict[str, Any]:
         return {}
     try:
         checkpoint = replace(open_checkpoint(model.path, headers_only=True), name=model.name)
+        if embeds(checkpoint):
+            weights = EmbeddingSource(replace(checkpoint, quant=None)).architecture.weights.values()
+            stored = max(weights, key=lambda tensor: tensor.nbytes).kind
+            return {"embedding": True, "type": stored if model.type == "unknown" else model.type}
         architecture, offer = read_architecture(checkpoint), find_drafter(checkpoint)
     except ModelError as error:
         return {"problem": str(error)}
@@ -117,6 +123,8 @@ def _opened(model: "StoredModel") -> dict[str, Any]:
 
 
 def _drafter_cell(record: dict[str, Any]) -> str:
+    if record["embedding"]:
+        return "(embeds)"
     if record["is_drafter"] or record["problem"]:
         return "(is a drafter)" if record["is_drafter"] else "(cannot run)"
     return (

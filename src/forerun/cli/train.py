@@ -9,6 +9,7 @@ import typer
 
 from forerun.cli import terminal
 from forerun.cli.prompts import MAX_BYTES, read_prompts
+from forerun.config.extras import install_command
 from forerun.config.settings import Settings
 from forerun.contracts.errors import BackendError, PromptError, SettingsError
 from forerun.util.reading import read_text
@@ -51,7 +52,7 @@ def train(
     if device not in DEVICES:
         raise SettingsError(f"--device must be one of {', '.join(DEVICES)}, not {device!r}")
     if find_spec("torch") is None:
-        raise BackendError("training needs torch: pip install '.[train]' in Forerun's folder")
+        raise BackendError(f"training needs torch: {install_command('train')}")
     _check_output(output)
     own_prompts = tuple(prompt for path in prompts or () for prompt in _read_prompts(path))
     texts = tuple(map(_read_text, text or ()))

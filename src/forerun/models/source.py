@@ -1,6 +1,7 @@
 """A model whose files are open and checked, but whose weights are not yet read."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +43,11 @@ def embedding_only(name: str) -> ModelError:
     )
 
 
-def vet_model(keys: Mapping[str, Any], source: str) -> None:
+def vet_model(keys: Mapping[str, Any], source: str, name: str = "") -> None:
     """Passes only a model that writes text."""
     _refuse_drafter(keys, source)
     if is_bert(keys):
-        raise embedding_only(source)
+        raise embedding_only(name or source)
     vet_config(keys, source)
 
 
@@ -77,7 +78,7 @@ class Source(ModelFiles):
                 model,
                 quant=quant,
                 progress=progress,
-                vet=vet_model,
+                vet=partial(vet_model, name=model),
                 drafter=drafter,
                 headers_only=headers_only,
             )

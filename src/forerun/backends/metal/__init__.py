@@ -3,6 +3,8 @@
 import platform
 from importlib import import_module
 
+from forerun.config.extras import install_command
+
 
 def is_apple_silicon() -> bool:
     return (platform.system(), platform.machine()) == ("Darwin", "arm64")
@@ -14,5 +16,5 @@ def obstacle() -> str | None:
         import_module("mlx.core")
     except ImportError as problem:
         cause = "it needs MLX" if isinstance(problem, ModuleNotFoundError) else f"MLX fails ({problem})"
-        return f"{cause}: pip install '.[metal]' in Forerun's folder"
+        return f"{cause}: {install_command('metal')}"
     return None

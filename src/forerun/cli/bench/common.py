@@ -15,6 +15,7 @@ from forerun.cli import terminal
 from forerun.cli.flags import with_settings
 from forerun.cli.prompts import Entry, encode_entry
 from forerun.config import parsers
+from forerun.config.extras import install_command
 from forerun.config.rows import Group
 from forerun.config.settings import Settings
 from forerun.contracts.errors import SettingsError
@@ -80,7 +81,7 @@ def plot_file(text: str | None) -> Path | None:
     if not text.lower().endswith(".png"):
         raise SettingsError(f"--plot must name a .png file, not {text!r}")
     if not find_spec("matplotlib"):
-        raise SettingsError("--plot needs matplotlib, which the plot extra has: pip install '.[plot]'")
+        raise SettingsError(f"--plot needs matplotlib: {install_command('plot')}")
     return output_file("--plot", text)
 
 
