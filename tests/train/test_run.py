@@ -21,7 +21,7 @@ from forerun.train.teacher import Teacher
 from tests.support.converted import converted_path
 from tests.support.tiny import tiny_folder
 
-TEAM = ProcessGroup(torch.device("cpu"))
+GROUP = ProcessGroup(torch.device("cpu"))
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def source(tmp_path_factory):
 def make_run(source, output, report=lambda line: None, minutes=3, **options):
     """Its clock advances a second at each look, which is about once a step."""
     job = Job(output, minutes, **{"layers": 1, **options})
-    return Run(job, source.checkpoint, source.tokenizer, TEAM, report, itertools.count().__next__)
+    return Run(job, source.checkpoint, source.tokenizer, GROUP, report, itertools.count().__next__)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def test_a_short_run_raises_acceptance(trained):
 
 def test_held_out_acceptance_is_that_of_drafting_with_the_export(source, trained):
     run, outcome, _ = trained
-    network, teacher = read_export(run.job.output).network, Teacher(source.architecture, TEAM.device)
+    network, teacher = read_export(run.job.output).network, Teacher(source.architecture, GROUP.device)
     _, held_out = corpus.split(run.saved.read_conversations()[0], run.plan.held_out)
     gains = []
     for each in held_out:
@@ -75,7 +75,7 @@ def test_held_out_acceptance_is_that_of_drafting_with_the_export(source, trained
             row += gained
     assert np.mean(gains) == pytest.approx(outcome.after, abs=0.01)
 
-    learner = Learner(network, teacher, run.plan, np.zeros(288, np.int64), TEAM)
+    learner = Learner(network, teacher, run.plan, np.zeros(288, np.int64), GROUP)
     [only_one] = replay(learner, held_out, [torch.tensor([0])])
     assert only_one.tokens_per_cycle < 1.05
 
@@ -96,7 +96,7 @@ def test_a_hybrid_models_drafter_learns_and_drafts_in_the_engine(tmp_path):
     assert reply.tokens == plain.tokens
     assert reply.stats.accepted_draft
 
-    network, teacher = read_export(output).network, Teacher(source.architecture, TEAM.device)
+    network, teacher = read_export(output).network, Teacher(source.architecture, GROUP.device)
     tokens, anchor = torch.tensor(prompt + reply.tokens), len(prompt)
     taps, _ = teacher.forward(tokens, torch.arange(len(tokens)), network.shape.taps)
     for cycle in reply.cycles[:-1]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from forerun.drafters.dspark.files import VERSION, signature
 from forerun.models import Architecture
+from forerun.text.tokenizer.folder_vocabulary import read_folder_vocabulary
 from forerun.train.network import Network, NetworkConfig
 from forerun.util.files import replacing
 from forerun.weights import quant
@@ -159,7 +160,7 @@ def _tokenizer_keys(checkpoint: Checkpoint, vocab_size: int) -> dict[str, Any]:
             for key, value in checkpoint.metadata.items()
             if key.startswith("tokenizer.ggml.") and value != [] and not (type(value) is int and value < 0)
         }
-    described = json.loads((checkpoint.path / "tokenizer.json").read_bytes())
+    described = json.loads(read_folder_vocabulary(checkpoint.path).codec.to_str())
     model, added = described["model"], described.get("added_tokens", [])
     vocab = model["vocab"]  # a Unigram model lists pieces with their scores
     pieces = vocab.items() if isinstance(vocab, dict) else ((entry[0], i) for i, entry in enumerate(vocab))

@@ -1,3 +1,0 @@
-from forerun.models.source import Source
-
-__all__ = ["Source"]
