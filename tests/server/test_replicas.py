@@ -98,3 +98,15 @@ def test_a_lost_replica_is_retried_until_it_has_spoken(folder):
         *_, last = events(client.post("/v1/messages", json=body | {"stream": True, "max_tokens": 99}))
         assert (last["type"], last["error"]["type"]) == ("error", "api_error")
         assert metric(client, "forerun_generated_tokens_total") == 2
+        assert metric(client, "forerun_model_generated_tokens_total") == 2
+        losses.append(1)
+        lines = client.post("/api/chat", json=body | {"model": "any", "options": {"num_predict": 99}}).text
+        assert "was lost" in json.loads(lines.splitlines()[-1])["error"]
+
+        stored = client.post("/v1/responses", json={"input": "Hi"}).json()["id"]
+        follower = json.dumps({"input": "Other words", "previous_response_id": stored}).encode()
+        first = conversation("/v1/responses", b'{"input": "Hi"}')
+        assert (
+            conversation("/v1/responses", follower) == conversation(f"/v1/responses/{stored}", b"") == first
+        )
+        assert client.post("/v1/responses", content=follower).status_code == 200
