@@ -74,13 +74,11 @@ def test_batches_chunks_and_cache_hits(new_engine, family, expected):
     requests = [engine.submit(*job) for job in (others[0], (PROMPT, SAMPLING, 80), others[1])]
     drain(engine)
     assert outcome(requests[1]) == outcome(expected)
-    for kept in 130, 199, 250:
+    recurrent = family == "qwen3next"  # whose state is kept only at the end of a reply
+    for kept in [len(expected.tokens) - 1] if recurrent else [130, 199, 250]:
         again = answer(engine, expected.tokens[: kept + 1], SAMPLING, 5)
         cold = answer(new_engine(context=320), expected.tokens[: kept + 1], SAMPLING, 5)
-        assert outcome(again) == outcome(cold)
-        if family != "qwen3next":  # which reuses only as far as a snapshot
-            assert again.stats.cached_tokens == kept
-    assert again.stats.cached_tokens >= 128
+        assert again.stats.cached_tokens == kept and outcome(again) == outcome(cold)
 
 
 def test_a_windowed_model_drafts_for_itself(backend):
