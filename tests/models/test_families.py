@@ -1,17 +1,23 @@
 """The families of `support/families.py` against transformers, from both formats and on each backend."""
 
+import json
 from contextlib import closing
 from functools import cache
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import forerun
 from forerun.backends.reference import ReferenceBackend
+from forerun.bench.sizes import size_of_header
+from forerun.models.source import Source
+from tests.support import command
 from tests.support.converted import converted_path
 from tests.support.engines import GPU, new_backend, random_tokens
 from tests.support.families import CONFIGS, WINDOW, family_folder
 from tests.support.logits import file_logits, mean_kl, relative_error, transformers_logits, transformers_model
+from tests.support.tiny import write_folder
 
 TOKENS = random_tokens(80)  # past a page, every window, and Ministral's and Phi's original contexts
 
@@ -65,6 +71,42 @@ def test_a_folder_that_transformers_saved_again(built, name, tmp_path):
     folder, expected = built(name)
     transformers_model(folder).save_pretrained(tmp_path, save_original_format=False)
     assert_exact(tmp_path, expected)
+
+
+def test_gpt_oss_with_experts_in_mxfp4(built, tmp_path):
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    random, plain = np.random.default_rng(0), load_file(built("gpt-oss")[0] / "model.safetensors")
+    packed = dict(plain)
+    for name in [name for name in plain if name.endswith("_proj")]:
+        experts, columns, rows = packed.pop(name).shape
+        blocks = packed[f"{name}_blocks"] = random.integers(
+            0, 256, (experts, rows, columns // 32, 16), np.uint8
+        )
+        scales = packed[f"{name}_scales"] = random.integers(122, 125, blocks.shape[:-1], np.uint8)
+        plain[name] = (
+            convert_moe_packed_tensors(*map(torch.from_numpy, (blocks, scales))).float().contiguous().numpy()
+        )
+    config = CONFIGS["gpt-oss"]
+    released = write_folder(
+        tmp_path / "packed", config | {"quantization_config": {"quant_method": "mxfp4"}}, packed
+    )
+    assert Source(str(released)).architecture.weights["blk.1.ffn_up_exps.weight"].kind == "MXFP4"
+    assert_exact(released, transformers_logits(write_folder(tmp_path / "plain", config, plain), TOKENS))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_inspect_and_the_roofline_count_alike(name):
+    report = json.loads(command.forerun("inspect", converted_path(name), "--cpu", "--json").stdout)
+    assert size_of_header(converted_path(name)).parameters == report["parameters"]
+
+
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "phi3"])
+def test_the_trainer_refuses_what_it_would_compute_wrongly(name):
+    from forerun.train.teacher import Teacher
+
+    assert not Teacher.computes(Source(str(converted_path(name))).architecture.config)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -7,6 +7,7 @@ import pytest
 
 import forerun
 from forerun.cache.windows import WindowPool
+from forerun.contracts.policy import Rollback
 from forerun.contracts.sampling import Sampling
 from forerun.drafters.model import ModelDrafter
 from forerun.engine import Engine
@@ -69,7 +70,7 @@ def test_drafts_rejected_at_every_position(new_engine, family, expected):
 
 
 def test_batches_chunks_and_cache_hits(new_engine, family, expected):
-    engine = new_engine(chunk=23)
+    engine = new_engine(chunk=23, rollback=Rollback(snapshots=8))
     others = [(PROMPT[:cut] + random_tokens(40, cut), replace(SAMPLING, seed=cut), 30) for cut in (70, 190)]
     requests = [engine.submit(*job) for job in (others[0], (PROMPT, SAMPLING, 80), others[1])]
     drain(engine)

@@ -57,7 +57,7 @@ def _layer(
     [plain] = alone.layers
     assert isinstance(plain.feed_forward, FeedForwardSpec)
     dense = replace(plain.feed_forward, activation=GELU_TANH)
-    own = {"window": window, "scale": 1.0, "qk_norm": True, "projected": projected}
+    own: dict[str, Any] = {"window": window, "scale": 1.0, "qk_norm": True, "projected": projected}
     return Gemma4LayerSpec(
         mixer=Gemma4AttentionSpec(**vars(plain.mixer) | own),
         feed_forward=replace(mixture, activation=GELU_TANH) if mixture else dense,
