@@ -57,7 +57,15 @@ def inputs(heads, group, head_dim):
 
 @pytest.mark.parametrize(
     ("heads", "group", "head_dim", "window"),
-    [(2, 3, 64, 0), (3, 1, 18, 0), (1, 7, 128, 0), (1, 2, 80, 100), (2, 2, 256, 1), (1, 1, 32, 300)],
+    [
+        (2, 3, 64, 0),
+        (3, 1, 18, 0),
+        (1, 7, 128, 0),
+        (1, 2, 80, 100),
+        (2, 2, 256, 1),
+        (1, 1, 32, 300),
+        (1, 8, 512, 0),
+    ],
 )
 def test_causal_rows(backend, heads, group, head_dim, window):
     declare = attention(heads, head_dim, window)

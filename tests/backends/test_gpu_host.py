@@ -178,15 +178,19 @@ def test_buffers_in_use_together_never_overlap(launches):
             assert offsets[a] + a.nbytes <= offsets[b]
 
 
-def compile_elsewhere(archs, *options):
-    """The kernels' names for each card. Each must fit its shared memory, and sum alike in all its tilings."""
+def compile_elsewhere(archs, *options, uniform=True):
+    """The kernels' names for each card. Each must fit its shared memory, and sum alike in all its tilings.
+
+    Unless the model is `uniform`, a kernel may sum otherwise for another matrix, such as an F16 router.
+    """
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.compile_kernels", ",".join(archs), *options]
     names, dots = {arch: set() for arch in archs}, {}
     for kernel in map(json.loads, subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()):
         assert kernel["shared_bytes"] <= CARDS[kernel["arch"]].shared_bytes, kernel
         assert bool(kernel["dots"]) == (kernel["kernel"] in WITH_DOTS), kernel
-        assert dots.setdefault((kernel["arch"], kernel["kernel"]), kernel["dots"]) == kernel["dots"], kernel
+        for use in [kernel["kernel"]] if uniform else kernel["places"]:
+            assert dots.setdefault((kernel["arch"], use), kernel["dots"]) == kernel["dots"], kernel
         names[kernel["arch"]].add(kernel["kernel"])
     return names
 
@@ -235,4 +239,6 @@ def test_every_weight_type_compiles_in_every_tiling(kind):
     "shape", ["gemma4-26b-a4b-cut", "gemma4-31b-cut", "gpt-oss-20b-cut", "GLM-4.7-Flash"]
 )
 def test_every_kernel_of_the_other_families_compiles(arch, shape):
-    assert "run_jobs" in compile_elsewhere([arch], "--rows", "1,128", "--kinds", shape)[arch]
+    assert (
+        "run_jobs" in compile_elsewhere([arch], "--rows", EVERY_TILING, "--kinds", shape, uniform=False)[arch]
+    )

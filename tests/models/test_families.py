@@ -16,8 +16,17 @@ from tests.support import command
 from tests.support.converted import converted_path
 from tests.support.engines import GPU, new_backend, random_tokens
 from tests.support.families import CONFIGS, WINDOW, family_folder
-from tests.support.logits import file_logits, mean_kl, relative_error, transformers_logits, transformers_model
+from tests.support.logits import (
+    file_logits,
+    mean_kl,
+    model_logits,
+    relative_error,
+    transformers_logits,
+    transformers_model,
+)
+from tests.support.ops import assert_same_bits
 from tests.support.tiny import write_folder
+from tools import synthetic_gguf
 
 TOKENS = random_tokens(80)  # past a page, every window, and Ministral's and Phi's original contexts
 
@@ -148,3 +157,21 @@ def test_a_few_tokens_on_the_gpu(name):
             file_logits(each, converted_path(name), TOKENS[:3]) for each in (backend, ReferenceBackend())
         )
     assert relative_error(ours, theirs) < 0.02
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gemma4-26b-a4b", "gemma4-31b", "gpt-oss-20b"])
+def test_rows_of_the_real_widths_have_the_same_bits_in_any_step(request, tmp_path, name):
+    if request.config.option.gpu != "card":
+        pytest.skip("too large for the interpreter")
+    shape, tokens = synthetic_gguf.SHAPES[name], random_tokens(150)
+    shape = shape._replace(layers=2, vocabulary=512, experts=min(shape.experts, 16))
+    synthetic_gguf.write(shape, path := tmp_path / "model.gguf")
+    expected = file_logits(ReferenceBackend(), path, tokens[:8])
+    with closing(new_backend("gpu")) as backend:
+        model = Source(str(path)).architecture.build(backend, len(tokens))
+        backend.load()
+        whole = model_logits(backend, model, tokens, 128)
+        for chunk in 1, 20, 50:
+            assert_same_bits(model_logits(backend, model, tokens, chunk), whole)
+    assert np.median(np.abs(whole[:8] - expected).max(axis=1) / np.abs(expected).max(axis=1)) < 0.02

@@ -100,12 +100,14 @@ def dot_forms(kernel):
 
 
 def compiled_kernels(arch, buckets, kinds, names=()):
-    device = OfflineDevice(arch)
+    """Each kernel, and the places in the step at which it is launched."""
+    device, places = OfflineDevice(arch), {}
     launches = recorded_step(device, *kinds)[1].launches
-    wanted = [
-        each for rows in buckets for each in launches[rows] if not names or each.kernel.__name__ in names
-    ]
-    return {device.compile(launch): launch for launch in wanted}
+    for rows in buckets:
+        for place, launch in enumerate(launches[rows]):
+            if not names or launch.kernel.__name__ in names:
+                places.setdefault(device.compile(launch), []).append(place)
+    return places
 
 
 if __name__ == "__main__":
@@ -114,6 +116,7 @@ if __name__ == "__main__":
         parser.add_argument(name, default=default, type=lambda text: text.split(","))
     arguments = parser.parse_args()
     for arch in arguments.archs:
-        for kernel in compiled_kernels(arch, [*map(int, arguments.rows)], arguments.kinds, arguments.kernels):
+        compiled = compiled_kernels(arch, [*map(int, arguments.rows)], arguments.kinds, arguments.kernels)
+        for kernel, places in compiled.items():
             report = {"arch": arch, "kernel": kernel.name, "shared_bytes": kernel.metadata.shared}
-            print(json.dumps(report | {"dots": dot_forms(kernel)}))
+            print(json.dumps(report | {"dots": dot_forms(kernel), "places": places}))

@@ -215,9 +215,3 @@ class Ops(LatentOps, Protocol):
         Logprobs are the log-softmax of the logits as given, before all this. `ids` is a constant that names
         each column's token, in ascending order, for a head that covers only part of the vocabulary.
         """
-
-
-def __getattr__(name: str) -> Any:
-    from forerun.contracts import backend, state
-
-    return getattr(backend if name == "Backend" else state, name)

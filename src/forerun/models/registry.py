@@ -89,6 +89,3 @@ def _similar(name: str, fields: Fields) -> Family:
     sparse = any(value for key, value in settings.items() if key.rpartition(".")[2] in _EXPERT_COUNTS)
     relatives = [family for family in reversed(FAMILIES.values()) if _maker(family.name) == _maker(name)]
     return min(relatives or _FALLBACKS, key=lambda family: family.sparse != sparse)
-
-
-SUPPORTED = tuple(FAMILIES)

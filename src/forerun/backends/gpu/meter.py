@@ -34,7 +34,7 @@ def for_each(label: str, nbytes: int, length: Length) -> Meter:
 
 def for_each_cell(label: str, nbytes: int, rows: Rows[Tensor], window: int) -> Meter:
     def read(given: Given) -> int:
-        """Horizons that the step works out itself count as causal."""
+        """Rows whose `kv_lens` the step works out itself count as causal."""
         slots, cells = given.arrays[rows.slots], given.arrays[rows.cells]
         kv_lens = given.arrays.get(rows.kv_lens, cells + 1)
         return nbytes * cells_read(slots.tolist(), cells.tolist(), kv_lens.tolist(), window)

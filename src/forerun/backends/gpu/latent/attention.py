@@ -1,4 +1,4 @@
-"""Latent attention: each row in sight is every head's key and value.
+"""Latent attention: each visible row is every head's key and value.
 
 A row's keys are its window, oldest first, then its pooled rows, each cut into blocks from its own start. So
 the order of a sum depends on the row alone. A head is too wide to keep its sums in registers for long, so one
@@ -68,7 +68,7 @@ def score_latents(
     """The grid is (rows, tiles of heads, programs that share the blocks).
 
     The window has `NEAR` blocks. `FAR` says whether there are pooled rows, and `CHOSEN` how many are chosen.
-    What is not in sight is None.
+    A source that the layer lacks is None.
     """
     row, count = tl.program_id(0), tl.load(layer.length)
     await_inputs(CHAINED)
