@@ -1,10 +1,8 @@
 """Keeps every test repeatable, and apart from the developer's own settings."""
 
-import functools
 import os
 import platform
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -75,19 +73,18 @@ def pytest_configure(config):
     if config.option.gpu != "card":
         patch.setenv("TRITON_INTERPRET", "1")
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
-    for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME"):
+    for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
         patch.setenv(name, str(Path(scratch.name, name.lower())))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def one_kernel_compiler_for_each_path():
     """Starting one takes longer than most kernels do, and the tests ask for kernels one at a time."""
-    from forerun.backends.cpu import library
+    from forerun.backends.cpu import compilers
 
-    with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
-        kept = functools.cache(functools.partial(library._Compiler, stack=stack))
-        patch.setattr(library, "_Compiler", lambda isa, _stack: kept(isa))
-        patch.setattr(library, "_MAX_COMPILERS", 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compilers, "IDLE_SECONDS", 3600)
+        patch.setattr(compilers, "MAX_COMPILERS", 1)
         yield
 
 

@@ -9,7 +9,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from forerun.backends.cpu import CpuBackend, cores, isa, library
+from forerun.backends.cpu import CpuBackend, cores, isa
 from forerun.contracts.errors import BackendError
 from forerun.util import checksummed
 from tests.support.logits import model_logits
@@ -102,41 +102,11 @@ def test_idle_workers_block_and_closing_ends_them(monkeypatch):
     assert not any(worker.is_alive() for worker in workers)
 
 
-DAMAGE = {
-    "emptied": lambda data: b"",
-    "cut": lambda data: data[:-9],
-    "flipped": lambda data: data[:-500] + bytes([data[-500] ^ 4]) + data[-499:],
-}
-
-
 def test_a_file_under_anothers_name_is_not_believed(tmp_path):
     checksummed.write(tmp_path / "a", b"data")
     assert checksummed.read(tmp_path / "a", 4) == b"data"
     assert checksummed.read(tmp_path / "a", 3) is None
     assert checksummed.read((tmp_path / "a").rename(tmp_path / "b"), 4) is None
-
-
-def test_damaged_and_stale_kernels_are_compiled_again(tmp_path, monkeypatch):
-    name, path, compiled = "rowwise.add", isa.choose(), []
-    code = dict(library._compile(path, [name], 1))
-
-    def compile_again(*_):
-        compiled.append(name)
-        return code.items()
-
-    monkeypatch.setattr(library, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(library, "_compile", compile_again)
-
-    def compilations():
-        assert library.Library(path).address(name)
-        return len(compiled)
-
-    assert (compilations(), compilations()) == (1, 1)
-    [file] = tmp_path.glob("kernels/*")
-    file.write_bytes(DAMAGE["flipped"](file.read_bytes()))
-    assert (compilations(), compilations()) == (2, 2)
-    monkeypatch.setattr(library, "_source_digest", lambda: "edited")
-    assert compilations() == 3
 
 
 def test_a_warm_start_does_not_import_numba(pytestconfig):

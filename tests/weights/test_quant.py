@@ -3,11 +3,11 @@
 import gguf
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from forerun.weights import stored
-from forerun.weights.quant import BASIC_TYPES, TYPES, dequantize
+from forerun.weights.quant import BASIC_TYPES, TYPES, dequantize, quantize
 from forerun.weights.stored import StoredTensor
 from tests.support.extras import factors_of
 
@@ -105,11 +105,21 @@ VALUES = np.random.default_rng(1).normal(size=(24, 64)).astype(np.float32)
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "F16", "BF16"])
 def test_rounding_in_chunks_equals_rounding_at_once(kind, monkeypatch):
     monkeypatch.setattr(stored, "CHUNK_VALUES", 5 * 64)
+    monkeypatch.setattr(stored, "ROUNDED_VALUES", 2 * 64)
     number = gguf.GGMLQuantizationType[kind]
     rounded = gguf.quantize(VALUES, number)
     tensor = StoredTensor.from_floats("w", VALUES).quantized(kind)
     assert tensor.nbytes == rounded.nbytes
     np.testing.assert_array_equal(tensor.floats(), gguf.dequantize(rounded, number))
+
+
+@given(
+    st.lists(st.floats(-(2.0**20), 2.0**20, width=32).filter(lambda x: not 0 < abs(x) < 1e-30), max_size=64)
+)
+@example([127.0, 0.5, -0.5, 1.5, 2.5, -126.5, float(np.nextafter(np.float32(0.5), np.float32(0)))])
+def test_rounding_to_q8_0_gives_ggufs_bytes(values):
+    rows = np.array([values + [0.0] * (64 - len(values))], np.float32)
+    np.testing.assert_array_equal(quantize("Q8_0", rows), gguf.quantize(rows, gguf.GGMLQuantizationType.Q8_0))
 
 
 @given(st.lists(st.integers(0, len(VALUES) - 1), min_size=1, max_size=40))

@@ -55,6 +55,16 @@ def choose_backend(settings: Settings) -> Callable[[], Backend]:
     return partial(CpuBackend, settings.threads)
 
 
+def start_compiling(settings: Settings) -> None:
+    """The CPU kernels that every model needs are built while this one is downloaded and opened."""
+    may_use_gpu = gpu.has_driver("cuda") or metal.is_apple_silicon()
+    if settings.backend == "cpu" or (settings.backend == "auto" and not may_use_gpu):
+        from forerun.backends.cpu import CpuBackend
+
+        with closing(CpuBackend(settings.threads)) as backend:
+            backend.prepare()
+
+
 def or_cpu(chosen: Callable[[], Backend], settings: Settings, weights: Weights) -> Callable[[], Backend]:
     """The CPU, if the backend was chosen by `auto` and lacks a type of these weights."""
     if settings.backend != "auto":

@@ -5,7 +5,7 @@ from pathlib import Path
 from forerun.config.settings import Settings
 from forerun.contracts.errors import ModelError
 from forerun.contracts.progress import Progress
-from forerun.loading.backends import choose_backend
+from forerun.loading.backends import choose_backend, start_compiling
 from forerun.loading.embedding import EmbeddingPlan
 from forerun.loading.plan import LoadPlan
 from forerun.models.embedding.source import embeds
@@ -23,6 +23,8 @@ def open_plan(
     """The arguments are those of `LoadPlan`."""
     if settings.backend != "auto":
         choose_backend(settings)  # one that cannot run here is refused before any download
+    if not headers_only:
+        start_compiling(settings)
     checkpoint = open_checkpoint(
         settings.model,
         quant=settings.quant,

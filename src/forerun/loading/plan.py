@@ -18,7 +18,7 @@ from forerun.contracts.state import Recurrence, Recurrent
 from forerun.drafters.source import Footprint
 from forerun.engine import Engine, draft_rows
 from forerun.layers.transformer import Transformer
-from forerun.loading.backends import choose_backend, memory_of, or_cpu
+from forerun.loading.backends import choose_backend, memory_of, or_cpu, start_compiling
 from forerun.loading.drafting import choose_drafters, find_drafters
 from forerun.loading.memory import (
     RUNTIME_BYTES,
@@ -71,6 +71,8 @@ class LoadPlan:
     ) -> None:
         self.settings, self._budget = settings, available
         chosen = choose_backend(settings)  # one that cannot run here is refused before any download
+        if not headers_only:
+            start_compiling(settings)
         self.source = Source(
             checkpoint or settings.model,
             settings.quant,

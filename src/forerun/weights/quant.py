@@ -64,13 +64,17 @@ class WeightType:
 
 def _fields(packed: Bytes, bits: int, run: int) -> Bytes:
     """Split bytes into `bits`-wide fields: each `run` bytes give all their lowest fields, then the next."""
-    runs = packed.reshape(len(packed), -1, 1, run)
-    shifts = np.arange(0, 8, bits, dtype=np.uint8).reshape(-1, 1)
-    return ((runs >> shifts) & np.uint8((1 << bits) - 1)).reshape(len(packed), -1)
+    # NumPy shifts words faster than bytes, and moves a run fastest as one element.
+    words = np.ascontiguousarray(packed).reshape(-1).view(np.uint8 if packed.size % 4 else np.uint32)
+    mask = int.from_bytes(bytes([(1 << bits) - 1] * words.itemsize))
+    fields = words >> np.arange(0, 8, bits, dtype=words.dtype)[:, None]
+    fields &= mask
+    runs = fields.view(f"V{run}" if run > 8 else f"u{run}")
+    return np.ascontiguousarray(runs.T).view(np.uint8).reshape(len(packed), -1)
 
 
 def _q8_0(b: Bytes) -> Blocks:
-    return Blocks(b[:, 2:] ^ np.uint8(128), b[:, :2])
+    return Blocks((b ^ np.uint8(128))[:, 2:], b[:, :2])
 
 
 def _q4(b: Bytes) -> Blocks:
@@ -79,7 +83,7 @@ def _q4(b: Bytes) -> Blocks:
 
 def _q5(b: Bytes) -> Blocks:
     high = np.unpackbits(b[:, -20:-16], axis=1, bitorder="little")
-    return Blocks(_fields(b[:, -16:], 4, 16) | high << 4, b[:, :-20])
+    return Blocks(_fields(b[:, -16:], 4, 16) | high * 16, b[:, :-20])
 
 
 def _q2_k(b: Bytes) -> Blocks:
@@ -87,15 +91,17 @@ def _q2_k(b: Bytes) -> Blocks:
 
 
 def _q3_k(b: Bytes) -> Blocks:
-    codes = _fields(b[:, 32:96], 2, 32) | _fields(b[:, :32], 1, 32) << 2
+    codes = _fields(b[:, 32:96], 2, 32) | _fields(b[:, :32], 1, 32) * 4
     return Blocks(codes, b[:, 108:], _fields(b[:, 96:104], 4, 8) | _fields(b[:, 104:108], 2, 4) << 4)
 
 
 def _six_bit_subscales(b: Bytes) -> Bytes:
     """Q4_K's and Q5_K's twelve bytes, as eight scales and eight minimums."""
-    scales, minimums, rest = b[:, :4], b[:, 4:8], b[:, 8:]
-    parts = [scales & 63, rest & 15 | scales >> 6 << 4, minimums & 63, rest >> 4 | minimums >> 6 << 4]
-    return np.concatenate(parts, axis=1, dtype=np.uint8)
+    words = np.ascontiguousarray(b).view(np.uint32).T
+    both, rest = words[:2].copy(), words[2]
+    first = both & 0x3F3F3F3F
+    last = np.stack([rest, rest >> 4]) & 0x0F0F0F0F | both >> 2 & 0x30303030
+    return np.stack([first[0], last[0], first[1], last[1]], axis=1).view(np.uint8)
 
 
 def _q4_k(b: Bytes) -> Blocks:
@@ -103,12 +109,12 @@ def _q4_k(b: Bytes) -> Blocks:
 
 
 def _q5_k(b: Bytes) -> Blocks:
-    codes = _fields(b[:, 48:], 4, 32) | _fields(b[:, 16:48], 1, 32) << 4
+    codes = _fields(b[:, 48:], 4, 32) | _fields(b[:, 16:48], 1, 32) * 16
     return Blocks(codes, b[:, :4], _six_bit_subscales(b[:, 4:16]))
 
 
 def _q6_k(b: Bytes) -> Blocks:
-    codes = _fields(b[:, :128], 4, 64) | _fields(b[:, 128:192], 2, 32) << 4
+    codes = _fields(b[:, :128], 4, 64) | _fields(b[:, 128:192], 2, 32) * 16
     return Blocks(codes, b[:, 208:], b[:, 192:208] ^ np.uint8(128))
 
 
@@ -284,7 +290,7 @@ def dequantize(kind: str, rows: Bytes) -> NDArray[np.float32]:
     if kind == "F16":
         return np.ascontiguousarray(rows).view(np.float16).astype(np.float32)
     if kind == "BF16":
-        return (np.ascontiguousarray(rows).view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        return np.left_shift(np.ascontiguousarray(rows).view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     if (unpack := TYPES[kind].unpack) and kind in ("Q1_0", "Q2_0"):  # which the gguf package lacks
         codes, factors, _ = unpack(rows.reshape(-1, TYPES[kind].block_bytes))
         scales = np.ascontiguousarray(factors[:, :2]).view(np.float16)
@@ -298,6 +304,22 @@ def dequantize(kind: str, rows: Bytes) -> NDArray[np.float32]:
 
 def quantize(kind: str, values: NDArray[np.float32]) -> Bytes:
     """`[rows, columns]` to `[rows, row_bytes]`, rounded as llama.cpp rounds. Not for K and IQ types."""
+    if kind == "Q8_0":
+        return _round_q8_0(values)
     import gguf
 
     return np.ascontiguousarray(gguf.quantize(values, gguf.GGMLQuantizationType[kind])).view(np.uint8)
+
+
+def _round_q8_0(values: NDArray[np.float32]) -> Bytes:
+    """The gguf package's bytes, several times sooner: the first start from safetensors waits for this."""
+    flat = np.ascontiguousarray(values, np.float32).reshape(-1)
+    sizes = np.abs(flat).view(np.int32)  # these are ordered as the floats are, and compared faster
+    scales = np.maximum.reduceat(sizes, np.arange(0, len(flat), 32)).view(np.float32)[:, None] / 127
+    scaled = flat.reshape(-1, 32) * np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0)
+    whole = scaled.astype(np.int32)
+    scaled *= 2
+    blocks = np.empty((len(scales), 34), np.uint8)
+    blocks[:, :2] = scales.astype(np.float16).view(np.uint8)
+    blocks[:, 2:] = (scaled.astype(np.int32) - whole).astype(np.uint8)  # halves round away from zero
+    return blocks.reshape(len(values), TYPES["Q8_0"].row_bytes(values.shape[-1]))

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from forerun.weights import quant
 
 CHUNK_VALUES = 1 << 20  # values converted at a time, so that temporaries stay in the CPU's cache
+ROUNDED_VALUES = 1 << 18  # likewise, for rounding, which has more of them
 
 _FROM_FILE = re.compile(r"(.+?)\|([0-9a-f]{32})\|", re.DOTALL)
 
@@ -85,9 +86,9 @@ class StoredTensor:
     def nbytes(self) -> int:
         return self.rows * quant.TYPES[self.kind].row_bytes(self.columns)
 
-    def chunks(self, multiple: int = 1) -> Iterator[tuple[int, int]]:
-        """Row ranges of a convenient size, each starting at a multiple of `multiple`."""
-        step = max(1, CHUNK_VALUES // (self.columns * multiple)) * multiple
+    def chunks(self, multiple: int = 1, values: int | None = None) -> Iterator[tuple[int, int]]:
+        """Row ranges of about so many values, each starting at a multiple of `multiple`."""
+        step = max(1, (values or CHUNK_VALUES) // (self.columns * multiple)) * multiple
         for start in range(0, self.rows, step):
             yield start, min(start + step, self.rows)
 
@@ -131,6 +132,10 @@ class StoredTensor:
         """This tensor, rounded to `kind` as it is read. The columns must fill whole blocks."""
 
         def read(start: int, stop: int) -> NDArray[np.uint8]:
-            return quant.quantize(kind, quant.dequantize(self.kind, self.read(start, stop)))
+            rows, step = self.read(start, stop), max(1, ROUNDED_VALUES // self.columns)
+            pieces = np.split(rows, range(step, len(rows), step))
+            return np.concatenate(
+                [quant.quantize(kind, quant.dequantize(self.kind, each)) for each in pieces]
+            )
 
         return replace(self, kind=kind, origin=f"{self.origin}|as {kind}", read=read)

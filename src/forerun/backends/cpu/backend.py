@@ -69,11 +69,19 @@ class CpuBackend(HostBackend):
         return storage.Storage.recurrent_bytes(spec, recurrence)
 
     def load(self, progress: Progress | None = None) -> None:
-        products = sorted(self._products)
-        self._library.require([*products, *recorder.COMMON_KERNELS, *pool.KERNELS], self.threads, progress)
+        self.prepare()
         if self._pending:
             weights.load(self._pending, self.threads, progress)
         self._pending = []
+        self._library.require(self._kernels(), self.threads, progress)
+
+    def prepare(self) -> None:
+        """Start to compile the kernels that are known to be needed, and return at once."""
+        self._library.prepare(self._kernels(), self.threads)
+
+    def _kernels(self) -> list[str]:
+        """The slow ones first, so that the compilers finish together."""
+        return [*sorted(self._products), *recorder.COMMON_KERNELS, *pool.KERNELS]
 
     def state(self, spec: StateSpec, pages: int, recurrence: Recurrence = NO_RECURRENCE) -> State:
         return storage.Storage(spec, pages, recurrence)

@@ -1,4 +1,4 @@
-"""The kernels' weight layout, and the lossless repacking into it.
+"""The kernels' weight layout.
 
 A *tile* is 32 output rows in two *halves*, one row to a vector lane, so that a product needs no horizontal
 sums. A *unit* is the weights of one half for one *step* of 32 columns:
@@ -22,11 +22,9 @@ and bit 7 is bit j of the second-level scale. Quad k is then column k of each by
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from forerun.backends.common.memory import round_up
 from forerun.backends.cpu.memory import LINE
-from forerun.weights.quant import TYPES, Bytes, WeightType
+from forerun.weights.quant import TYPES, WeightType
 
 LANES = 16
 HALVES = 2
@@ -112,69 +110,3 @@ class Layout:
 
 def tiles_for(rows: int) -> int:
     return -(-rows // TILE)
-
-
-def _planes(values: Bytes, bits: int) -> Bytes:
-    """`[..., n]` values to `[..., vectors]` words: each lane's share of the planes."""
-    quads = np.ascontiguousarray(values).view(np.uint32)
-    planes = []
-    low = 0
-    for width in FIELDS[bits]:
-        mask = np.uint32(((1 << width) - 1) * 0x01010101)
-        stacked = 8 // width
-        plane = quads[..., ::stacked] >> low & mask
-        for index in range(1, stacked):
-            plane |= (quads[..., index::stacked] >> low & mask) << index * width
-        planes.append(plane)
-        low += width
-    return np.concatenate(planes, axis=-1).view(np.uint8)
-
-
-def _interleave(values: Bytes, tiles: int, groups: int, word: int) -> Bytes:
-    """`[tiles, halves, lanes, groups, n]` to `[tiles * groups * halves, 16 n]`, lanes taking turns."""
-    words = np.ascontiguousarray(values).view(f"u{word}").reshape(tiles, HALVES, LANES, groups, -1)
-    lanes_last = np.ascontiguousarray(words.transpose(0, 3, 1, 4, 2))
-    return lanes_last.view(np.uint8).reshape(tiles * groups * HALVES, -1)
-
-
-def _grid_words(blocks: Bytes) -> Bytes:
-    """IQ2_XXS blocks to each step's two words."""
-    words = blocks[:, 2:].copy().view(np.uint32)
-    given = words[:, 1::2]
-    parities, tops = np.zeros_like(given), np.zeros_like(given)
-    for j in range(4):
-        parities |= (given >> 7 * j & 127) << 8 * j
-        tops |= (given >> 28 + j & 1) << 8 * j + 7
-    for shift in 1, 2, 4:
-        parities ^= parities << shift & (127 << shift & 127) * 0x01010101
-    words[:, 1::2] = parities | tops
-    return words.view(np.uint8)
-
-
-def repack(layout: Layout, stored: Bytes, columns: int, matrix: Bytes, tiles: int, first_tile: int) -> None:
-    """Write `[rows, row_bytes]`, as GGUF stores them, into a matrix of `tiles`. Missing weights are zero."""
-    kind, blocks, count = layout.type, layout.blocks(columns), tiles_for(len(stored))
-    steps = blocks * layout.block // STEP
-    padding = (0, count * TILE - len(stored)), (0, kind.row_bytes(steps * STEP) - stored.shape[1])
-    if padding != ((0, 0), (0, 0)):
-        stored = np.pad(stored, padding)
-    stride = layout.stream_bytes(tiles, columns)
-    if kind.unpack is None:
-        units = _interleave(stored, count, steps, kind.block_bytes)
-    else:
-        stored = stored.reshape(-1, kind.block_bytes)
-        if layout.gridded:
-            words, factors, subscales = _grid_words(stored), stored[:, :2], None
-        else:
-            codes, factors, subscales = kind.unpack(stored)
-            words = _planes(codes.reshape(-1, STEP), kind.bits)
-        units = _interleave(words, count, steps, 4)
-        headers = _interleave(factors, count, blocks, layout.factor_size)
-        if subscales is not None:
-            headers = np.hstack([headers, _interleave(_planes(subscales, layout.subbits), count, blocks, 4)])
-        start = layout.streams * stride + first_tile * blocks * HALVES * layout.header_bytes
-        matrix[start : start + headers.size] = headers.ravel()
-    for offset in range(layout.streams):
-        place, stream = divmod(layout.units(first_tile, columns) + offset, layout.streams)
-        dealt, start = units[offset :: layout.streams], stream * stride + place * layout.unit_bytes
-        matrix[start : start + dealt.size].reshape(dealt.shape)[:] = dealt

@@ -3,17 +3,11 @@
 A warm start therefore never imports Numba, and a crash in the compiler is an error rather than the end.
 """
 
-import base64
-import contextlib
 import functools
 import os
-import queue
-import subprocess
-import sys
-import tempfile
 import threading
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +15,14 @@ import llvmlite
 import llvmlite.binding as llvm
 import xxhash
 
+from forerun.backends.cpu.compilers import Compilers
 from forerun.backends.cpu.isa import Isa
-from forerun.contracts.errors import BackendError
 from forerun.contracts.progress import Progress
 from forerun.util import checksummed
 from forerun.util.files import cache_folder
 
 _PACKAGE = Path(__file__).parents[2]
 _MAX_OBJECT_BYTES = 64 << 20
-_MAX_COMPILERS = 4
 
 
 def symbol(name: str) -> str:
@@ -49,7 +42,7 @@ def _source_digest() -> str:
     """Covers every file whose text can reach a kernel."""
     cpu = _PACKAGE / "backends" / "cpu"
     files = sorted([*(cpu / "kernels").glob("*.py"), *(cpu / "latent").glob("*.py")])
-    files += [cpu / f"{name}.py" for name in ("calls", "isa", "layout", "memory", "library")]
+    files += [cpu / f"{name}.py" for name in ("calls", "isa", "layout", "memory", "library", "compilers")]
     files += [_PACKAGE / "contracts" / f"{name}.py" for name in ("batch", "latent", "ops", "sampling")]
     files += [_PACKAGE / "weights" / "quant.py"]
     return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
@@ -61,6 +54,8 @@ class Library:
     def __init__(self, isa: Isa) -> None:
         self._isa = isa
         self._addresses: dict[str, int] = {}
+        self._compiling: dict[str, Future[bytes]] = {}
+        self._compilers = Compilers(isa)
         self._lock = threading.Lock()
         self._linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(isa))
 
@@ -69,27 +64,34 @@ class Library:
             self.require([name])
         return self._addresses[name]
 
-    def require(self, names: Iterable[str], processes: int = 1, progress: Progress | None = None) -> None:
-        """Link these kernels, compiling those that the cache lacks."""
+    def prepare(self, names: Iterable[str], processes: int = 1) -> dict[str, Future[bytes]]:
+        """Link those of these kernels that are cached, and start to compile the others, in this order."""
         with self._lock:
-            missing = []
-            for name in dict.fromkeys(names):
-                if name in self._addresses:
+            wanted = [name for name in dict.fromkeys(names) if name not in self._addresses]
+            missing = {}
+            for name in wanted:
+                if name in self._compiling:
                     continue
-                code = checksummed.read(self._path(name), _MAX_OBJECT_BYTES)
-                if code is None:
-                    missing.append(name)
-                else:
+                if code := checksummed.read(self._path(name), _MAX_OBJECT_BYTES):
                     self._link(name, code)
-            if not missing:
-                return
+                else:
+                    missing[name] = self._path(name)
+            self._compiling |= self._compilers.submit(missing, processes)
+            return {name: self._compiling[name] for name in wanted if name in self._compiling}
+
+    def require(self, names: Iterable[str], processes: int = 1, progress: Progress | None = None) -> None:
+        """Link these kernels, waiting for those that the cache lacks."""
+        compiling = self.prepare(names, processes)
+        for done, (name, code) in enumerate(compiling.items()):
             if progress:
-                progress("Compiling kernels", 0, len(missing))
-            for done, (name, code) in enumerate(_compile(self._isa, missing, processes), 1):
-                checksummed.write(self._path(name), code)
-                self._link(name, code)
-                if progress:
-                    progress("Compiling kernels", done, len(missing))
+                progress("Compiling kernels", done, len(compiling))
+            wait([code])
+            with self._lock:
+                self._compiling.pop(name, None)  # so that one that failed is tried again
+                if name not in self._addresses:
+                    self._link(name, code.result())
+        if progress and compiling:
+            progress("Compiling kernels", len(compiling), len(compiling))
 
     def _path(self, name: str) -> Path:
         key = repr((_source_digest(), self._isa, llvm.get_process_triple(), llvmlite.__version__))
@@ -106,58 +108,5 @@ def library_for(isa: Isa) -> Library:
     return Library(isa)
 
 
-class _Compiler:
-    """One child process; see `kernels/__main__.py`."""
-
-    def __init__(self, isa: Isa, stack: contextlib.ExitStack) -> None:
-        environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
-        environment |= {
-            "FORERUN_CPU_PATH": isa.name,
-            "FORERUN_CPU_STREAMS": str(isa.streams),
-            "NUMBA_CPU_NAME": isa.cpu,
-            "NUMBA_CPU_FEATURES": isa.features,
-            "NUMBA_OPT": "0",  # Numba's own machine code is never run
-            "PYTHONPATH": os.pathsep.join([str(_PACKAGE.parent), *filter(None, sys.path)]),
-        }
-        command = [sys.executable, "-P", "-m", "forerun.backends.cpu.kernels"]
-        try:
-            self._errors = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            pipe = subprocess.PIPE
-            self._process = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=self._errors, env=environment
-            )
-        except OSError as error:
-            raise BackendError(f"cannot start the kernel compiler with {sys.executable}: {error}") from error
-        stack.callback(self._process.communicate)
-        stack.callback(self._process.kill)
-
-    def compile(self, name: str) -> bytes:
-        assert self._process.stdin and self._process.stdout
-        with contextlib.suppress(OSError):
-            os.write(self._process.stdin.fileno(), f"{name}\n".encode())
-        answer = self._process.stdout.readline()
-        if answer.endswith(b"\n"):
-            return base64.b64decode(answer)
-        status = self._process.wait()
-        self._errors.seek(0)
-        lines = self._errors.read().decode(errors="replace").strip().splitlines() or [f"exit status {status}"]
-        error = BackendError(f"compiling the CPU kernel {name} failed: {lines[-1]}")
-        error.add_note("\n".join(lines))
-        raise error
-
-
-def _compile(isa: Isa, names: list[str], processes: int) -> Iterator[tuple[str, bytes]]:
-    count = min(processes, len(names), _MAX_COMPILERS)
-    idle: queue.SimpleQueue[_Compiler] = queue.SimpleQueue()
-
-    def compile_one(name: str) -> tuple[str, bytes]:
-        compiler = idle.get()
-        try:
-            return name, compiler.compile(name)
-        finally:
-            idle.put(compiler)
-
-    with ThreadPoolExecutor(count) as pool, contextlib.ExitStack() as stack:
-        for _ in range(count):
-            idle.put(_Compiler(isa, stack))
-        yield from pool.map(compile_one, names)
+if hasattr(os, "register_at_fork"):  # a child has none of the compilers' threads
+    os.register_at_fork(after_in_child=library_for.cache_clear)

@@ -9,17 +9,23 @@ from itertools import accumulate, groupby
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
 from forerun.backends.cpu import layout as layout_module
+from forerun.backends.cpu import repacking
 from forerun.backends.cpu.calls import Weights
-from forerun.backends.cpu.layout import TILE, Layout, repack, tiles_for
+from forerun.backends.cpu.layout import TILE, Layout, tiles_for
 from forerun.backends.cpu.memory import Buffer, Place, allocate
+from forerun.backends.cpu.repacking import repack
 from forerun.contracts.progress import Progress
 from forerun.util.memory import available_memory
 from forerun.weights import packs, quant
 from forerun.weights.quant import Bytes
 from forerun.weights.stored import FileVersion, StoredTensor
+
+CHUNK_VALUES = 1 << 22
+"""Repacked by one thread at a time. With fewer, many threads would mostly wait for Python's lock."""
 
 
 class Slab:
@@ -80,7 +86,7 @@ def load(slabs: Sequence[Slab], threads: int, progress: Progress | None) -> None
 
 @cache
 def _code_digest() -> str:
-    sources = (Path(str(module.__file__)).read_bytes() for module in (quant, layout_module))
+    sources = (Path(str(module.__file__)).read_bytes() for module in (quant, layout_module, repacking))
     return xxhash.xxh3_64_hexdigest(b"".join(sources))
 
 
@@ -136,6 +142,9 @@ class _Repacker:
     """Reports its progress through all of `slabs`."""
 
     def __init__(self, slabs: Sequence[Slab], threads: int, progress: Progress | None) -> None:
+        # Once glibc has freed a block this large, it keeps the memory of smaller ones for reuse.
+        # Otherwise page faults take half of the time.
+        np.empty(4 * CHUNK_VALUES, np.uint8)
         self._pool, self._progress = ThreadPoolExecutor(threads), progress
         self._done, self._total = 0, sum(1 for _ in _chunks(slabs))
 
@@ -158,6 +167,6 @@ def _chunks(slabs: Sequence[Slab]) -> Iterator[_Chunk]:
     for slab in slabs:
         first_tile = 0
         for part in slab.parts:
-            for start, stop in part.chunks(TILE):
+            for start, stop in part.chunks(TILE, CHUNK_VALUES):
                 yield _Chunk(slab, part, start, stop, first_tile)
                 first_tile += tiles_for(stop - start)

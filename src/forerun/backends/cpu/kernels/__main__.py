@@ -5,11 +5,13 @@ of another folder than this one are `folder_module`.
 """
 
 import base64
+import gc
 import importlib
 import signal
 import sys
 
 import llvmlite.binding as llvm
+from numba.core import codegen
 
 from forerun.backends.cpu.kernels.target import ISA
 from forerun.backends.cpu.library import symbol, target_machine
@@ -39,7 +41,27 @@ def compile_kernel(name: str) -> bytes:
     return bytes(machine.emit_object(module))
 
 
+def _stop_numba_at_llvm() -> None:
+    """Numba would also optimise each helper, and make machine code of it that is never run."""
+
+    def nothing(*_: object) -> None:
+        pass
+
+    def no_address(library: codegen.JITCodeLibrary, _name: str) -> int:
+        library._ensure_finalized()
+        return id(library)  # Numba tells functions apart by it
+
+    for step in "_optimize_functions", "_optimize_final_module", "_finalize_specific":
+        setattr(codegen.JITCodeLibrary, step, nothing)
+    codegen.JITCodeLibrary.get_pointer_to_function = no_address
+    codegen.JITCPUCodegen.set_env = nothing
+
+
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides, and kills us
+    _stop_numba_at_llvm()
+    gc.disable()  # nearly all that a compilation makes stays alive, so it is looked through only once
     for line in sys.stdin:
         print(base64.b64encode(compile_kernel(line.strip())).decode(), flush=True)
+        gc.collect()
+        gc.freeze()
