@@ -4,6 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,6 +17,7 @@ from forerun.agent import commands, diff, rewriting
 from forerun.agent.tools import Toolbox
 from forerun.agent.workspace import ToolError, Workspace
 from tests.support.serving import eventually
+from tests.support.system import CAN_LINK, WINDOWS, home_at, needs_links
 
 
 @pytest.fixture
@@ -22,12 +26,13 @@ def root(tmp_path):
     (root / "src").mkdir(parents=True)
     (root / ".git").mkdir()
     (root / ".git" / "config").write_text("needle")
-    (root / "src" / "a.py").write_text("one = 1\ntwo = 2  # Needle\n")
+    (root / "src" / "a.py").write_bytes(b"one = 1\ntwo = 2  # Needle\n")
     (root / "picture.png").write_bytes(b"\x89PNG\0needle")
     (tmp_path / "project-secret.txt").write_text("needle")
-    (root / "out").symlink_to(tmp_path)
-    (root / "secret").symlink_to(tmp_path / "project-secret.txt")
-    (root / "dangling").symlink_to(tmp_path / "new.txt")
+    if CAN_LINK:
+        (root / "out").symlink_to(tmp_path)
+        (root / "secret").symlink_to(tmp_path / "project-secret.txt")
+        (root / "dangling").symlink_to(tmp_path / "new.txt")
     return root
 
 
@@ -60,10 +65,10 @@ def test_a_long_file_is_read_in_parts(box, root):
     [
         "../project-secret.txt",
         "src/../../new.txt",
-        "secret",
-        "out/project-secret.txt",
-        "out/new.txt",
-        "dangling",
+        *(
+            pytest.param(link, marks=needs_links)
+            for link in ("secret", "out/project-secret.txt", "out/new.txt", "dangling")
+        ),
     ],
 )
 @pytest.mark.parametrize(
@@ -97,7 +102,7 @@ def test_no_file_tool_leaves_the_workspace(box, root, path, name, arguments):
     ],
 )
 def test_refusals(box, root, name, arguments, cause):
-    os.mkfifo(root / "pipe")
+    (os.mkdir if WINDOWS else os.mkfifo)(root / "pipe")
     with pytest.raises(ToolError, match=cause):
         use(box, name, **arguments)
 
@@ -106,11 +111,12 @@ def test_a_change_is_shown_first_and_keeps_the_files_form(box, root):
     file = root / "run.bat"
     file.write_bytes(b"\xef\xbb\xbfa\r\nb\r\nc\r\n")
     file.chmod(0o750)
+    mode = file.stat().st_mode
     action = box.plan("edit_file", {"path": "run.bat", "old": "b\nc", "new": "B\nB\nc"})
     assert (action.question, "-b\n+B\n+B\n c\n" in action.preview) == ("Write run.bat?", True)
     assert b"B" not in file.read_bytes()
     action.perform()
-    assert (file.read_bytes(), file.stat().st_mode & 0o777) == (b"\xef\xbb\xbfa\r\nB\r\nB\r\nc\r\n", 0o750)
+    assert (file.read_bytes(), file.stat().st_mode) == (b"\xef\xbb\xbfa\r\nB\r\nB\r\nc\r\n", mode)
     use(box, "read_file", path="run.bat")
     use(box, "write_file", path="run.bat", content="x\ny\n")
     assert file.read_bytes() == b"\xef\xbb\xbfx\r\ny\r\n"
@@ -174,7 +180,7 @@ def bump(box, name):
     use(box, "edit_file", path=name, old="1", new="22")
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+@pytest.mark.skipif(WINDOWS or os.geteuid() != 0, reason="only root can give a file away")
 @pytest.mark.parametrize("may_give_away", [True, False])
 def test_an_edit_keeps_another_users_file_theirs(box, root, monkeypatch, may_give_away):
     def refuse(*arguments):
@@ -191,6 +197,7 @@ def test_an_edit_keeps_another_users_file_theirs(box, root, monkeypatch, may_giv
     assert (file.read_text(), list(root.glob(".*.part"))) == ("x = 22\n", [])
 
 
+@needs_links
 def test_an_edit_keeps_hard_and_symbolic_links(box, root):
     (root / "hard").hardlink_to(root / "src/a.py")
     (root / "soft").symlink_to("src/a.py")
@@ -281,18 +288,20 @@ def test_a_latin_1_file_is_searched_and_read_but_not_changed(box, root):
 
 
 def test_a_tilde_is_the_home_folder(box, root, monkeypatch):
-    monkeypatch.setenv("HOME", str(root.parent))
+    for variable in home_at(root.parent).items():
+        monkeypatch.setenv(*variable)
     assert use(box, "read_file", path="~/project/src/a.py").startswith("one")
     assert use(box, "write_file", path="~notes", content="x") == "~notes is created."
     with pytest.raises(ToolError, match="outside the workspace"):
         use(box, "write_file", path="~/notes", content="x")
 
 
-@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+@pytest.mark.skipif(not commands._BASH, reason="needs bash")
 def test_commands_run_in_bash(box):
     assert use(box, "run_command", command="source /dev/null && echo {a,b}") == "a b\n[exit status 0]"
 
 
+@needs_links
 def test_what_changes_while_the_user_is_asked_is_not_overwritten(box, root, tmp_path):
     edit = box.plan("edit_file", {"path": "src/a.py", "old": "one", "new": "uno"})
     create = box.plan("write_file", {"path": "later/new.txt", "content": "x"})
@@ -304,16 +313,40 @@ def test_what_changes_while_the_user_is_asked_is_not_overwritten(box, root, tmp_
         create.perform()
 
 
-def test_commands(box, root, monkeypatch):
-    assert use(box, "run_command", command="ls src; cat; echo oh >&2; exit 3") == "a.py\noh\n[exit status 3]"
-    flood = use(box, "run_command", command=f"{sys.executable} -c \"print('A' + 'x' * 10**6 + 'Z')\"")
-    assert (flood[0], "999803 bytes left out" in flood, flood[-17:]) == ("A", True, "Z\n[exit status 0]")
+def python(root, code):
+    """A command that runs this code, in any shell."""
+    (root / "script.py").write_text(code)
+    return f'"{Path(sys.executable).as_posix()}" script.py'
 
-    monkeypatch.setattr(commands, "COMMAND_SECONDS", 0.5)
-    child, ending = use(box, "run_command", command="sleep 600 & echo $!; wait").splitlines()
-    assert ending == "[stopped after 0.5 seconds]"
+
+def test_commands(box, root):
+    code = "import os, sys; print(*os.listdir('src'), sys.stdin.read(), sep='', flush=True); sys.exit('oh')"
+    assert use(box, "run_command", command=f"{python(root, code)} || exit 3") == "a.py\noh\n[exit status 3]"
+    flood = use(box, "run_command", command=python(root, "print('A' + 'x' * 10**6 + 'Z', end='')"))
+    assert (flood[0], "999802 bytes left out" in flood, flood[-17:]) == ("A", True, "Z\n[exit status 0]")
+
+
+@pytest.mark.parametrize(("rest", "ending"), [("child.wait()", "[stopped after"), ("", "[exit status 0]")])
+def test_all_that_a_command_starts_ends_with_it(box, root, monkeypatch, rest, ending):
+    code = f"""
+import pathlib, subprocess, sys
+child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+print(child.pid, flush=True)
+pathlib.Path("started").touch()
+{rest}
+"""
+    clock = iter(lambda: 1000 * bool(rest and (root / "started").exists()), None)
+    monkeypatch.setattr(commands, "time", SimpleNamespace(monotonic=partial(next, clock)))
+    child, last = use(box, "run_command", command=python(root, code)).splitlines()
+    assert last.startswith(ending)
     eventually(
         lambda: (
             int(child) not in [p.pid for p in psutil.process_iter(["status"]) if p.info["status"] != "zombie"]
         )
     )
+
+
+def test_cmd_is_not_given_lines_that_it_would_drop(box, monkeypatch):
+    monkeypatch.setattr(commands, "_USES_CMD", True)
+    with pytest.raises(ToolError, match="only the first line"):
+        use(box, "run_command", command="echo a\necho b")

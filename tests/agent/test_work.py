@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.agent import fitness
+from forerun.agent import commands, fitness
 from forerun.agent.history import Conversation
 from forerun.agent.instructions import ProjectInstructions
 from forerun.agent.window import shrink
@@ -24,10 +24,11 @@ from forerun.text.tools import Call, Turn
 from tests.support.chats import TEMPLATES, chat_folder, spelled
 from tests.support.command import Terminal
 from tests.support.scripted import Scripted
+from tests.support.system import is_private, needs_links, user_folders_at, windows_lacks
 
 READ = ("read_file", {"path": "a.py"})
 EDIT = ("edit_file", {"path": "a.py", "old": "1", "new": "2"})
-RUN = ("run_command", {"command": "cat a.py > ran"})
+RUN = ("run_command", {"command": "type a.py > ran" if commands._USES_CMD else "cat a.py > ran"})
 
 READING = "\x1b[?2004h"
 """What prompt_toolkit prints as it starts to read a line."""
@@ -40,7 +41,8 @@ def folders(tmp_path_factory):
 
 @pytest.fixture
 def root(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    for variable in user_folders_at(tmp_path / "state").items():
+        monkeypatch.setenv(*variable)
     (root := tmp_path / "project").mkdir()
     (root / "a.py").write_text("x = 1\n")
     return root
@@ -120,6 +122,7 @@ def test_the_projects_instructions_are_followed_from_the_top_of_the_checkout_dow
     assert "NEW RULE" in agent("--continue", "-p", "More.", script=["Yes."]).prompts[0]
 
 
+@needs_links
 def test_instructions_that_are_left_out_are_named(root):
     (root / "../AGENTS.md").write_text("Outside any checkout.")
     (root / "AGENTS.md").symlink_to(root / "../AGENTS.md")
@@ -161,8 +164,10 @@ def test_a_reply_that_is_cut_off_runs_nothing(agent, root):
     assert (done.status, "cut off" in done.err, (root / "a.py").read_text()) == (1, True, "x = 1\n")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_a_command_ends_with_the_agent(agent, root, number, request):
+@windows_lacks("kill command")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_command_ends_with_the_agent(agent, root, name, request):
+    number = getattr(signal, name)
     request.addfinalizer(partial(signal.signal, number, signal.signal(number, signal.SIG_DFL)))
     line = f"echo $$ > pid; sleep 0.1; kill -{number:d} {os.getpid()}; exec sleep 600"
     with pytest.raises(SystemExit, match=str(128 + number)):
@@ -203,7 +208,7 @@ def test_resuming(agent, root, tmp_path):
     assert "More." in agent("--continue", "-p", "Last.", script=["Yes."]).prompts[0]
 
     [file] = (tmp_path / "state").rglob(f"{name}.json")
-    assert file.stat().st_mode & 0o777 == 0o600
+    assert is_private(file)
     assert "belongs to" in agent("--resume", name, "-C", tmp_path, "-p", "Go.").err
     assert "no conversation" in agent("--resume", "../x", "-p", "Go.").err
     record = json.loads(file.read_text())

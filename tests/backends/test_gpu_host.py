@@ -75,7 +75,7 @@ def test_a_usable_card_is_chosen_unless_the_cpu_is_asked_for(card):
     ("owner", "name", "value", "message"),
     [
         (gpu, "has_driver", lambda name: False, "no NVIDIA GPU driver was found"),
-        (gpu, "find_spec", lambda name: name == "torch", r"it needs triton: pip install '\.\[gpu\]'"),
+        (gpu, "find_spec", lambda name: name == "torch", "it needs triton.*: .*pip install"),
         (torch.version, "cuda", None, "was built without CUDA"),
         (torch.cuda, "is_available", lambda: False, "sees no GPU"),
         (torch.cuda, "get_device_capability", lambda: (7, 5), "Tesla T4 is too old"),

@@ -9,6 +9,7 @@ import pytest
 import forerun
 from forerun.cache import files
 from tests.support.hybrid import hybrid_folder
+from tests.support.system import WINDOWS, is_private
 from tests.support.tiny import tiny_folder
 
 PROMPT = random.Random(0).choices(range(3, 250), k=5 * 64 + 10)
@@ -42,7 +43,8 @@ def test_a_restart_skips_the_prefill_and_changes_no_bit(reply, cache, backend):
     assert reply(PROMPT[:128], backend=backend)[0] == 64  # the last token must be fed
     assert reply([*PROMPT[:130], 1, *PROMPT[131:]], backend=backend)[0] == 128
     if os.name == "posix":
-        assert {path.stat().st_mode & 0o777 for path in (cache, *cache.iterdir())} == {0o700, 0o600}
+        assert {*map(is_private, cache.iterdir())} == {True}
+        assert WINDOWS or cache.stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import forerun
 from forerun.cli.chat import editor, saved
 from forerun.cli.chat.commands import ChatCommands
 from forerun.cli.chat.state import Chat
+from tests.support.system import is_private, user_folders_at
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,8 @@ def small(folder):
 @pytest.fixture
 def talk(small, tmp_path, monkeypatch, capsys):
     """Types the lines into a new chat, which then also has `notes` and the `prompts` that the model got."""
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    for variable in user_folders_at(tmp_path).items():
+        monkeypatch.setenv(*variable)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(editor, "create_output", lambda **_: DummyOutput())
     stream = small.stream
@@ -135,7 +137,7 @@ def test_a_saved_chat_comes_back_whole(talk, tmp_path):
         second = talk(f"/load {name}")
         for part in ("turns", "system", "settings", "files"):
             assert getattr(second, part) == getattr(first, part)
-    assert saved.locate("trip").stat().st_mode & 0o777 == 0o600
+    assert is_private(saved.locate("trip"))
     assert "Saved chats: trip" in talk("/load").notes
 
 

@@ -3,7 +3,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from forerun.cli.prompts import Entry, read_prompt, read_prompts
 from forerun.text.tokenizer.encoder import Encoder
 from tests.support.command import command_line, forerun, records
 from tests.support.converted import converted_path
+from tests.support.system import Signallable
 from tests.support.tiny import tiny_folder
 
 SHORT = ("-n", 12, "--seed", 7, "--ignore-eos")
@@ -201,12 +201,11 @@ def test_a_locale_without_utf_8(model, llm):
     assert done.stdout == expected.removesuffix("\n") + "\n"
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
 @pytest.mark.parametrize(("ending", "status"), [("reader leaves", 141), ("ctrl-c", 130)])
 def test_an_endless_reply_ends_quietly(model, ending, status):
     line = command_line("run", *model, "-p", "Hello", "--ignore-eos", "--seed", 1)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # an ignored signal is inherited
-    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with Signallable(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         signal.signal(signal.SIGINT, before)
         assert os.read(process.stdout.fileno(), 1)
         process.stdout.close() if ending == "reader leaves" else process.send_signal(signal.SIGINT)

@@ -1,5 +1,6 @@
 """Many requests at once, and the life of the server."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -17,6 +18,7 @@ from forerun.server import exchange, listener
 from tests.support.chats import WEATHER, chat_model
 from tests.support.command import refusal
 from tests.support.serving import Served, events, eventually, hanging_on, metric, served_here
+from tests.support.system import STOP, WINDOWS
 
 CHAT = "/v1/chat/completions"
 ENDLESS = {"ignore_eos": True, "max_tokens": 60000}
@@ -174,7 +176,7 @@ def test_the_command_drains_and_then_exits(folder):
         with served.client.stream("POST", CHAT, json=fields, headers={"x-api-key": "k"}) as reply:
             heard = events(reply)
             next(heard)
-            served.process.send_signal(signal.SIGTERM)
+            served.process.send_signal(STOP)
             assert list(heard)[-1]["choices"][0]["finish_reason"] == "length"
         assert served.wait() == 0
     assert "reply 3000 tokens" in "".join(served.notes)
@@ -235,3 +237,19 @@ def test_listening_beyond_loopback_without_a_key_warns(monkeypatch, capsys):
 def test_a_host_with_a_port_is_told_where_the_port_goes(host, capsys):
     assert _execute(["serve", "--host", host]) == 1
     assert "--port the port" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not WINDOWS, reason="only Windows reports this when a connection is accepted")
+def test_a_client_that_leaves_as_it_is_accepted_does_not_close_the_port(server, monkeypatch):
+    accept, faults = asyncio.IocpProactor.accept, [OSError(0, "the network name is gone", None, 64)]
+
+    async def fail_once(proactor, bound):
+        if faults:
+            raise faults.pop()
+        return await accept(proactor, bound)
+
+    monkeypatch.setattr(
+        asyncio.IocpProactor, "accept", lambda *given: asyncio.ensure_future(fail_once(*given))
+    )
+    with served_here(server.model) as client:
+        assert (client.get("/health").status_code, faults) == (200, [])

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 PATIENCE = 180
 """Seconds. The first command may have to compile the kernels."""
 
@@ -49,6 +51,8 @@ class Terminal:
     """The command on a terminal of its own, where Ctrl-C is a key that raises a signal."""
 
     def __init__(self, *arguments, env=None):
+        if sys.platform == "win32":
+            pytest.skip("Windows has no POSIX pseudo-terminals")
         self.keyboard, device = os.openpty()
         own_terminal = (
             "import os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); "

@@ -11,6 +11,7 @@ import time
 import httpx
 
 from tests.support.command import PATIENCE, command_line
+from tests.support.system import STOP, Signallable
 
 
 def client_for(url, **options):
@@ -39,10 +40,10 @@ class Served:
     """`forerun serve` on a free port. `notes` has what it has printed."""
 
     def __init__(self, *arguments, env=None, before=()):
-        self.process = subprocess.Popen(
+        self.process = Signallable(
             [*before, *command_line("serve", "--port", 0, *arguments)],
             stderr=subprocess.PIPE,
-            text=True,
+            encoding="utf-8",
             env=os.environ | (env or {}),
         )
         self.notes = []
@@ -63,7 +64,7 @@ class Served:
         return status
 
     def stop(self):
-        self.process.terminate()
+        self.process.send_signal(STOP)
         return self.wait()
 
     def __enter__(self):

@@ -12,6 +12,7 @@ from forerun.models import vet_config
 from forerun.weights.source import open_checkpoint
 from tests.support.converted import converted_path
 from tests.support.files import refused, shard_folder
+from tests.support.system import home_at
 from tests.support.tiny import tiny_config, tiny_folder, tiny_weights
 
 WEIGHTS = tiny_weights(tiny_config("llama"))
@@ -42,7 +43,8 @@ def test_values_are_what_torch_saved(folder, kind, dtype):
 
 
 def test_a_path_may_hold_any_characters(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    for variable in home_at(tmp_path).items():
+        monkeypatch.setenv(*variable)
     name = "模型\u3000[v1]:final"
     assert_holds(open_checkpoint(f"~/{tiny_folder('llama', tmp_path / name).name}"), WEIGHTS)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forerun.agent.commands import run_command
+from forerun.agent.commands import SHELL_NAME, check_command, run_command
 from forerun.agent.diff import unified_diff
 from forerun.agent.feedback import changed_lines, nearest_passage, syntax_error
 from forerun.agent.workspace import ToolError, Workspace
@@ -42,7 +42,7 @@ TOOLS = (
         old="Whole lines, exactly as the file has them.",
         new="The lines that take their place, with their indentation.",
     ),
-    _tool("run_command", "Run a shell command.", 1, command=""),
+    _tool("run_command", f"Run a {SHELL_NAME} command.", 1, command=""),
 )
 LOOKING = {"read_file", "list_files", "search_files"}
 
@@ -165,8 +165,7 @@ class Toolbox:
         return self._change(path, before, before[:start] + new + before[end:])
 
     def _run_command(self, command: str) -> Action:
-        if not command.strip() or "\0" in command:
-            raise ToolError("the command is empty, or holds a null character")
+        check_command(command)
         preview = "".join(f"$ {line}" for line in _lines(command + "\n"))
         return Action(lambda: run_command(command, self.workspace.root, self.limit), "Run it?", preview)
 

@@ -26,8 +26,13 @@ class Workspace:
     def locate(self, name: str) -> Path:
         """With every link followed. `~` is the home folder: one of that name is a hazard to remove."""
         try:
-            given = Path(name)
-            path = (self.root / (given.expanduser() if name.partition("/")[0] == "~" else given)).resolve()
+            if "\0" in name:
+                raise ValueError
+            at_home = name.replace(os.sep, "/").partition("/")[0] == "~"
+            path = self.root / (Path(name).expanduser() if at_home else name)
+            # To resolve a path on a network share, Windows would log in there.
+            if not path.drive.startswith("\\") or path.drive == self.root.drive:
+                path = path.resolve()
         except (OSError, RuntimeError, ValueError):
             raise ToolError(f"{name!r:.200} is not a usable path") from None
         if not path.is_relative_to(self.root):
@@ -78,8 +83,8 @@ class Workspace:
                 if not os.path.isdir(path):  # noqa: PTH112 (never raises)
                     if not path.is_symlink() or Path(os.path.realpath(path)).is_relative_to(self.root):
                         yield path
-                elif not (path.is_symlink() or path.name.startswith(".") or path.name in _SKIPPED):
-                    folders.append(path)
+                elif not (path.name.startswith(".") or path.name in _SKIPPED) and path.resolve() == path:
+                    folders.append(path)  # neither a symbolic link nor one of Windows's junctions
 
     def replace(self, name: str, before: bytes | None, after: bytes) -> None:
         """Only if the file is still what the user was shown."""

@@ -9,7 +9,7 @@ import tomlkit
 
 from forerun.config.settings import MAX_FILE_BYTES, setting_named
 from forerun.contracts.errors import SettingsError
-from forerun.util.files import replacing
+from forerun.util.files import owner_only, replacing
 from forerun.util.reading import read_text
 
 
@@ -25,7 +25,7 @@ def save_settings(path: Path, values: Mapping[str, Any], replaced: Collection[st
             del document[key]
     document.update(values)
     with replacing(path) as temporary:
-        temporary.touch(0o600)  # the file may hold an API key
-        temporary.write_text(document.as_string(), encoding="utf-8")
+        with owner_only(temporary) as file:  # it may hold an API key
+            file.write(document.as_string().encode())
         if path.exists():
             shutil.copymode(path, temporary)

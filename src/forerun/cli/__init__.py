@@ -1,5 +1,6 @@
 """The `forerun` command. Modules here import the engine inside their commands, so that `--help` is quick."""
 
+import errno
 import os
 import sys
 from typing import Annotated, NoReturn
@@ -76,7 +77,8 @@ def _execute(arguments: list[str]) -> int:
     except OSError as error:
         # Output that could not be written would fail again, noisily, as Python exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return BROKEN_PIPE if isinstance(error, BrokenPipeError) else _fail(str(error))
+        windows_pipe = sys.platform == "win32" and error.errno == errno.EINVAL and not error.filename
+        return BROKEN_PIPE if isinstance(error, BrokenPipeError) or windows_pipe else _fail(str(error))
     except Exception as error:
         if not hasattr(error, "format_message"):  # a usage error; its class differs between Typer's versions
             raise

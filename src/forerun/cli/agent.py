@@ -70,7 +70,14 @@ class TerminalConsole:
 
 def _discard_typeahead() -> None:
     """Keys that were pressed before the question are no answer to it."""
-    if sys.platform != "win32" and sys.stdin and sys.stdin.isatty():
+    if not sys.stdin or not sys.stdin.isatty():
+        return
+    if sys.platform == "win32":
+        import msvcrt
+
+        while msvcrt.kbhit():
+            msvcrt.getwch()
+    else:
         import termios
 
         termios.tcflush(sys.stdin, termios.TCIFLUSH)
@@ -84,7 +91,7 @@ def _unwinding_on_signals() -> Iterator[None]:
         raise SystemExit(128 + number)
 
     with ExitStack() as handlers:
-        for number in (getattr(signal, name, None) for name in ("SIGTERM", "SIGHUP")):
+        for number in (getattr(signal, name, None) for name in ("SIGTERM", "SIGHUP", "SIGBREAK")):
             if number and signal.getsignal(number) == signal.SIG_DFL:  # not under nohup
                 handlers.callback(signal.signal, number, signal.signal(number, leave))
         yield

@@ -1,7 +1,6 @@
 """Reads prompts from files and stdin."""
 
 import json
-import os
 import struct
 import sys
 from pathlib import Path
@@ -59,7 +58,13 @@ def followed_by(prompt: str, path: Path, raw: bool) -> Entry:
 
 
 def stdin_is_terminal() -> bool:
-    return bool(sys.stdin) and sys.stdin.isatty()
+    if not sys.stdin or not sys.stdin.isatty():
+        return False
+    if sys.platform == "win32":
+        from forerun.util.windows import is_console
+
+        return is_console(sys.stdin.fileno())
+    return True
 
 
 def stdin_has_data() -> bool:
@@ -68,7 +73,9 @@ def stdin_has_data() -> bool:
         if not sys.stdin or sys.stdin.isatty():
             return False
         if sys.platform == "win32":
-            return os.fstat(sys.stdin.fileno()).st_size > 0
+            from forerun.util.windows import waiting_bytes
+
+            return waiting_bytes(sys.stdin.fileno()) > 0
         import fcntl
         import termios
 

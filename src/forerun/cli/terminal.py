@@ -40,13 +40,19 @@ class _Notes(logging.Handler):
 
 
 def prepare() -> None:
-    """A terminal gets what its encoding can show. Files and pipes get UTF-8, whatever the locale."""
+    """A terminal gets what its encoding can show. Files and pipes get UTF-8 and `\\n` on any system."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is None:  # closed by whoever started us
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: PTH123, SIM115
         elif isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
+            stream.reconfigure(errors="replace")
+            if not stream.isatty():
+                stream.reconfigure(encoding="utf-8", errors="replace", newline="\n")
+    if sys.platform == "win32":
+        import colorama
+
+        colorama.just_fix_windows_console()  # so that it obeys colours and cursor movements
     logger = logging.getLogger("forerun")
     logger.addHandler(_Notes())
     logger.setLevel(logging.INFO)

@@ -10,13 +10,14 @@ from contextlib import ExitStack
 from typing import Any
 
 import uvicorn
+import uvicorn.server
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun.config.settings import Settings
 from forerun.contracts.errors import SettingsError
 
 DRAIN_SECONDS = 30
-"""How long running replies may go on after SIGTERM or Ctrl-C."""
+"""How long running replies may go on after SIGTERM, Ctrl-C or Windows's Ctrl-Break."""
 
 SWITCH_SECONDS = 0.001
 """The longest that the engine's thread waits for Python's lock while a prompt is being prepared."""
@@ -66,6 +67,14 @@ class _Server(uvicorn.Server):
 
         await self._app(scope, receive_noting, send)
 
+    if sys.platform == "win32":
+
+        def run(self, sockets: list[socket.socket] | None = None) -> None:
+            from forerun.server.windows import event_loop
+
+            with asyncio.Runner(loop_factory=event_loop) as runner:
+                runner.run(self.serve(sockets))
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         for task in filter(None, self._arriving):
             task.cancel()
@@ -95,6 +104,6 @@ def serve(app: ASGIApp, listener: socket.socket) -> None:
     gc.freeze()  # or each full collection would stop all threads to walk through what the imports made
     with ExitStack() as handlers:
         # Uvicorn raises the signal again when it is done, which would leave cache pages unwritten.
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in uvicorn.server.HANDLED_SIGNALS:
             handlers.callback(signal.signal, number, signal.signal(number, server.handle_exit))
         server.run([listener])

@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,8 @@ import platformdirs
 
 _PART = re.compile(r"\..*\.(?P<process>[0-9a-f]{8})?[0-9a-f]{8}\.part")
 _ABANDONED_SECONDS = 24 * 3600
+_REPLACE_DELAYS = (0.01, 0.05, 0.2, 0.5, 1.0) if sys.platform == "win32" else ()
+"""Windows replaces no file that a reader or a virus scanner has open, which is seldom for long."""
 
 
 def cache_folder() -> Path:
@@ -28,9 +31,18 @@ def replacing(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f".{name}.{os.getpid():08x}{secrets.token_hex(4)}.part")
     try:
         yield temporary
-        temporary.replace(path)
+        _replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _replace(temporary: Path, path: Path) -> None:
+    for delay in _REPLACE_DELAYS:
+        with suppress(PermissionError):
+            temporary.replace(path)
+            return
+        time.sleep(delay)
+    temporary.replace(path)
 
 
 def remove_abandoned(folder: Path) -> None:
@@ -47,4 +59,8 @@ def remove_abandoned(folder: Path) -> None:
 
 def owner_only(path: Path) -> BinaryIO:
     """Create a file that no other user can read, even for a moment."""
+    if sys.platform == "win32":
+        from forerun.util.windows import create_private
+
+        return os.fdopen(create_private(path), "wb")
     return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))

@@ -90,9 +90,10 @@ def _map(path: Path) -> tuple[Bytes, str]:
 
 
 def _delete(index: Path) -> None:
-    for path in index, index.with_suffix(".packed"):
-        with suppress(OSError):
-            path.unlink()
+    """Windows deletes no mapped file. Its index then stays, so that a later load tries again."""
+    with suppress(OSError):
+        index.with_suffix(".packed").unlink(missing_ok=True)
+        index.unlink()
 
 
 def split(memory: Bytes, sizes: Mapping[str, int]) -> dict[str, Bytes]:

@@ -1,6 +1,7 @@
 """Removes a stored model with all that was made from it. Only the hub's cache and our folders change.
 
 A process that has loaded the model goes on running: it holds its weights in memory or in a mapping.
+Windows deletes no mapped file, so there its repacked weights stay until it has ended.
 """
 
 import os
@@ -46,7 +47,10 @@ class Removal:
             except OSError as error:
                 failures.append(f"{path}: {error.strerror}")
         if failures:
-            raise ModelError(f"{len(failures)} of the files of {self.name} remain, such as {failures[0]}")
+            advice = "; stop any program that has it loaded, and try again" if os.name == "nt" else ""
+            raise ModelError(
+                f"{len(failures)} of the files of {self.name} remain, such as {failures[0]}{advice}"
+            )
 
 
 def plan_removal(name: str) -> Removal:
