@@ -43,7 +43,7 @@ def main() -> None:
             ]
             cached = sum(reply.stats.cached_tokens for reply in replies)
             proposed = sum(reply.stats.proposed for reply in replies)
-            accepted = sum(reply.stats.accepted for reply in replies)
+            accepted = sum(reply.stats.accepted_by.total() for reply in replies)
             print(
                 f"{sampling}, {name}: {sum(same)} of {len(same)} the same; "
                 f"{cached} tokens cached, {accepted} of {proposed} drafts accepted",
