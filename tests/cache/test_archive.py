@@ -3,11 +3,14 @@
 import errno
 import os
 import random
+from dataclasses import replace
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import forerun
 from forerun.cache import files
+from forerun.weights.disk import WeightFile
 from tests.support.hybrid import hybrid_folder
 from tests.support.system import WINDOWS, is_private
 from tests.support.tiny import tiny_folder
@@ -72,6 +75,27 @@ def test_pages_of_other_weights_or_arithmetic_are_not_used(reply, tmp_path):
     assert reply(quant="q4_0")[0] == reply(backend="reference")[0] == 0
     assert reply(model=tiny_folder("qwen2", tmp_path / "other", seed=1))[0] == 0
     assert reply()[0] == 320
+
+
+@pytest.mark.parametrize("inode_time", ["moves", "is fixed"])
+def test_pages_of_other_weights_with_the_same_path_size_and_time(reply, tmp_path, monkeypatch, inode_time):
+    """The probe's page is the same: only the rows of tokens that it does not feed differ."""
+    if inode_time == "is fixed":
+        at = WeightFile.at
+        monkeypatch.setattr(WeightFile, "at", lambda path: replace(at(path), changed=0))
+    model = tiny_folder("qwen2", tmp_path / "replaced")
+    file = model / "model.safetensors"
+    tensors = load_file(file)
+
+    def start():
+        save_file(tensors, file)
+        os.utime(file, (1, 1))
+        return reply(model=model)
+
+    _, old = start()
+    assert reply(model=model) == (320, old)
+    tensors["model.embed_tokens.weight"][64:] *= -1
+    assert start() == reply(model=model, kv_disk_dir=None) != (0, old)
 
 
 def test_the_budget_keeps_the_starts_of_the_latest_prompts_and_touches_nothing_else(reply, cache):

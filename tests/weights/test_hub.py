@@ -314,6 +314,7 @@ def test_a_file_of_an_earlier_commit_is_still_found(gguf_hub):
         ("V4-IQ2XXS-chat-v2-imatrix.gguf", "V4-DSpark-support.gguf"),
         ("Q8_0/model-Q8_0-00001-of-00002.gguf", "model-mtp-Q8_0.gguf"),
         ("model-Q6_K.gguf", "MTP/model-Q8_0.gguf"),
+        ("model-Q8_0.gguf", "mtp-model-Q8_0.gguf"),
         ("model-MTP-Q6_K.gguf", "dflash-model-MTP-Q4_K_M.gguf"),
     ],
 )
