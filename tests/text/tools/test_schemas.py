@@ -39,6 +39,10 @@ def follows(schema, value):
 
 
 ZIP, COUNT = record(value=STRING, kind={"const": "zip"}), record(value=INTEGER, kind={"const": "count"})
+PETS = [
+    record(kind={"const": kind, "default": kind}, name=STRING) | {"required": ["name"]}
+    for kind in ("cat", "dog")
+]
 EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 
 CASES = [
@@ -84,6 +88,16 @@ CASES = [
         record(s=STRING | {"pattern": "^a|b$|c"}),
         [{"s": "ax"}, {"s": "xb"}, {"s": "xcx"}],
         [{"s": "xa"}, {"s": "bx"}],
+    ),
+    (
+        record(price=STRING | {"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}),  # pydantic's Decimal
+        [{"price": "-1.50"}, {"price": ".5"}],
+        [{"price": "-."}, {"price": ""}, {"price": "1x"}],
+    ),
+    (
+        record(pet={"oneOf": PETS, "discriminator": {"propertyName": "kind"}}),
+        [{"pet": {"name": "Rex", "kind": "dog"}}],
+        [{"pet": {"name": "Rex"}}],
     ),
     (record(c={"const": {"a": [1, None]}}), [{"c": {"a": [1, None]}}], [{"c": {"a": [1]}}, {"c": {}}]),
     (
@@ -161,6 +175,7 @@ def test_what_cannot_be_enforced_is_skipped_unless_strict(name, keyword, schema)
     "idle",
     [
         {"propertyNames": STRING},
+        {"minimum": -sys.float_info.max, "maximum": sys.float_info.max},
         {
             "uniqueItems": False,
             "unevaluatedItems": True,

@@ -71,6 +71,11 @@ def objects(keywords: Keywords, node_of: NodeOf, names: Node | None) -> list[Obj
 
     listed = [key for each in listings.values() for key in each]
     required = [key for each in keywords.values("required", list) for key in each if isinstance(key, str)]
+    # pydantic leaves a tag that has a default out of `required`, but cannot choose a branch without it.
+    tags = [
+        each.get("propertyName") for each in keywords.values("discriminator") if isinstance(each, Mapping)
+    ]
+    required += [tag for tag in tags if tag in listed]
     allowed = names.variants if names else [String()]
     named = [str(each.value) for each in allowed if isinstance(each, Const)]
     properties = {}

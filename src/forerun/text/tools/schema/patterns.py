@@ -55,6 +55,13 @@ FORMATS = {
 
 _TOKEN = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 _LEADING_LOOK_AHEADS = re.compile(r"^\^(?:\(\?[=!][^()]*\))+")
+_NOT_ONLY = re.compile(r"\^\(\?!\^?\[([^\[\]\\^]+)\]\*\$\)([^|]*)")
+
+
+def as_several(pattern: str) -> list[str]:
+    """Patterns that together mean the same. pydantic's `Decimal` starts with a look-ahead that can be one."""
+    found = _NOT_ONLY.fullmatch(pattern)
+    return [f"^{found[2]}", f"[^{found[1]}]"] if found else [pattern]
 
 
 def without_look_aheads(pattern: str) -> str:

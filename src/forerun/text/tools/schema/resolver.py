@@ -176,8 +176,10 @@ class _Resolver:
 
     def _kinds(self, keywords: Keywords) -> set[str]:
         kinds = set(KINDS)
-        for value in keywords.values("type", (str, list)):
-            named = [value] if isinstance(value, str) else value
+        for part in keywords.having("type", (str, list)):
+            value = part.schema["type"]
+            named = [value] if isinstance(value, str) else [*value]
+            named += ["null"] * (part.schema.get("nullable") is True)  # OpenAPI's and transformers' way
             if all(name in KINDS for name in named):
                 kinds &= {*named, *["integer"] * ("number" in named)}
             else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from forerun.text.tools.schema.keywords import Keywords
 from forerun.text.tools.schema.nodes import LIMITS, Number, String
-from forerun.text.tools.schema.patterns import FORMATS, UNSATISFIABLE, without_look_aheads
+from forerun.text.tools.schema.patterns import FORMATS, UNSATISFIABLE, as_several, without_look_aheads
 
 MAX_INTEGER = 10**40
 """As a bound."""
@@ -36,7 +36,7 @@ def strings(keywords: Keywords) -> list[String]:
         return found
 
     formats = [FORMATS[name] for name in keywords.values("format", str) if name in FORMATS]
-    for pattern in keywords.values("pattern", str):
+    for pattern in (each for given in keywords.values("pattern", str) for each in as_several(given)):
         if UNSATISFIABLE in (found := add(pattern)):
             return []
         if found and formats:  # zod restates its formats as patterns, some with look-aheads
@@ -86,11 +86,18 @@ def _divisor(steps: Iterable[tuple[str, float]]) -> int:
     return math.lcm(*(int(each.scaleb(places)) for each in decimals))
 
 
+def _bounds_nothing(key: str, value: float) -> bool:
+    """zod states the range of a float, which every number that a grammar allows is within."""
+    return value >= 1e308 if key.endswith("aximum") else value <= -1e308
+
+
 def numbers(keywords: Keywords, kind: str) -> list[Number]:
     kept: list[tuple[str, float]] = []
     # Steps come first, since they decide who enforces the bounds: see `integer_range`.
     for key, value in sorted(_limits(keywords), key=lambda limit: limit[0] != "multipleOf"):
         keywords.budget.spend(len(kept))
+        if kind == "number" and _bounds_nothing(key, value):
+            continue
         limits = (*kept, (key, value))
         if key == "multipleOf" and _divisor(limits) > MAX_DIVISOR:
             found = "too large"
