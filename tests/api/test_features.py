@@ -3,12 +3,15 @@
 import asyncio
 import json
 import pickle
+from dataclasses import replace
+from itertools import takewhile
 from typing import Literal
 
 import pytest
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 import forerun
+from forerun.generation.arguments import query_from
 from forerun.generation.chat import Query
 from forerun.text.tools import Call, Turn
 from tests.support.chats import CLOCK, WEATHER, chat_folder, chat_model, spelled
@@ -97,6 +100,22 @@ def test_calls_are_read_and_one_that_is_cut_short_is_left_out(thinker):
 def test_tool_choice_forces_the_named_call(llm, choice):
     reply = llm.generate("Time?", tools=TOOLS, tool_choice=choice, max_tokens=200)
     assert [(call.name, call.arguments) for call in reply.tool_calls] == [("clock", {})]
+
+
+def test_tool_choice_none_bars_a_call_that_the_model_would_make(thinker):
+    text = "Hm.\n</think>\n\n" + spelled("qwen3.5", ("clock", {}))
+    assert saying(thinker, text).generate("Time?", tools=TOOLS, tool_choice="auto").tool_calls
+    ids = thinker.tokenizer.encode(text, bos=False)
+    asked = [Turn("user", "Time?")]
+    earlier = [*asked, Turn("assistant", calls=[Call("1", "clock", {})]), Turn("tool", "Noon.", call_id="1")]
+    for query in query_from(tools=TOOLS, tool_choice="none"), Query(allowed=()):
+        constraint = thinker._model.prepare(
+            replace(query, turns=asked if query.tools else earlier)
+        ).constraint
+        kept = thinker.tokenizer.decode([*takewhile(constraint.advance, ids)], controls=True)
+        assert kept == "Hm.\n</think>\n\n<tool_call"
+    assert thinker._model.prepare(Query(turns=asked, allowed=())).constraint is None
+    assert thinker.generate("Time?", tools=TOOLS, tool_choice="none", max_tokens=20).tokens
 
 
 class Colour(BaseModel):

@@ -109,6 +109,23 @@ def test_anthropics_are_shown_and_called(server, stream, kind, name, arguments):
     assert all(f'"{key}"' in server.script.prompts[-1] for key in (name, *arguments))
 
 
+def test_tool_choice_none_bars_calls_after_earlier_ones(asked):
+    call = {"name": "clock", "arguments": "{}"}
+    chat = [{"role": "assistant", "tool_calls": [{"function": call}]}, {"role": "tool", "content": "Noon."}]
+    items = [{"type": "function_call", **call}, {"type": "function_call_output", "output": "Noon."}]
+    blocks = [
+        {"role": "assistant", "content": [{"type": "tool_use", "name": "clock"}]},
+        {"role": "user", "content": [{"type": "tool_result", "content": "Noon."}]},
+    ]
+    for choice in "none", "auto":
+        queries = [
+            asked("chat/completions", messages=[*HI, *chat], tool_choice=choice),
+            asked("responses", input=[*HI, *items], tool_choice=choice),
+            asked("messages", messages=[*HI, *blocks], tool_choice={"type": choice}),
+        ]
+        assert [query.must_not_call for query in queries] == [choice == "none"] * 3
+
+
 def test_a_custom_tool_in_chat(server):
     tools = [WEATHER.described(), {"type": "custom", "custom": {"name": "sql", "description": "A query."}}]
     said = spelled("qwen3", ("sql", {"input": 'SELECT "é"'}), ("weather", {"zip": "1", "days": 1}))

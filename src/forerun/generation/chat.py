@@ -139,11 +139,12 @@ class ChatModel:
             thinking=thinking,
             tools=tools,
             must_call=query.must_call,
+            must_not_call=query.must_not_call and bool(self._stop_ids(query)),  # a grammar needs one to end
             parallel=query.parallel,
             schema=query.schema,
             thinking_budget=query.thinking_budget,
         )
-        has_grammar = bool(tools) or query.schema is not None
+        has_grammar = bool(tools) or query.schema is not None or shape.must_not_call
         has_budget = query.thinking_budget is not None and thinking != "no"
         constraint = self._grammars.constrain(shape) if has_grammar or has_budget else None
         job = Job(

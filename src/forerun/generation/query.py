@@ -47,6 +47,13 @@ class Query:
         if budget is not None and not (_is_whole(budget) and budget >= 0):
             raise SettingsError(f"thinking_budget must be a whole number from 0 up, not {budget!r:.60}")
 
+    @property
+    def must_not_call(self) -> bool:
+        """No tool is allowed, though the model is shown tools or earlier calls."""
+        if self.allowed is None or self.allowed:
+            return False
+        return bool(self.tools) or any(turn.calls for turn in self.turns)
+
     def callable_tools(self) -> list[Tool]:
         names = [tool.name for tool in self.tools]
         if len(names) > MAX_TOOLS:

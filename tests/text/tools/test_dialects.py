@@ -89,6 +89,26 @@ def test_under_a_schema_a_reply_is_its_json_or_calls(speaker):
 
 
 @each_speaker
+def test_where_no_call_is_allowed_none_can_be_begun(speaker):
+    shape = speaker.shape(must_not_call=True)
+    calls = "<|python_tag|>" * (speaker.dialect.name == "llama3") + speaker.calls([CALL])
+    for thought in "", "Hm.":
+        assert speaker.accepts(shape, speaker.reply(thought, 'A <b>tool</b> call: {"name": "Ada"}'))
+        assert not speaker.accepts(shape, speaker.reply(thought) + calls)
+        assert not speaker.accepts(shape, speaker.reply(thought) + (speaker.preamble or "%s") % "So." + calls)
+
+
+@pytest.mark.parametrize("must_call", [False, True])
+def test_a_key_may_hold_the_markup_that_ends_one(must_call):
+    speaker, arguments = SPEAKERS["qwen3.5"], {"a": "b>", "a>b": 1, "a>b>": True, "age>=": 18}
+    kinds = {"a": "string", "a>b": "integer", "a>b>": "boolean", "age>=": "integer"}
+    tool = Tool("f", parameters={"properties": {key: {"type": kind} for key, kind in kinds.items()}})
+    shape, reply = speaker.shape(tools=[tool], must_call=must_call), speaker.calls([("f", arguments)])
+    assert speaker.accepts(shape, reply)
+    assert read(shape, *reply) == [("f", arguments)]
+
+
+@each_speaker
 def test_the_markup_of_a_call_is_drafted(speaker):
     """Though the grammar leaves its spelling open."""
     shape = speaker.shape(tools=[Tool("a_long_name")], must_call=True, thinking="no")
@@ -178,9 +198,20 @@ def test_a_tool_whose_name_begins_another_is_told_from_it(speaker):
         ({"type": ["string", "integer"], "maximum": 9}, "10", "10"),
         ({"type": ["string", "null"]}, "None", None),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+        ({"type": "integer", "nullable": True}, "null", None),
+        ({"type": "string", "nullable": False}, "null", "null"),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"$ref": "#/properties/x"}, "1", "1"),
         ({}, '{"a": 1}', {"a": 1}),
+        (
+            {"type": "array"},
+            """['a "b"', "it's None", 'c\\'\\n', True]""",
+            ['a "b"', "it's None", "c'\n", True],
+        ),
+        ({"type": "array"}, '[{"old": "a\n\tb"}]', [{"old": "a\n\tb"}]),
+        ({"type": "object"}, "{'a': None}", {"a": None}),
+        ({"type": "array"}, "['a", "['a"),
+        ({"type": ["array", "string"]}, "['a']", "['a']"),
     ],
 )
 def test_bare_arguments_take_their_type_from_the_schema(schema, text, value):

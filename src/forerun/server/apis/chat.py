@@ -119,7 +119,8 @@ class ChatCompletions(Choices):
     def __init__(self, fields: dict[str, Any]) -> None:
         super().__init__(body := Body.model_validate(fields))
         choice = body.tool_choice
-        allowed, must_call, parallel = None, choice == "required", body.parallel_tool_calls
+        allowed: list[str] | None = [] if choice == "none" else None
+        must_call, parallel = choice == "required", body.parallel_tool_calls
         if isinstance(choice, Choice):
             among = choice.allowed_tools
             allowed = [tool.name for each in (among.tools if among else [choice]) for tool in each.tools()]

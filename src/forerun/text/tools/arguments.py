@@ -1,6 +1,7 @@
 """Reads a call's arguments in any dialect, and writes them as JSON while they arrive."""
 
 import json
+import re
 from typing import Any
 
 from forerun.text.tools.dialect import Elements
@@ -11,6 +12,8 @@ from forerun.text.tools.schema.nodes import NOTHING, kind_of
 from forerun.text.tools.tool import Tool, parse_json
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_ESCAPES = {"\\'": "'", **{each: json.dumps(each)[1:-1] for each in ('"', *map(chr, range(32)))}}
+_STRINGS_AND_WORDS = re.compile(r"""("(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)|True|False|None""", re.DOTALL)
 
 
 def read_arguments(scanner: Scanner, shape: ReplyFormat, tool: Tool, emit: Emit) -> Wait[bool]:
@@ -40,6 +43,25 @@ def _json_or_text(text: str) -> Any:
         return parse_json(_PYTHON_WORDS.get(text.strip(), text))
     except ValueError:
         return text
+
+
+def _respelled(found: re.Match[str]) -> str:
+    """A string or a word of Python's, in JSON."""
+    if not found[1]:
+        return _PYTHON_WORDS[found[0]]
+    quote, inside = found[0][0], found[0][1:-1]
+    if not found[0][1:].endswith(quote):
+        return found[0]
+    escaped = re.sub(r'\\.|["\x00-\x1f]', lambda each: _ESCAPES.get(each[0], each[0]), inside)
+    return f'"{escaped}"'
+
+
+def _container_or_text(text: str) -> Any:
+    """A list or an object that is not quite JSON: it is written as in Python, or has real line breaks."""
+    if not text.lstrip().startswith(("[", "{")):
+        return text
+    value = _json_or_text(_STRINGS_AND_WORDS.sub(_respelled, text))
+    return text if isinstance(value, str) else value
 
 
 def _read_json(scanner: Scanner, write: Emit) -> Wait[None]:
@@ -89,6 +111,8 @@ def _read_quoted(scanner: Scanner, quote: str, write: Emit) -> Wait[None]:
 def _typed(node: Node, text: str) -> Any:
     """The value of an argument that was written bare. What fits none of its types is a string."""
     value = _json_or_text(text)
+    if value is text and node.variants and "string" not in node.kinds:
+        value = _container_or_text(text)
     if isinstance(value, str):
         return text
     if node is NOTHING:  # a key that the schema does not list
@@ -116,19 +140,30 @@ def _is_json(node: Node, first: str) -> bool:
     return kind in node.kinds and not any(isinstance(each, String) and each.is_free for each in node.variants)
 
 
+def _read_odd_key(scanner: Scanner, syntax: Elements, keys: list[str]) -> Wait[str]:
+    """One of these keys, which hold the mark that ends a key, if it comes next."""
+    start = scanner.at
+    for key in keys:
+        if (yield from scanner.literal(key + syntax.key_close)):
+            scanner.at = start + len(key)
+            return key
+    return ""
+
+
 def _read_elements(scanner: Scanner, syntax: Elements, tool: Tool, enforced: bool, write: Emit) -> Wait[None]:
     """A string flows as it comes. A value that must be converted is held until its end."""
     flagged = bool(syntax.json_key_close)
     root = ANY if flagged else tool.resolved.root
     forms = [each for each in root.variants if isinstance(each, Object)]
     joints = syntax.joints(syntax.value_close)
+    odd_keys = sorted({key for form in forms for key in form.properties if syntax.key_close in key})[::-1]
     held: dict[str, str] = {}
     write("{")
     if (joint := (yield from scanner.accept(syntax.joints()))) is None:
         return
     more, comma = joint == syntax.joints()[0], ""
     while more:
-        letters: list[str] = []
+        letters = [(yield from _read_odd_key(scanner, syntax, odd_keys))]
         closed = yield from scanner.until(
             (syntax.key_close, syntax.json_key_close)[: 1 + flagged], letters.append
         )

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from forerun.text.tools.dialect import Dialect, Start
 from forerun.text.tools.dialects.fallback import FALLBACK
-from forerun.text.tools.spelling import Spellings
+from forerun.text.tools.spelling import Spellings, trimmed
 from forerun.text.tools.tool import Tool
 
 ThinkingState: TypeAlias = Literal["no", "maybe", "open"]
@@ -33,6 +33,12 @@ def markup_of(dialect: Dialect) -> frozenset[str]:
     return _prose_markup(dialect) | _tokens_in(calls)
 
 
+def call_marks(dialect: Dialect) -> list[str]:
+    """What opens a call in a reply's text, and the pieces of that which may be tokens."""
+    openers = {trimmed(opener) for opener, _ in dialect.starts if opener}
+    return sorted(openers | _tokens_in(openers))
+
+
 @dataclass(frozen=True, kw_only=True)
 class ReplyFormat:
     dialect: Dialect = FALLBACK
@@ -40,6 +46,8 @@ class ReplyFormat:
     """With channels, `no` means that the prompt has begun the answer's text."""
     tools: Sequence[Tool] = ()
     must_call: bool = False
+    must_not_call: bool = False
+    """There are no `tools`, but the prompt shows tools or calls, which the model might follow."""
     parallel: bool = True
     schema: Any = None
     """A JSON schema that a reply without calls follows."""

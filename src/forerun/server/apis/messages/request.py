@@ -203,7 +203,7 @@ class Body(Sampled):
             effort=None if think is False else next(filter(None, efforts), None),
             turns=self._turns(),
             tools=[] if choice.type == "none" else self._tools(),
-            allowed=[choice.name] if choice.type == "tool" else None,
+            allowed={"tool": [choice.name], "none": []}.get(choice.type),
             must_call=choice.type in ("any", "tool"),
             parallel=not choice.disable_parallel_tool_use and choice.type != "tool",
             schema=(self.output_config.format or self.output_format).wanted(),

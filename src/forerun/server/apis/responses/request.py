@@ -247,7 +247,8 @@ class Conversation:
 
     def query(self) -> Query:
         body, choice = self._body, self._body.tool_choice
-        allowed, must_call, parallel = None, choice == "required", body.parallel_tool_calls
+        allowed: list[str] | None = [] if choice == "none" else None
+        must_call, parallel = choice == "required", body.parallel_tool_calls
         if isinstance(choice, Choice):
             if choice.type == "allowed_tools":  # which may list hosted ones too
                 named = set[str]().union(*map(self._named, choice.tools))

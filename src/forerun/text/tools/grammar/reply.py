@@ -8,7 +8,7 @@ from forerun.text.tools.dialect import JSON, Elements
 from forerun.text.tools.grammar.elements import ElementValues
 from forerun.text.tools.grammar.rules import BYTES, TEXT, Rules, either, quoted, repeated
 from forerun.text.tools.grammar.values import Values
-from forerun.text.tools.reply_format import ReplyFormat
+from forerun.text.tools.reply_format import ReplyFormat, call_marks
 from forerun.text.tools.schema import ANY_OBJECT, Node, resolve
 from forerun.text.tools.spelling import trimmed
 from forerun.text.tools.tool import Tool
@@ -21,11 +21,18 @@ _ANY_ARGUMENTS = Node([ANY_OBJECT])
 
 def write_grammar(shape: ReplyFormat, flexible: bool = True) -> str | None:
     """None if any reply will do. Unless `flexible`, calls have only their usual spelling."""
-    # With channels, only a grammar keeps a model from opening a second thought once its budget is spent.
-    budgeted = shape.thinking_budget is not None and shape.thinking != "no" and shape.dialect.answer.restart
-    if not shape.tools and shape.schema is None and not budgeted:
-        return None
-    return _Reply(shape, flexible).text()
+    if shape.tools or shape.schema is not None:
+        return _Reply(shape, flexible).text()
+    if shape.dialect.answer.restart:
+        # With channels, only a grammar keeps a model from opening a second thought once its budget is spent.
+        budgeted = shape.thinking_budget is not None and shape.thinking != "no"
+        return _Reply(shape, flexible).text() if budgeted or shape.must_not_call else None
+    return _text_without(call_marks(shape.dialect)) if shape.must_not_call else None
+
+
+def _text_without(marks: Sequence[str]) -> str:
+    rules = Rules()
+    return rules.text(rules.terminal(f"{TEXT} & ~({BYTES} {rules.spelled(marks, True)} {BYTES})") + "?")
 
 
 def _arguments(tool: Tool, shape: ReplyFormat) -> Node:
