@@ -189,7 +189,7 @@ class Engine:
 
     def _review(self, step: Step) -> None:
         """Hand the record to all who count, learn or save."""
-        step.count(self.runner.rollback)
+        step.tally(self.runner.rollback)
         self._prefill.review(step)
         self.speculator.review(step)
         if not self.runner.overlaps:

@@ -94,7 +94,7 @@ class Step(NamedTuple):
             outcomes.append(Outcome(request, len(span.tokens), tokens, verdict))
         return cls(outcomes, times, rows, plain_rows - len(proposals))
 
-    def count(self, rollback: Rollback | None) -> None:
+    def tally(self, rollback: Rollback | None) -> None:
         """Add the step to the statistics of its requests, and to the traces of those that keep one."""
         started, _, _, forwarded = self.times
         for outcome in self.outcomes:

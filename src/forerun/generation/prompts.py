@@ -24,7 +24,7 @@ def encode_prompt(source: Source, prompt: Prompt, settings: Settings, context: i
         if settings.system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": settings.system})
         ids = source.tokenizer.encode_chat(messages, context=context, **settings.template_variables)
-    elif all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, items))):
+    elif all(kind is not bool and issubclass(kind, Integral) for kind in set(map(type, items))):
         ids = [*map(int, items)]
     else:
         raise PromptError(f"a prompt is text, a list of messages or a list of token ids, not {prompt!r:.60}")

@@ -75,7 +75,7 @@ def objects(keywords: Keywords, node_of: NodeOf, names: Node | None) -> list[Obj
     tags = [
         each.get("propertyName") for each in keywords.values("discriminator") if isinstance(each, Mapping)
     ]
-    required += [tag for tag in tags if tag in listed]
+    required += [tag for tag in tags if isinstance(tag, str) and tag in listed]
     allowed = names.variants if names else [String()]
     named = [str(each.value) for each in allowed if isinstance(each, Const)]
     properties = {}
