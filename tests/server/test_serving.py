@@ -85,8 +85,10 @@ def test_a_seeded_request_gets_one_reply_however_it_is_served(folder, tmp_path, 
     length = replies[0]["usage"]["prompt_tokens"]
     assert [cached(replies[n]) for n in (0, 1, -1)] == [0, length - 1, (length - 1) // 64 * 64]
     assert replies[2]["speculation"]["proposed"] == 0 < replies[3]["speculation"]["proposed"]
+    forced = replies[0]["speculation"]["drafters"].get("grammar")
+    if "response_format" in fields:
+        assert forced["accepted"] == forced["proposed"] > 0
     if "tools" in fields:
-        forced = replies[0]["speculation"]["drafters"]["grammar"]
         assert forced["accepted"] > 30  # not all: a call may be spelled otherwise than the grammar drafts it
 
 

@@ -54,7 +54,7 @@ class BertConfig:
 
 
 def is_bert(metadata: Mapping[str, Any]) -> bool:
-    return metadata.get("general.architecture", metadata.get("model_type")) == NAME
+    return bool(metadata.get("general.architecture", metadata.get("model_type")) == NAME)
 
 
 def config_from_json(config: Fields) -> BertConfig:
