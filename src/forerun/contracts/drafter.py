@@ -90,7 +90,7 @@ class HiddenStateConsumer(Protocol):
     @property
     def state(self) -> StateSpec: ...
 
-    def bind(self, caches: Sequence[Cache], draws: int, model_caches: Sequence[Cache] = ()) -> None:
+    def bind(self, caches: Sequence[Cache], draws: int, model_caches: Sequence[Cache]) -> None:
         """Take the storage for `state`, and learn the most draws in a step. Called once, before any step.
 
         It may read the `model_caches`, and never writes to them.

@@ -75,8 +75,8 @@ class Assistant:
 class AssistantDrafter(ChainDrafter):
     name = "mtp"
 
-    def bind(self, caches: Sequence[Cache], draws: int, model_caches: Sequence[Cache] = ()) -> None:
-        super().bind(model_caches, draws)
+    def bind(self, caches: Sequence[Cache], draws: int, model_caches: Sequence[Cache]) -> None:
+        super().bind(model_caches, draws, model_caches)
 
     def consume(
         self, ops: Ops, rows: Rows[Tensor], hidden_states: Sequence[Tensor], next_tokens: NextTokens[Tensor]

@@ -94,7 +94,7 @@ class ChainDrafter(Drafter):
     def consumer(self) -> Self:
         return self
 
-    def bind(self, caches: Sequence[Cache], draws: int, model_caches: Sequence[Cache] = ()) -> None:
+    def bind(self, caches: Sequence[Cache], draws: int, model_caches: Sequence[Cache]) -> None:
         self._caches, count, self._first_draft = caches, self._sequences, draws
         self._states = self._backend.buffer(draws + count, self._network.width)
         column = np.zeros(count, np.int32)

@@ -110,7 +110,7 @@ class Runner:
 
         unclaimed = iter(self.cache.drafter_caches)
         for consumer in consumers:
-            consumer.bind([next(unclaimed) for _ in consumer.state], draws)
+            consumer.bind([next(unclaimed) for _ in consumer.state], draws, self.cache.model_caches)
         fed = largest_rows(rows, sequences, context)
         largest: Inputs[Any] = Inputs(
             fed._replace(

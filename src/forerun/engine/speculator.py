@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from forerun.cache.pages import Slot
+from forerun.cache.windows import WindowPool
 from forerun.contracts.batch import PAGE
 from forerun.contracts.drafter import MAX_DRAFT, Draft, Drafter
 from forerun.contracts.errors import SettingsError
@@ -92,6 +93,8 @@ class Speculator:
             self._pool.reserve(slot, length + max(limit, reach - 1))
             limit = min(limit, len(slot.pages) * PAGE - length)
         request.pages = slot.pages
+        if isinstance(self._pool, WindowPool):
+            request.window_pages = self._pool.window_pages(slot, slot.length)
         return limit
 
     def observe(self, request: Request) -> None:

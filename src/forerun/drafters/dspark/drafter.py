@@ -65,7 +65,7 @@ class BlockDrafter(Drafter):
     def consumer(self) -> Self:
         return self
 
-    def bind(self, caches: Sequence[Cache], draws: int, model_caches: Sequence[Cache] = ()) -> None:
+    def bind(self, caches: Sequence[Cache], draws: int, model_caches: Sequence[Cache]) -> None:
         self._caches, block, sequences = caches, self.reach, self._sequences
         largest = (
             self._blocks(largest_rows(sequences * block, sequences, self._context)),
