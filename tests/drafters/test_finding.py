@@ -91,7 +91,7 @@ def test_a_drafter_beside_a_gguf(tmp_path):
     ("changes", "reason"),
     [
         ({"target_layer_ids": [9]}, "taps layer 9"),
-        ({"model_type": "gemma4_text"}, "'gemma4_text' is not supported"),
+        ({"model_type": "gemma3_text"}, "layers are 'gemma3_text' is not supported"),
         ({"architectures": None, "speculators_model_type": "peagle"}, "kind 'peagle' is not supported"),
         ({}, "truncated"),
     ],

@@ -19,7 +19,7 @@ from forerun.loading.plan import LoadPlan
 WARM_UP = 24
 """Tokens that each side generates before any is timed."""
 
-PASSENGERS = {"dspark", "eagle3", "mtp"}
+HIDDEN_STATE_READERS = {"dspark", "eagle3", "mtp"}
 """Drafters that add to every step of a model that has them loaded, drafted or not."""
 
 _PROMISE_ENDS_AT = ("model", "quant", "backend", *(name for name, row in ROWS.items() if row.group == "Text"))
@@ -50,7 +50,7 @@ def _model_for(settings: Settings, llm: LLM, stack: ExitStack, progress: Progres
     with suppress(SettingsError):  # it may lack the drafter
         llm.policy(settings)
         serves = _load_alike(settings, llm.settings)
-    if serves and not (plain and PASSENGERS & {*llm.drafters}):
+    if serves and not (plain and HIDDEN_STATE_READERS & {*llm.drafters}):
         return llm
     try:
         plan = LoadPlan(without_drafters(settings) if plain else settings, progress)

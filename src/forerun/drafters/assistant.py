@@ -1,7 +1,6 @@
-"""Gemma 4's assistant: an MTP head of a few narrow Gemma 4 layers, which attend to the target's own K/V."""
+"""Drafting with an assistant, such as Gemma 4's: an MTP head that attends to the target's own K/V."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,6 +9,7 @@ from forerun.cache.pages import pool_pages
 from forerun.contracts.backend import Backend, require
 from forerun.contracts.batch import Rows, Tensor
 from forerun.contracts.drafter import Decoding, Drafter, NextTokens
+from forerun.contracts.errors import ModelError
 from forerun.contracts.ops import Ops
 from forerun.contracts.state import Cache, StateSpec
 from forerun.drafters.chain import ChainDrafter, HostRows
@@ -18,24 +18,10 @@ from forerun.drafters.tensors import HEAD, TABLE, DrafterTensors, folder_names, 
 from forerun.drafters.vocabulary import shared_vocabulary
 from forerun.layers.block import scaled
 from forerun.layers.drafter_head import DrafterHead
-from forerun.layers.rope import RopeTables
-from forerun.layers.transformer import ModelConfig, Transformer, transformer_tensors
-from forerun.layers.weights import Norm, Projections, Scope, modules
-from forerun.models.common.config import MAX_WIDTH, text_config
-from forerun.models.common.fields import Fields
-from forerun.models.gemma4.config import from_gguf, from_json
-from forerun.models.gemma4.network import Gemma4Config, Layer
+from forerun.layers.transformer import Transformer
+from forerun.layers.weights import Scope
 from forerun.models.source import Source
 from forerun.weights.checkpoint import Checkpoint
-
-_CENTROIDS = ("masked_embedding.centroids.weight", "masked_embedding.token_ordering")
-"""They let other engines score only part of the head. Scoring all of it gives what that approximates."""
-
-
-def _last_caches(target: ModelConfig) -> dict[int, int]:
-    """For each size of window, 0 among them, the number of the target's last cache that has it."""
-    owners = (layer for layer in target.attention if layer.state)
-    return {layer.window: number for number, layer in enumerate(owners)}
 
 
 class Assistant:
@@ -44,13 +30,8 @@ class Assistant:
     state: StateSpec = ()
 
     def __init__(self, own: Scope, file: "AssistantSource", target: Transformer, context: int) -> None:
-        config, self.target = file.config, target
-        self.width, self.taps = target.config.width, (target.config.depth - 1,)
-        self.rope = RopeTables(own.backend, config.ropes, context)
-        self.before, self.after = (Projections(own, f"nextn.{end}_projection") for end in ("pre", "post"))
-        self.layers = [Layer(own.under(f"blk.{index}."), config, index) for index in range(config.depth)]
-        self.cache_numbers = [_last_caches(target.config)[layer.window] for layer in config.attention]
-        self.norm = Norm(own, "output_norm", config.eps)
+        self.target, self.width, self.taps = target, target.config.width, (target.config.depth - 1,)
+        self.trunk = file.spec.build(own, context)
         self.head = DrafterHead(own, "output", target, file.vocabulary and file.vocabulary.ids)
 
     def states(self, ops: Ops, hidden_states: Sequence[Tensor]) -> Tensor:
@@ -65,11 +46,7 @@ class Assistant:
         tokens = scaled(
             ops, ops.embed(self.target.embedding, rows.tokens), self.target.config.embedding_scale
         )
-        [x], cos_sin = self.before(ops, ops.concat([tokens, states])), self.rope.at(ops, rows.positions)
-        for layer, number in zip(self.layers, self.cache_numbers, strict=True):
-            x = layer(ops, x, None, rows, cos_sin, caches[number])
-        normed = self.norm(ops, x)
-        return self.after(ops, normed)[0], normed
+        return self.trunk(ops, ops.concat([tokens, states]), rows, caches)
 
 
 class AssistantDrafter(ChainDrafter):
@@ -105,37 +82,34 @@ class AssistantSource(DrafterSource):
     name = AssistantDrafter.name
 
     def __init__(self, checkpoint: Checkpoint, target: Source) -> None:
-        gguf, architecture = checkpoint.format == "gguf", target.architecture
-        settings = Fields(checkpoint.metadata, str(checkpoint.path))
-        config, width = _read_config(settings, checkpoint)
-        reason = misfit(architecture, width=width, depth=None, taps=(), vocab_size=config.vocab_size)
-        if reason := reason or _misfit_of_caches(config, architecture.config):
-            raise settings.error(f"this drafter does not fit the model: {reason}")
+        architecture, unfit = target.architecture, f"{checkpoint.path}: this drafter does not fit the model"
+        if not architecture.family.assistant:
+            raise ModelError(f"{unfit}: it is an assistant, and {architecture.name} models have none")
+        self.spec = architecture.family.assistant(checkpoint, architecture.config)
+        config, listing = self.spec.config, self.spec.tensors()
+        if reason := misfit(
+            architecture, width=self.spec.target_width, depth=None, taps=(), vocab_size=config.vocab_size
+        ):
+            raise ModelError(f"{unfit}: {reason}")
         check_vocabulary(checkpoint, target)
 
-        listing = transformer_tensors(config) + modules(
-            [
-                ("nextn.pre_projection", "pre_projection", (config.width, 2 * width)),
-                ("nextn.post_projection", "post_projection", (width, config.width)),
-            ]
-        )
-        tensors = DrafterTensors(checkpoint, {} if gguf else folder_names(listing))
+        tensors = DrafterTensors(checkpoint, {} if checkpoint.format == "gguf" else folder_names(listing))
         tensors.take_all(listing)
-        weights = tensors.finish(*_CENTROIDS, "lm_head.weight")
+        weights = tensors.finish(*self.spec.unused)
         weights.setdefault(HEAD, weights.pop(TABLE))
         self.vocabulary = shared_vocabulary(config.vocab_size, architecture)
         if self.vocabulary:
             weights[HEAD] = weights[HEAD].take_rows(self.vocabulary.rows)
-        self.config, self.weights = config, round_drafter(weights, checkpoint.quant)
+        self.weights = round_drafter(weights, checkpoint.quant)
         self.file_name = checkpoint.name
 
     def describe(self) -> str:
-        return f"drafter {self.file_name}: Gemma 4's assistant"
+        return f"drafter {self.file_name}: an assistant, which reads the model's K/V"
 
     def footprint(self, backend: Backend, target: Transformer, sequences: int) -> Footprint:
         before = backend.weight_bytes()
         self.declare(backend, target, 2, sequences)
-        own = Footprint.of_model(backend, self.config, sequences, sequences)
+        own = Footprint.of_model(backend, self.spec.config, sequences, sequences)
         return own._replace(weights=own.weights - before)
 
     def declare(
@@ -144,31 +118,3 @@ class AssistantSource(DrafterSource):
         require(backend, self.weights.values())
         network = Assistant(Scope(backend, self.weights), self, target, context)
         return partial(AssistantDrafter, backend, network, context=context, sequences=sequences)
-
-
-def _read_config(settings: Fields, checkpoint: Checkpoint) -> tuple[Gemma4Config, int]:
-    """With the target's width. Its layers are read as a whole model's, and then lose their K/V."""
-    if checkpoint.format == "gguf":
-        keys = replace(settings, prefix=f"{settings.get('general.architecture')}.")
-        config = from_gguf(keys.without("attention.shared_kv_layers"), checkpoint.tensors)
-        width = keys.integer("embedding_length_out", 1, MAX_WIDTH)
-    else:
-        own = {"model_type": str(settings.get("model_type")), "num_kv_shared_layers": 0}
-        config = from_json(text_config(settings).with_values(own))
-        width = settings.integer("backbone_hidden_size", 1, MAX_WIDTH, 1536)
-    if config.input_width or config.mixture:
-        raise settings.error(
-            "an assistant with experts, or with an embedding for each layer, is not supported"
-        )
-    return config.with_attention(projected="q"), width
-
-
-def _misfit_of_caches(config: Gemma4Config, target: ModelConfig) -> str | None:
-    if not isinstance(target, Gemma4Config):
-        return "it is Gemma 4's, and the model is not"
-    numbers, owners = _last_caches(target), [layer for layer in target.attention if layer.state]
-    for index, layer in enumerate(config.attention):
-        theirs = owners[numbers[layer.window]] if layer.window in numbers else None
-        if not theirs or theirs.head_dim != layer.head_dim or layer.heads % theirs.kv_heads:
-            return f"the model has no K/V with the window and the heads of its layer {index}"
-    return None

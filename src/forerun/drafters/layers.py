@@ -1,15 +1,16 @@
-"""Reads the settings of a drafter's own layers. They are Llama's, and a kind of drafter then adds to them."""
+"""Reads the settings of a drafter's own layers: plain attention, and a dense feed-forward network."""
 
 from dataclasses import replace
 
 from forerun.contracts.ops import GELU_TANH
+from forerun.layers.attention import AttentionSpec
+from forerun.layers.block import LayerSpec
+from forerun.layers.feed_forward import FeedForwardSpec
 from forerun.layers.transformer import ModelConfig
 from forerun.models.common.config import (
     MAX_LAYERS,
     SCALE_RANGE,
     config_from_gguf,
-    config_from_json,
-    flagged_biases,
     windows_from_json,
 )
 from forerun.models.common.fields import Fields
@@ -19,7 +20,9 @@ from forerun.models.common.rope import (
     partial_rope_from_json,
     without_rope_keys,
 )
+from forerun.models.registry import family_named
 from forerun.weights.checkpoint import Checkpoint
+from forerun.weights.disk import quoted
 
 _GELU = "gelu_pytorch_tanh"
 
@@ -36,13 +39,19 @@ def layer_settings(config: Fields) -> Fields:
 
 
 def layers_from_json(config: Fields) -> ModelConfig:
-    if config.get("model_type") == "qwen3":
-        config = config.with_values({"head_dim": config.get("head_dim", 128)})
+    """The family that `model_type` names reads them, but for the options that any drafter may have."""
     gelu = config.get("hidden_act") == _GELU
-    plain = config.without("architectures", *["hidden_act"] * gelu)
     # Turning each pair by the text's position is all that a multimodal target's RoPE sections come to.
-    plain = without_rope_keys(plain, "mrope_section", "mrope_interleaved")
-    trunk = config_from_json(plain, biases=flagged_biases(config), read_rope=partial_rope_from_json)
+    config = without_rope_keys(config, "mrope_section", "mrope_interleaved")
+    plain = without_rope_keys(
+        config.without("architectures", *["hidden_act"] * gelu), "partial_rotary_factor"
+    )
+    trunk = family_named(config, "model_type").from_json(plain)
+    if not all(map(_is_plain, trunk.layers)) or (trunk.embedding_scale, trunk.logit_scale) != (1, 1):
+        raise config.error(f"a drafter whose layers are {quoted(config.get('model_type'))} is not supported")
+    trunk = trunk.with_attention(
+        rope=partial_rope_from_json(config, trunk.attention[0].head_dim, _context(config))
+    )
     if "sliding_attention" in str(config.get("layer_types")) or config.flag("use_sliding_window"):
         window = config.with_defaults({"sliding_window": 4096}).integer("sliding_window", 0, MAX_CONTEXT, 0)
         first = config.integer("max_window_layers", 0, MAX_LAYERS, 28)
@@ -67,6 +76,18 @@ def layers_from_gguf(keys: Fields, checkpoint: Checkpoint) -> ModelConfig:
         windows = [layer.window * flag for layer, flag in zip(trunk.attention, sliding, strict=True)]
         trunk = trunk.with_attention(window=windows)
     return _with_gelu(trunk) if gelu else trunk
+
+
+def _context(config: Fields) -> int:
+    return config.integer("max_position_embeddings", 1, MAX_CONTEXT, 32768)
+
+
+def _is_plain(layer: LayerSpec) -> bool:
+    mixer, dense = layer.mixer, layer.feed_forward
+    attends = type(mixer) is AttentionSpec and mixer.rope is not None and not mixer.gated
+    return (
+        attends and isinstance(dense, FeedForwardSpec) and layer == LayerSpec(mixer=mixer, feed_forward=dense)
+    )
 
 
 def _with_gelu(trunk: ModelConfig) -> ModelConfig:

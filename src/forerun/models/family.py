@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forerun.contracts.backend import Backend
-from forerun.layers.drafter_trunk import DrafterTrunkSpec
+from forerun.layers.drafter_trunk import AssistantSpec, DrafterTrunkSpec
 from forerun.layers.transformer import ModelConfig, Transformer, transformer_tensors
 from forerun.layers.weights import Listing, Weights
 from forerun.models.common.fields import Fields
 from forerun.models.common.inventory import Inventory
+from forerun.weights.checkpoint import Checkpoint
 from forerun.weights.stored import StoredTensor
 
 
@@ -51,3 +52,5 @@ class Family:
     """Its files may hold a multi-token prediction head."""
     drafter_trunk: Callable[[Any, int, int], DrafterTrunkSpec] | None = None
     """For block drafters made of its own layers: given its config, their count and the block's length."""
+    assistant: Callable[[Checkpoint, Any], AssistantSpec] | None = None
+    """For a drafter that reads its K/V: given that drafter's file, and its own config."""

@@ -24,7 +24,7 @@ def drafter_kind(keys: Mapping[str, Any]) -> str | None:
         return "dspark"
     if "eagle3" in claimed or ("draft_vocab_size" in keys and "speculators_model_type" not in keys):
         return "eagle3"
-    if "gemma4" in claimed and "assistant" in claimed:
+    if "gemma4" in claimed and "assistant" in claimed:  # Muse Glimmer's "assistant" drafts blocks
         return "mtp"
     return (
         "other" if "speculators_model_type" in keys or "eagle" in claimed or "assistant" in claimed else None

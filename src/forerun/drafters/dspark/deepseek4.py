@@ -11,12 +11,10 @@ from forerun.drafters.dspark.gguf_layouts import LUCEBOX_NAMES
 from forerun.drafters.dspark.heads import take_confidence, take_markov
 from forerun.drafters.tensors import DrafterTensors, folder_names, layers_entered, layers_left
 from forerun.layers.drafter_trunk import DrafterTrunkSpec
-from forerun.layers.transformer import ModelConfig
 from forerun.layers.weights import Weights
 from forerun.models import Architecture
 from forerun.models.common.config import MAX_LAYERS, MAX_WIDTH
 from forerun.models.common.fields import Fields
-from forerun.models.deepseek4.network import DeepSeek4Config
 from forerun.weights.checkpoint import Checkpoint
 
 _LAYOUTS = {"deepseek4-dspark": "ds4", "deepseek4-dflash-draft": "lucebox"}
@@ -39,7 +37,6 @@ def read_stages(
     if not target.family.drafter_trunk:
         raise file.error("this drafter does not fit the model: it is DeepSeek-V4's, and the model is not")
     own = replace(file, prefix=f"{file.get('general.architecture')}.")
-    _check_settings(own, target.config)
     present, largest = (
         sum(name.endswith(".attn_kv.weight") for name in checkpoint.tensors),
         target.vocab_size - 1,
@@ -60,6 +57,9 @@ def read_stages(
     keys.only("sample_from_anchor", True)
     block = keys.integer("block_size", 1, MAX_DRAFT)
     stages = target.family.drafter_trunk(target.config, count, block)
+    for key, value in stages.settings.items():
+        if not math.isclose(own.number(key, 0, math.inf, value), value, rel_tol=1e-6):
+            raise own.bad(key, f"{value:g}, as the model's is")
 
     names = {"ds4": _ds4_names(stages), "lucebox": LUCEBOX_NAMES, "llama.cpp": {}}[layout]
     tensors, width = DrafterTensors(checkpoint, names), target.config.width
@@ -83,25 +83,6 @@ def read_stages(
         calibration=((1.0, 0.0),) * block,
     )
     return config, weights, stages
-
-
-def _check_settings(keys: Fields, target: ModelConfig) -> None:
-    """The stages take all their settings from the target, so a file may not state others."""
-    assert isinstance(target, DeepSeek4Config) and target.mixture
-    routing = target.mixture.routing
-    settings = {
-        "attention.sliding_window": target.latent(0).window,
-        "attention.layer_norm_rms_epsilon": target.eps,
-        "rope.freq_base": target.near_rope.base,
-        "rope.dimension_count": 2 * len(target.near_rope.frequencies),
-        "expert_used_count": routing.used,
-        "expert_weights_scale": routing.scale,
-        "hyper_connection.sinkhorn_iterations": target.sinkhorn_rounds,
-        "hyper_connection.epsilon": target.stream_eps,
-    }
-    for key, value in settings.items():
-        if not math.isclose(keys.number(key, 0, math.inf, value), value, rel_tol=1e-6):
-            raise keys.bad(key, f"{value:g}, as the model's is")
 
 
 def _ds4_keys(file: Fields) -> Fields:

@@ -61,10 +61,7 @@ def layout_from_json(values: Mapping[str, Any], source: str) -> Layout:
     nested = {key: value for key, value in config.get("dflash_config", {}).items() if value is not None}
     options = layer_settings(config).with_values(nested)
     speculators = config.get("transformer_layer_config") is not None
-    if speculators:  # whose layers are Qwen3's, whatever type they are described by
-        config.only("speculators_model_type", "dflash", "dflash2", "dspark")
-    else:
-        config.only("model_type", "qwen3")
+    config.only("speculators_model_type", "dflash", "dflash2", "dspark")
     for key, supported in _FIXED.items():
         options.only(key, *supported)
 
@@ -94,6 +91,7 @@ def layout_from_json(values: Mapping[str, Any], source: str) -> Layout:
 
 
 def _trunk(options: Fields) -> ModelConfig:
+    """Its queries and keys are normalised, even where speculators describes the layers as Llama's."""
     if options.get("swa_window_size"):
         options = options.with_values({"sliding_window": options.integer("swa_window_size", 1, MAX_CONTEXT)})
     trunk = layers_from_json(options.without("is_causal", "final_logit_softcapping"))

@@ -73,7 +73,6 @@ def config_from_json(values: Mapping[str, Any], source: str) -> Eagle3Config:
     nested = config.section("eagle_config")
     settings = layer_settings(config)
     options = settings.with_values(config.get("eagle_config", {}))
-    settings.only("model_type", "llama", "qwen3")
     settings.only("num_hidden_layers", 1)
     settings.only("bias", False)
     for key, value in _FIXED.items():
@@ -86,7 +85,7 @@ def config_from_json(values: Mapping[str, Any], source: str) -> Eagle3Config:
         taps = layers_left(nested, _TAPS)
     elif config.get("target_layer_ids"):
         taps = layers_left(config, "target_layer_ids")
-    trunk = layers_from_json(settings).with_attention(qk_norm=settings.get("model_type") == "qwen3")
+    trunk = layers_from_json(settings)
     flags = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
     depth = config.get("num_target_layers") and config.integer("num_target_layers", 1, MAX_LAYERS)
     return Eagle3Config(

@@ -52,6 +52,17 @@ class StagesSpec:
             **vars(replace(target.latent(0), ratio=0, rope=target.near_rope)), block=block
         )
         self.config = replace(target, layers=(replace(target.layers[0], mixer=mixer),) * count, hash_layers=0)
+        assert target.mixture
+        self.settings = {
+            "attention.sliding_window": mixer.window,
+            "attention.layer_norm_rms_epsilon": target.eps,
+            "rope.freq_base": target.near_rope.base,
+            "rope.dimension_count": 2 * len(target.near_rope.frequencies),
+            "expert_used_count": target.mixture.routing.used,
+            "expert_weights_scale": target.mixture.routing.scale,
+            "hyper_connection.sinkhorn_iterations": target.sinkhorn_rounds,
+            "hyper_connection.epsilon": target.stream_eps,
+        }
 
     def tensors(self) -> Listing:
         config, last = self.config, f"mtp.{self.config.depth - 1}."

@@ -8,6 +8,7 @@ import numpy as np
 
 from forerun.models.common.inventory import Inventory
 from forerun.models.family import Family
+from forerun.models.gemma4.assistant import Gemma4AssistantSpec
 from forerun.models.gemma4.config import from_gguf, from_json
 from forerun.models.gemma4.network import Gemma4, Gemma4Config, model_tensors
 from forerun.weights.stored import StoredTensor
@@ -53,4 +54,5 @@ GEMMA4 = Family(
     renames=_RENAMES,
     unread=_unread,
     rearrange=_offer_unit_scales,
+    assistant=Gemma4AssistantSpec,
 )
