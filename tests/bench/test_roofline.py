@@ -76,6 +76,11 @@ def test_the_embedding_table_counts_only_as_a_head(predict):
     assert own["stored_bytes"] - own["weight_bytes"] == 151936 * 4096
 
 
+def test_the_model_may_come_first(bench):
+    flags = converted_path("qwen3"), "--bandwidth", 100
+    assert bench("roofline", *flags) == bench("roofline", "-m", *flags)
+
+
 def test_the_header_of_the_27b_file_is_enough(bench, predict, tmp_path):
     contents = synthetic_gguf.contents_of(synthetic_gguf.SHAPES["27b"])
     synthetic_gguf.write_header(contents, path := tmp_path / "header")

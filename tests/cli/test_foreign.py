@@ -89,6 +89,7 @@ def parsed(line):
         ),
         ("run -n -1 -c 0 --seed -1 --threads=-1 --top-k 0", "run --top-k 0"),
         ("run -fa on -b 512 --jinja -fa m -cnv Hi", "run m Hi"),
+        ("run m --keepalive 5m Hi --keepalive=-1", "run m Hi"),
         ("run -rea off", "run --nothink"),
         ("run m --think=false --nowordwrap --hidethinking", "run m --nothink --plain --hide-thinking"),
         ("run m --format json", """run m --json-schema '{"type": "object"}'"""),

@@ -104,6 +104,13 @@ def test_the_prompt_flag_leaves_stdin_unread_but_says_so(piped, folder, stdin):
     assert (notes.count("stdin was not read"), left) == (bool(stdin), stdin)
 
 
+def test_the_keys_that_prompts_skip_are_named_once(tmp_path, capsys):
+    lines = [{"prompt": "a", "system": "b", "family": "c"}, {"prompt": "d", "tools": [], "system": "e"}]
+    (path := tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert [entry.prompt for entry in read_prompts(path)] == ["a", "d"]
+    assert capsys.readouterr().err == f"note: these keys in {path} are not used: 'system', 'tools'\n"
+
+
 def test_a_schema_holds_the_reply(piped, folder, tmp_path):
     schema = {
         "type": "object",
@@ -115,6 +122,12 @@ def test_a_schema_holds_the_reply(piped, folder, tmp_path):
     for given in (json.dumps(schema), tmp_path / "s.json"):
         record, _, _ = piped(folder, "Pick.", "--json-schema", given, "--seed", 1, "-n", 200)
         jsonschema.validate(json.loads(record["text"]), schema)
+
+
+def test_a_schema_may_come_with_a_name_as_openai_gives_it(piped, folder):
+    given = json.dumps({"name": "letter", "strict": True, "schema": {"enum": ["q"]}})
+    record, _, _ = piped(folder, "Pick.", "--json-schema", given, "--seed", 1, "-n", 20)
+    assert json.loads(record["text"]) == "q"
 
 
 def test_another_chat_template(piped, folder, tmp_path):

@@ -74,6 +74,7 @@ def test_without_torch_it_names_the_extra(tmp_path):
     ("arguments", "cause"),
     [
         (["--minutes", "nan"], "--minutes must be above 0"),
+        (["other.gguf"], "not both other.gguf and model.gguf"),
         (["--device", "tpu"], "--device must be one of"),
         (["-o", "model.gguf"], "model.gguf exists and is not a drafter"),
         (["-o", "."], "must name a .gguf file"),

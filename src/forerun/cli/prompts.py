@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from forerun.cli import terminal
 from forerun.contracts.errors import PromptError, SettingsError
 from forerun.util.reading import read_stream, read_text
 
@@ -23,6 +24,8 @@ class Entry(NamedTuple):
     """The file and line, for error messages."""
     family: str = ""
     """What a benchmark groups it under."""
+    skipped: tuple[str, ...] = ()
+    """The line's other keys."""
 
 
 def _name(path: Path) -> str:
@@ -119,16 +122,19 @@ def _parse_line(line: str, place: str) -> Entry:
     if len(prompts) != 1:
         keys = ", ".join(map(repr, record)) or "none"
         raise PromptError(f'{place}: needs either "prompt" or "messages" (its keys: {keys:.200})')
-    return Entry(prompts[0], place, str(record.get("family") or ""))
+    skipped = tuple(key for key in record if key not in ("prompt", "messages", "family"))
+    return Entry(prompts[0], place, str(record.get("family") or ""), skipped)
 
 
 def read_prompts(path: Path) -> list[Entry]:
-    """JSON Lines. Blank lines, and unknown keys, are skipped."""
+    """JSON Lines. Blank lines are skipped, and so are unknown keys, with a notice."""
     # Not splitlines(), which would also split at the U+2028 that a JSON string may hold.
     lines = (line.lstrip("\ufeff").strip() for line in _read(path).split("\n"))  # joined files keep marks
     entries = [_parse_line(line, f"{_name(path)}, line {n}") for n, line in enumerate(lines, 1) if line]
     if not entries:
         raise PromptError(f"{_name(path)} holds no prompts")
+    if skipped := dict.fromkeys(key for entry in entries for key in entry.skipped):
+        terminal.note(f"note: these keys in {_name(path)} are not used: {', '.join(map(repr, skipped)):.200}")
     return entries
 
 

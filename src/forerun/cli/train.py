@@ -20,6 +20,7 @@ MAX_MINUTES = 1_000_000
 
 def train(
     output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The GGUF file to write.")],
+    named: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as -m.")] = None,
     model: Annotated[
         str | None,
         typer.Option("-m", "--model", metavar="MODEL", help="The target: any model that `run` takes."),
@@ -46,7 +47,9 @@ def train(
     ] = False,
 ) -> None:
     """Make a DSpark drafter for a model. Needs no data set; run it again to resume."""
-    settings = Settings.resolve({"--model": model})
+    if None not in (named, model) and named != model:
+        raise SettingsError(f"give one model, not both {named} and {model}")
+    settings = Settings.resolve({"--model": model if named is None else named})
     if not 0 < minutes <= MAX_MINUTES:
         raise SettingsError(f"--minutes must be above 0 and at most {MAX_MINUTES:,}, not {minutes:g}")
     if device not in DEVICES:

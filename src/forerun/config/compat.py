@@ -64,10 +64,11 @@ _NEEDLESS = {
     "-fa --flash-attn -co --color": "on|off|auto",
     "-b --batch-size -ub --ubatch-size -tb --threads-batch --cache-reuse": r"-?\d+",
     "-ngl --gpu-layers --n-gpu-layers -ngld": r"-?\d+|all|auto",
+    "--keepalive": r"-?\d[\w.]*",
 }
 
 NEEDLESS = {flag: values for flags, values in _NEEDLESS.items() for flag in flags.split()}
-"""llama.cpp's flags for what Forerun does anyway or decides itself, with a pattern for any value."""
+"""Other engines' flags for what Forerun does anyway or decides itself, with a pattern for any value."""
 
 _DS4_DRAFTERS = ("dspark", "mtp")
 

@@ -96,7 +96,8 @@ def _schema(given: Any) -> Any:
         return None
     if given.get("type") == "json_object":
         return {"type": "object"}
-    if given.get("type") != "json_schema":
+    is_wrapping = "schema" in given and given.keys() <= {"name", "description", "strict", "schema"}
+    if given.get("type") != "json_schema" and not is_wrapping:
         return dict(given)
     wrapped = given.get("json_schema", given)
     if not isinstance(wrapped, Mapping) or not isinstance(wrapped.get("schema"), Mapping):

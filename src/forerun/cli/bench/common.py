@@ -44,7 +44,7 @@ def with_bench_settings(*groups: Group) -> Callable[[Callable[..., None]], Calla
         def command(settings: Settings, **arguments: Any) -> None:
             function(replace(settings, kv_disk_dir=None, profile=False, verbose=False, **FRESH), **arguments)
 
-        return with_settings(*groups)(command)
+        return with_settings(*groups, model_argument=True)(command)
 
     return decorate
 
