@@ -241,3 +241,15 @@ def test_the_models_own_sampling_defaults_lie_below_the_users(tmp_path):
     (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.3, "top_k": 20}')
     with forerun.load(folder, threads=1, top_k=5) as llm:
         assert (llm.settings.temperature, llm.settings.top_k) == (0.3, 5)
+
+
+def test_tokens_that_the_models_files_suppress_are_never_drawn(tmp_path):
+    folder = chat_folder("smollm2", tmp_path / "tiny")
+    options = {"threads": 1, "temperature": 0, "max_tokens": 12, "ignore_eos": True}
+    with forerun.load(folder, **options) as llm:
+        usual = llm.generate("Hello").tokens
+        expected = llm.generate("Hello", logit_bias=dict.fromkeys(usual, -1000)).tokens
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [*usual, 10**9]}))
+    with forerun.load(folder, **options) as llm:
+        assert llm.generate("Hello").tokens == expected != usual
+        assert llm.generate("Hello", logit_bias={usual[0]: 0}).tokens[0] == usual[0]

@@ -169,13 +169,35 @@ def test_a_decoders_text_to_embed_ends_as_its_file_says(folder):
     assert tokenizer.encode_for_embedding("the", 8) == [*tokenizer.encode("the"), 2]
 
 
-def test_sentencepiece_tokens_with_listed_merges():
+@pytest.mark.parametrize(
+    "naming",
+    [{"model": "gemma4"}, {"model": "llama", "pre": "gemma4", "scores": list(range(0, -8, -1))}],
+    ids=["llama.cpp", "Ollama"],
+)
+def test_sentencepiece_tokens_with_listed_merges(naming):
     tokens = ["<bos>", "<0xC3>", "<0xA9>", "▁", "a", "b", "▁a", "ab"]
-    keys = {"model": "gemma4", "tokens": tokens, "merges": ["a b", "▁ a"], "bos_token_id": 0}
+    keys = {**naming, "tokens": tokens, "merges": ["a b", "▁ a"], "bos_token_id": 0}
     tokenizer = Tokenizer.from_gguf({f"tokenizer.ggml.{key}": value for key, value in keys.items()}, "g")
     ids = tokenizer.encode("a ab aé")
     assert [tokens[i] for i in ids] == ["<bos>", "a", "▁", "ab", "▁a", "<0xC3>", "<0xA9>"]
     assert tokenizer.decode(ids) == "a ab aé"
+
+
+@pytest.mark.parametrize(
+    ("marker", "at", "words"), [("[INST]", 3, ["1", "2", "3", "4"]), ("[gMASK]", 154822, ["123", "4"])]
+)
+def test_a_vocabulary_that_names_no_rule_for_words_is_known_by_a_marker(marker, at, words):
+    tokens = [*[""] * at, marker, "1", "2", "3", "4", "12", "34", "123", "1234"]
+    keys = {"model": "gpt2", "pre": "default", "tokens": tokens, "merges": ["1 2", "3 4", "12 34", "12 3"]}
+    tokenizer = Tokenizer.from_gguf({f"tokenizer.ggml.{key}": value for key, value in keys.items()}, "o")
+    assert [tokens[i] for i in tokenizer.encode("1234", bos=False)] == words
+
+
+def test_a_ggufs_lists_of_tokens_that_end_a_reply_or_are_never_drawn(folder):
+    keys = gguf_keys(folder, eos_token_ids=np.array([40, 41, -1]), suppress_tokens=[42, 10**6])
+    tokenizer = Tokenizer.from_gguf(keys, "tiny.gguf")
+    assert tokenizer.stop_ids == Tokenizer.from_gguf(gguf_keys(folder), "tiny.gguf").stop_ids | {40, 41}
+    assert tokenizer.suppressed_ids == {42}
 
 
 def test_markers_that_swallow_white_space():

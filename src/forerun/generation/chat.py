@@ -1,5 +1,6 @@
 """A loaded model that answers queries. The server, the agent and the Python interface all stand on it."""
 
+import logging
 import secrets
 import weakref
 from dataclasses import fields, replace
@@ -11,7 +12,7 @@ from forerun.config.settings import Settings
 from forerun.contracts.errors import ContextError, ForerunError, ModelError, PromptError, SettingsError
 from forerun.contracts.policy import Policy
 from forerun.contracts.progress import Progress
-from forerun.contracts.sampling import Sampling
+from forerun.contracts.sampling import MAX_BIAS, Sampling
 from forerun.drafters.history import History
 from forerun.drafters.lookup import LookupDrafter
 from forerun.generation.answer import Answer, Update
@@ -33,6 +34,10 @@ __all__ = ["Answer", "ChatModel", "Query", "Update", "check_stops"]
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 """Stop strings are sought between steps, where everyone waits for it."""
+MAX_SUPPRESSED = 256
+"""Each takes one of a request's places for a logit bias."""
+
+_log = logging.getLogger(__name__)
 
 
 def check_stops(settings: Settings) -> None:
@@ -50,6 +55,7 @@ class ChatModel:
         self._shared, self._vocab_size = shared, source.architecture.vocab_size
         self._tokenizer = tokenizer = source.tokenizer if shared or source.has_tokenizer else None
         self.settings = plan.settings.with_model_defaults(tokenizer.sampling_defaults if tokenizer else {})
+        self._suppressed = _suppressed(tokenizer, self._vocab_size) if tokenizer else {}
         self.dialect = detect_dialect(tokenizer.template_source(with_tools=True) if tokenizer else "")
         if shared:
             if self.settings.raw_prompt:
@@ -127,7 +133,8 @@ class ChatModel:
         check_depth(query.schema, MAX_SCHEMA_DEPTH, "the schema")
         if is_continued(query.turns) and (query.must_call or query.schema is not None):
             raise PromptError("a final assistant message cannot be continued under a schema or a forced call")
-        sampling = _sampling(settings, query.biases(self._vocab_size))
+        biases = self._suppressed | dict(query.biases(self._vocab_size))
+        sampling = _sampling(settings, tuple(sorted(biases.items())))
         policy = self.policy(settings if query.speculate else replace(settings, draft=("none",)))
 
         ids, thinking = encode_query(self.plan.source, self.dialect, query, settings, self.context)
@@ -186,6 +193,16 @@ class ChatModel:
         if self._tokenizer is None:
             return frozenset()
         return self._tokenizer.stop_ids if query.suffix is None else self._tokenizer.infill_stop_ids
+
+
+def _suppressed(tokenizer: Tokenizer, vocab_size: int) -> dict[int, float]:
+    """The biases that keep the tokens which the model's files forbid from being drawn."""
+    ids = sorted(i for i in tokenizer.suppressed_ids if i < vocab_size)
+    if len(ids) > MAX_SUPPRESSED:
+        _log.warning(
+            "%s lists %d suppress_tokens; only the first %d apply", tokenizer.name, len(ids), MAX_SUPPRESSED
+        )
+    return dict.fromkeys(ids[:MAX_SUPPRESSED], -MAX_BIAS)
 
 
 def _sampling(settings: Settings, biases: tuple[tuple[int, float], ...]) -> Sampling:

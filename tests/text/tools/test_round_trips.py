@@ -106,6 +106,7 @@ REAL = {
     "HuggingFaceTB-SmolLM3-3B": ("smollm3", True),
     "ibm-granite-granite-3.3-2B-Instruct": ("granite3", True),
     "google-gemma-2-2b-it": ("smollm2", False),
+    "microsoft-Phi-3.5-mini-instruct": ("smollm2", False),
     "google-gemma-4-31B-it": ("gemma4", True),
     "openai-gpt-oss-120b": ("harmony", True),
     "GLM-4.6": ("glm4.5", True),

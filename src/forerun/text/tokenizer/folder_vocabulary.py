@@ -101,12 +101,16 @@ def _frame(codec: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
     return (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else (sample.ids, [])
 
 
+def _token_ids(value: Any) -> list[int]:
+    """From one id, a list, or null."""
+    return [i for i in (value if isinstance(value, list) else [value]) if type(i) is int and i >= 0]
+
+
 def _end_ids(*configs: dict[str, Any]) -> Iterator[int]:
     for config in configs:
         if isinstance(language_model := config.get("text_config"), dict):
             yield from _end_ids({"eos_token_id": language_model.get("eos_token_id")})
-        value = config.get("eos_token_id")
-        yield from (i for i in (value if isinstance(value, list) else [value]) if type(i) is int and i >= 0)
+        yield from _token_ids(config.get("eos_token_id"))
 
 
 def read_folder_vocabulary(folder: Path) -> Vocabulary:
@@ -141,6 +145,7 @@ def read_folder_vocabulary(folder: Path) -> Vocabulary:
         frame=(before, after),
         named=named,
         end_ids=frozenset([*_end_ids(generation, model_config), *([] if eos is None else [eos])]),
+        suppressed_ids=frozenset(_token_ids(generation.get("suppress_tokens"))),
         templates=folder_templates(folder, config),
         sampling_defaults=sampling_defaults.from_generation_config(generation),
     )

@@ -24,8 +24,14 @@ _SPELLINGS = {
 }
 """By `tokenizer.ggml.model`."""
 
-_UNSTATED_PRE = {("<|begin_of_text|>", 128000): "llama-bpe", ("<|endoftext|>", 151643): "qwen2"}
-"""Files from before `tokenizer.ggml.pre` existed are known by a token and its id."""
+_UNSTATED_PRE = {
+    ("<|begin_of_text|>", 128000): "llama-bpe",
+    ("<|endoftext|>", 151643): "qwen2",
+    ("[INST]", 3): "tekken",
+    ("[gMASK]", 151331): "glm4",
+    ("[gMASK]", 154822): "glm4",
+}
+"""Old files and some of Ollama's name no `tokenizer.ggml.pre`, and are known by a token and its id."""
 
 _ROLES = {
     "bos": "bos",
@@ -73,6 +79,11 @@ class _Keys:
         if not isinstance(value, Integral) or not 0 <= int(value) < count:
             raise self.damaged(f"{role}_token_id", f"is {value!r}, but there are {count} tokens")
         return int(value)
+
+    def token_ids(self, key: str, count: int) -> list[int]:
+        """An optional list. Entries that name no token stand for "none"."""
+        listed = [] if self.get(key) is None else self.array(key, Integral)
+        return [int(i) for i in listed if 0 <= i < count]
 
 
 def _as_wordpiece(token: str, kind: int) -> str:
@@ -178,7 +189,8 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any], name: str) -> Vocabulary:
         kind, space_prefix = f"{kind} ({keys.get('pre', 'default')})", False
         add_bos = bool(keys.get("add_bos_token", recipe.add_bos))
     elif spelling is Spelling.SENTENCEPIECE:
-        by_score = model == "llama"
+        # Ollama's files name the model with listed merges in `pre`.
+        by_score = "gemma4" not in (model, str(keys.get("pre")))
         merges = _merges_by_score(keys, ids, types) if by_score else _listed_merges(keys, ids)
         unknown = next((token for token, i in ids.items() if types[i] == UNKNOWN), None)
         space_prefix = bool(keys.get("add_space_prefix", by_score))
@@ -196,6 +208,7 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any], name: str) -> Vocabulary:
     else:
         first = roles.get("bos") if add_bos else None
         last = roles.get("eos") if keys.get("add_eos_token") else None
+    ends = [roles[role] for role in ("eos", "eot", "eom") if role in roles]
     return Vocabulary(
         codec=codec,
         kind=kind,
@@ -204,7 +217,8 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any], name: str) -> Vocabulary:
         add_bos=add_bos,
         frame=([] if first is None else [first], [] if last is None else [last]),
         named={f"{role}_token": tokens[i] for role, i in roles.items()},
-        end_ids=frozenset(roles[role] for role in ("eos", "eot", "eom") if role in roles),
+        end_ids=frozenset([*ends, *keys.token_ids("eos_token_ids", len(tokens))]),  # the list is Ollama's
+        suppressed_ids=frozenset(keys.token_ids("suppress_tokens", len(tokens))),
         templates=_templates(metadata),
         sampling_defaults=sampling_defaults.from_gguf(metadata),
     )

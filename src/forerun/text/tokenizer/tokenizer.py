@@ -37,6 +37,7 @@ class Tokenizer:
         self.add_bos = vocabulary.add_bos
         self.sampling_defaults = vocabulary.sampling_defaults
         """What the model's files recommend, by the names of the settings."""
+        self.suppressed_ids = vocabulary.suppressed_ids
         self._vocabulary = vocabulary
         self._codec = codec = vocabulary.codec
         self._pieces: dict[int, bytes] = {}

@@ -24,6 +24,8 @@ class Vocabulary:
     """The text of `bos_token`, `eos_token` and the like, which templates use."""
     end_ids: frozenset[int]
     """The ids that the files name as ending a turn."""
+    suppressed_ids: frozenset[int]
+    """The ids that the files say must never be drawn."""
     templates: Mapping[str, str]
     """Chat templates by name: `default`, and perhaps `tool_use`."""
     sampling_defaults: Mapping[str, float]
