@@ -1,9 +1,10 @@
 #!/bin/sh
-# Run the backend tests on the Arm dot-product path from an x86 Linux machine, under emulation.
+# Run the backend tests on the Arm paths from an x86 Linux machine, under emulation.
 #
 #     tools/test_arm.sh FOLDER [pytest arguments]
 #
 # It needs qemu-aarch64-static (Debian: qemu-user-static) and micromamba. FOLDER gets an Arm Python.
+# The emulated CPU has i8mm. With QEMU_CPU=neoverse-n1 it has only the dot product.
 set -eu
 folder=$(realpath -m "${1:?name a folder for the Arm Python}")
 shift
@@ -16,14 +17,15 @@ if [ ! -x "$folder/python" ]; then
     --platform manylinux_2_31_aarch64 --platform manylinux_2_34_aarch64 \
     . pytest hypothesis scipy
   rm -r "$folder/site/forerun"
-  # Python finds itself through argv[0], so the kernel compiler that it starts is emulated too.
-  cat > "$folder/python" <<EOF
-#!/bin/sh
-export PYTHONHOME="$folder/env"
-exec qemu-aarch64-static -cpu neoverse-n1 -L "$folder/env/aarch64-conda-linux-gnu/sysroot" -0 "\$0" "$folder/env/bin/python3.12" "\$@"
-EOF
-  chmod +x "$folder/python"
 fi
+
+# Python finds itself through argv[0], so the kernel compiler that it starts is emulated too.
+cat > "$folder/python" <<EOF
+#!/bin/sh
+export PYTHONHOME="$folder/env" QEMU_CPU="${QEMU_CPU:-max,sve=off,sme=off,pauth=off}"
+exec qemu-aarch64-static -L "$folder/env/aarch64-conda-linux-gnu/sysroot" -0 "\$0" "$folder/env/bin/python3.12" "\$@"
+EOF
+chmod +x "$folder/python"
 
 # Left out: the tests that need torch, which this Python lacks.
 [ $# -gt 0 ] || set -- tests/backends -k "not portable and not gpu and not fp8_and_fp4"

@@ -3,7 +3,11 @@
 import os
 from pathlib import Path
 
+from forerun.backends.cpu import topology
 from forerun.util import cgroups
+
+_FEW = 4
+"""Fewer cores than this leave the memory room for more reads in flight."""
 
 
 def _allowed() -> set[int]:
@@ -16,12 +20,11 @@ def thread_limit(root: Path = Path("/")) -> int:
 
 
 def default_threads(root: Path = Path("/")) -> int:
-    """One thread a physical core: siblings share its vector units and its path to memory."""
-    cores = set()
-    for cpu in _allowed():
-        try:
-            cores.add((root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text())
-        except OSError:
-            cores.add(str(cpu))
-    # With very few cores, siblings still add reads in flight that the memory has room for.
-    return min(max(len(cores), 4), thread_limit(root))
+    """One thread for each performance core.
+
+    A core's second thread shares its vector units and its path to memory, and every phase of a step waits
+    for the last task of an efficiency core. Both are used only where the performance cores are very few.
+    """
+    cores = topology.physical_cores(_allowed(), root)
+    count = cores.performance if cores.performance >= _FEW else max(sum(cores), _FEW)
+    return min(count, thread_limit(root))

@@ -4,12 +4,14 @@ Kernels are written for 16 lanes on every path, and LLVM splits a vector where r
 path only chooses the int8 dot product and how many rows fit in registers, never the order of a sum.
 """
 
+import ctypes
 import os
 import platform
 from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
+from forerun.backends.cpu.topology import sysctl_number
 from forerun.contracts.errors import BackendError
 
 
@@ -18,10 +20,10 @@ class Isa:
     name: str
     needs: tuple[str, ...]
     """LLVM's names for the CPU features that this path uses."""
-    rows: int
-    """Rows that share one pass over a weight tile."""
     together: tuple[int, int]
-    """Of those rows, and of the tile's halves, how many have their integer sums in registers at once."""
+    """Of a product's rows, and of a tile's halves, how many have their integer sums in registers at once."""
+    float_rows: int
+    """Rows that do so with float weights, which need fewer registers beside the sums."""
     queries: int
     """Queries that share one pass over a page of keys or values."""
     span: int
@@ -39,11 +41,14 @@ class Isa:
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_ARM = ("neon", "dotprod")
 PATHS = (
-    Isa("avx512-vnni", _AVX512, 16, (8, 2), 6, 4),
-    Isa("avx2", _AVX2, 16, (4, 1), 6, 1),
-    Isa("arm-dot", ("neon", "dotprod"), 8, (4, 1), 3, 2),
-    Isa("portable", (), 4, (2, 1), 2, 1),
+    Isa("avx512-vnni", _AVX512, (8, 2), 8, 6, 4),
+    Isa("avx-vnni", (*_AVX2, "avxvnni"), (4, 1), 6, 6, 1),
+    Isa("avx2", _AVX2, (4, 1), 6, 6, 1),
+    Isa("arm-i8mm", (*_ARM, "i8mm"), (4, 1), 4, 3, 2),
+    Isa("arm-dot", _ARM, (4, 1), 4, 3, 2),
+    Isa("portable", (), (2, 1), 2, 2, 1),
 )
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -55,19 +60,19 @@ def _host_features() -> set[str]:
         features = {name for name, present in llvm.get_host_cpu_features().items() if present}
     except RuntimeError:  # LLVM cannot list them on every system
         features = set()
-    if IS_ARM and (platform.system() == "Darwin" or _linux_reports_dot_product()):
-        features |= {"neon", "dotprod"}
-    return features
+    return features | _arm_features() if IS_ARM else features
 
 
-def _linux_reports_dot_product() -> bool:
-    """Ask the kernel: some LLVM versions leave this feature out of their list."""
-    if platform.system() != "Linux":
-        return False
-    import ctypes
-
-    at_hwcap, hwcap_asimddp = 16, 1 << 20
-    return bool(ctypes.CDLL(None).getauxval(at_hwcap) & hwcap_asimddp)
+def _arm_features() -> set[str]:
+    """Ask the system: LLVM's list leaves these out on some systems and in some versions."""
+    dotprod = i8mm = 0
+    if platform.system() == "Darwin":
+        dotprod, i8mm = 1, sysctl_number("hw.optional.arm.FEAT_I8MM")
+    elif platform.system() == "Linux":
+        getauxval = ctypes.CDLL(None).getauxval
+        at_hwcap, asimddp_bit, at_hwcap2, i8mm_bit = 16, 1 << 20, 26, 1 << 13
+        dotprod, i8mm = getauxval(at_hwcap) & asimddp_bit, getauxval(at_hwcap2) & i8mm_bit
+    return {*(_ARM if dotprod else ()), *(("i8mm",) if i8mm else ())}
 
 
 def _streams(features: set[str]) -> int:

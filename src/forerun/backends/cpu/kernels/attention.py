@@ -25,6 +25,7 @@ from forerun.backends.cpu.kernels.vectors import (
     load_up_to,
     maximum,
     peak,
+    prefetch,
     row,
     spread,
     store,
@@ -56,7 +57,10 @@ def store_cells(a: Store, task: int, scratch: Pointer) -> None:
             store_halves(halves, i, load(key, i))
             place = PAGE * width + (i // STRIP * PAGE + offset) * STRIP + i % STRIP
             store_halves(keys, place, load_up_to(value, i, width, 0.0))
+            prefetch(keys, a.pages.head_stride + place)
         column = advance(keys, offset // LANES * width * LANES + offset % LANES)
+        for i in range(0, width, 2):  # a key is spread over many cache lines, so ask for the next head's
+            prefetch(column, a.pages.head_stride + i * LANES)
         for i in range(width):
             column[i * LANES] = halves[i]
 

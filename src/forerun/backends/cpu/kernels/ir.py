@@ -122,11 +122,15 @@ def fma(x: Value, y: Value | float, z: Value | float) -> Value:
     return call(f"llvm.fma.v{LANES}f32", FLOATS, x, like(y, FLOATS), like(z, FLOATS))
 
 
-def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Reduce the lanes to a scalar, by halves."""
-    while (half := x.type.count // 2) >= 1:
+def fold_to(lanes: int, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Reduce a vector to so many lanes, by halves."""
+    while (half := x.type.count // 2) >= lanes:
         x = combine(x.shuffle(range(half)), x.shuffle(range(half, 2 * half)))
-    return x.lane(0)
+    return x
+
+
+def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    return fold_to(1, x, combine).lane(0)
 
 
 def piecewise(bits: int, function: Callable[..., Value], *vectors: Value) -> Value:
@@ -220,6 +224,12 @@ def pinned(vector: Value) -> Value:
 def forget_memory() -> None:
     """Load anew after this point, rather than keep values in registers."""
     builder().asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
+
+
+def in_memory(vectors: int) -> Value:
+    """Room on the stack whose vectors stay there. LLVM would take them into registers, and spill others."""
+    room = at(local(vectors), 0)
+    return Value(builder().asm(ir.FunctionType(room.type, [room.type]), "", "=r,0", [room.llvm], False))
 
 
 # Control flow

@@ -26,8 +26,8 @@ class Group:
 
     quads: Iterable[Value]
     """Unpacked as they are taken, which spreads the loads among the arithmetic."""
-    scale: Value
-    minimum: Value | None
+    factors: Callable[[], tuple[Value, Value | None]]
+    """Loads the scale and the minimum, which so take no registers until they are needed."""
 
 
 def _quads(line: Callable[[int], Value], count: int, bits: int) -> Iterator[Value]:
@@ -106,15 +106,18 @@ class Half:
         if self._layout.gridded:
             entries, word = self._line(0), self._line(1)
             quads = self._decoded(_grid_quads(self._dot, self._layout.kind, entries, word))
-            return [Group(quads, ir.load(FLOATS, self._factors) * _grid_subscale(word), None)]
+            return [Group(quads, lambda: (ir.load(FLOATS, self._factors) * _grid_subscale(word), None))]
         quads = self._decoded(_quads(self._line, STEP // 4, kind.bits))
         count, size = STEP // kind.group, kind.group // 4
-        groups = []
-        for i in range(count):
-            scale = ir.at(self._factors, (self._step * count + i) * LINE)
-            minimum = ir.load(FLOATS, scale, self._groups * LINE) if kind.minimums else None
-            groups.append(Group(islice(quads, size), ir.load(FLOATS, scale), minimum))
-        return groups
+        return [
+            Group(islice(quads, size), functools.partial(self._group_factors, self._step * count + i))
+            for i in range(count)
+        ]
+
+    def _group_factors(self, group: Value) -> tuple[Value, Value | None]:
+        scale = ir.at(self._factors, group * LINE)
+        minimum = ir.load(FLOATS, scale, self._groups * LINE) if self._layout.type.minimums else None
+        return ir.load(FLOATS, scale), minimum
 
     def _decoded(self, quads: Iterator[Value]) -> Iterator[Value]:
         table = [entry + self._dot.zero for entry in self._layout.type.codebook]
@@ -136,10 +139,11 @@ class Half:
             yield from map(self.column, range(STEP))
             return
         for group in self.groups():
+            scale, minimum = group.factors()
             for quad in group.quads:
                 for i in range(4):
-                    scaled = (byte_of(quad, i) - self._dot.zero).to_floats() * group.scale
-                    yield scaled if group.minimum is None else scaled + group.minimum
+                    scaled = (byte_of(quad, i) - self._dot.zero).to_floats() * scale
+                    yield scaled if minimum is None else scaled + minimum
 
 
 def _prefetch(start: Value, size: int) -> None:
@@ -148,9 +152,9 @@ def _prefetch(start: Value, size: int) -> None:
 
 
 class Tile:
-    def __init__(self, layout: Layout, weights: Value, number: Value) -> None:
-        """`weights` is a `calls.Weights`."""
-        self.dot = dot_for(layout.type)
+    def __init__(self, layout: Layout, weights: Value, number: Value, rows: int | None = None) -> None:
+        """`weights` is a `calls.Weights`, and `rows` is for `dot_for`."""
+        self.dot = dot_for(layout.type, rows)
         self.halves = [Half(layout, self.dot) for _ in range(HALVES)]
         self.layout, self._weights, self._number = layout, weights, number
 

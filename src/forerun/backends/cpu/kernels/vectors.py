@@ -56,6 +56,11 @@ def load_halves(pointer: Value, offset: Value) -> Value:
     return ir.widen_halves(ir.load(ir.F16S, _element(pointer, offset)))
 
 
+@generated(types.void, None, index)
+def prefetch(pointer: Value, offset: Value) -> None:
+    ir.prefetch(_element(pointer, offset), 0)
+
+
 def pointer_to(element: Any) -> Any:
     """A function for kernels that reads any pointer as one to `element`."""
     llvm = ir.F32 if element == types.float32 else ir.ir.IntType(element.bitwidth)
