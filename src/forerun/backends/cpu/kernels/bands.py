@@ -65,15 +65,14 @@ def _add_groups(dot: Dot, groups: Sequence[Sequence[Group]], rows: list[Value], 
 
 
 def _add_columns(halves: Sequence[Half], rows: list[Value], totals: Totals) -> None:
-    """One step of float weights, two columns at a time."""
+    """One step of float weights. The totals are in registers meanwhile."""
     sums = [[ir.Variable(total.value) for total in row] for row in totals]
-    with ir.repeat(STEP // 2) as pair:
-        for column in pair * 2, pair * 2 + 1:
-            weights = [half.column(column) for half in halves]
-            for x, row_sums in zip(rows, sums, strict=True):
-                value = ir.like(ir.load(F32, x, column * 4), FLOATS)
-                for weight, partial in zip(weights, row_sums, strict=True):
-                    partial.value = ir.fma(weight, value, partial.value)
+    with ir.repeat(STEP) as column:
+        weights = [half.column(column) for half in halves]
+        for x, row_sums in zip(rows, sums, strict=True):
+            value = ir.like(ir.load(F32, x, column * 4), FLOATS)
+            for weight, partial in zip(weights, row_sums, strict=True):
+                partial.value = ir.fma(weight, value, partial.value)
     for r, h in product(range(len(rows)), range(len(halves))):
         totals[r][h].value = sums[r][h].value
 
