@@ -28,7 +28,7 @@ BAND = 64
 """Rows that share one unpacking of a tile. Their totals take 8 KiB of the first-level cache."""
 
 PREFETCH_BYTES = 2048
-"""How far ahead a wide band is requested. It comes from the second-level cache or beyond."""
+"""How far ahead a wide band of int8 is requested. It comes from the second-level cache or beyond."""
 
 SCALE, BIASES, SUMS = 32, 36, 48  # byte offsets in an int8 step
 
@@ -135,7 +135,7 @@ def _totals_at(stack: Value, rows: int) -> Totals:
 def few_rows(tile: Tile, band: Value, count: int, out: Value, stride: Value) -> None:
     """Code for exactly `count` rows, which multiplies the weights as they stream past."""
     step_bytes, quantized = STEP_BYTES[tile.layout.staging], tile.layout.quantized
-    crowded = quantized and 2 * count > ISA.together[0]  # the integer sums leave the totals no registers
+    crowded = quantized and count > 2 and not tile.dot.keeps_step  # no registers are left for the totals
     totals = _totals_at((ir.in_memory if crowded else ir.local)(count * HALVES), count)
     places = list(product(range(count), range(HALVES)))
     for r, h in places:
@@ -161,9 +161,10 @@ def many_rows(tile: Tile, band: Value, count: Value, out: Value, stride: Value) 
 
         def add_rows(first: Value, length: int) -> None:
             inputs = ir.at(band, (step * count + first) * step_bytes)
-            for line in range(0, length * step_bytes, LINE):
-                ir.prefetch(inputs, PREFETCH_BYTES + line)
             rows = [ir.at(inputs, r * step_bytes) for r in range(length)]
+            if tile.layout.quantized:
+                for x in rows:
+                    ir.prefetch(x, PREFETCH_BYTES)
             _add_in_batches(add, rows, _totals_at(ir.at(stack, first * (HALVES * LINE)), length), batch)
 
         with ir.repeat(batches) as number:
