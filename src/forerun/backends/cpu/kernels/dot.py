@@ -268,7 +268,9 @@ class ArmI8mm(ArmDot):
                 yield first.shuffle(order, second).bits_as(BYTES)
 
     def multiply(self, weights: Operands, rows: Sequence[Part], halves: int) -> Sums:
-        pairs = list(_in_pairs([*rows, *rows[-1:] * (len(rows) % 2)]))  # an odd row is paired with itself
+        pairs = list(
+            _in_pairs([*rows, rows[-1]] if len(rows) % 2 else rows)
+        )  # an odd row is paired with itself
         sums = [[[ir.like(0, INTS)] * 2 for _ in range(halves)] for _ in pairs]  # by pair, half, low or high
         for number, low_and_high in enumerate(_in_pairs(weights)):
             for pair, totals in zip(pairs, sums, strict=True):
