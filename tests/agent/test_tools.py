@@ -17,7 +17,7 @@ from forerun.agent import commands, diff, rewriting
 from forerun.agent.tools import Toolbox
 from forerun.agent.workspace import ToolError, Workspace
 from tests.support.serving import eventually
-from tests.support.system import CAN_LINK, WINDOWS, home_at, needs_links
+from tests.support.system import CAN_LINK, WINDOWS, home_at, needs_links, windows_lacks
 
 
 @pytest.fixture
@@ -235,6 +235,7 @@ def test_a_write_in_place_that_fails_is_undone(box, root, monkeypatch):
     assert (root / "hard").read_text() == "one = 1\ntwo = 2  # Needle\n"
 
 
+@windows_lacks("paths beyond 260 characters, by default")
 @pytest.mark.parametrize("name", ["n" * 245, "n" * 255, "é" * 127], ids=len)
 def test_the_longest_names(box, root, name):
     use(box, "write_file", path=name, content="x = 1\n")

@@ -24,7 +24,7 @@ from forerun.text.tools import Call, Turn
 from tests.support.chats import TEMPLATES, chat_folder, spelled
 from tests.support.command import Terminal
 from tests.support.scripted import Scripted
-from tests.support.system import is_private, needs_links, user_folders_at, windows_lacks
+from tests.support.system import WINDOWS, is_private, needs_links, user_folders_at, windows_lacks
 
 READ = ("read_file", {"path": "a.py"})
 EDIT = ("edit_file", {"path": "a.py", "old": "1", "new": "2"})
@@ -78,7 +78,7 @@ def test_a_task(agent, root, dialect):
     done = agent("-p", "Bump x.", script=[[READ], [EDIT], [RUN], "Done."], typed="y\nYes\n", dialect=dialect)
     assert (done.status, done.out, (root / "ran").read_text()) == (0, "Done.\n", "x = 2\n")
     assert "-x = 1\n+x = 2\nWrite a.py? [y/N]" in done.err
-    assert "$ cat a.py > ran\nRun it? [y/N]" in done.err
+    assert f"$ {RUN[1]['command']}\nRun it? [y/N]" in done.err
     assert all(text in done.prompts[-1] for text in ("x = 1", "a.py is changed", "[exit status 0]"))
 
 
@@ -116,7 +116,7 @@ def test_the_projects_instructions_are_followed_from_the_top_of_the_checkout_dow
     done = agent("-p", "Go.", script=[look, look, "Done."])
     assert re.findall(r"(\w+) RULE", done.prompts[0]) == ["TOP", "OWN"]
     assert re.findall(r"(\w+) RULE", done.prompts[-1]) == ["TOP", "OWN", "DEEP"]
-    assert "following ../AGENTS.md\n" in done.err
+    assert f"following {Path('../AGENTS.md')}\n" in done.err
     assert agent("--continue", "-p", "More.", script=["Yes."]).prompts[0].count("OWN RULE") == 1
     (root / "AGENTS.md").write_text("NEW RULE")
     assert "NEW RULE" in agent("--continue", "-p", "More.", script=["Yes."]).prompts[0]
@@ -245,7 +245,9 @@ def test_two_agents_that_continue_at_once_both_keep_their_turns(agent, root, mon
 
 def test_a_conversation_from_the_first_release_opens_whole(agent, root, tmp_path):
     record = json.loads((Path(__file__).parents[1] / "data/released/agent-conversation.json").read_text())
-    (folder := tmp_path / "state/forerun/conversations").mkdir(parents=True)
+    (folder := tmp_path / "state/forerun" / ("forerun" if WINDOWS else "") / "conversations").mkdir(
+        parents=True
+    )
     (folder / "old.json").write_text(json.dumps(record | {"workspace": str(root)}))
     [prompt] = agent("--resume", "old", "-p", "More.", script=["Yes."], dialect="qwen3").prompts
     assert all(text in prompt for text in ("Bump x in a.py, s'il vous plaît.", "a.py is changed", "Done."))

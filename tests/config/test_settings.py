@@ -132,6 +132,7 @@ def test_a_file_from_the_first_release_opens_whole(files):
     shutil.copy(Path(__file__).parents[1] / "data/released/forerun.toml", files[0])
     written, settings = tomllib.loads(files[0].read_text("utf-8")), Settings.resolve()
     assert (written.pop("version"), len(written)) == (1, 59)
+    written["kv_disk_dir"] = str(Path(written["kv_disk_dir"]).absolute())  # Windows adds a drive
     for name, value in written.items():
         assert getattr(settings, name) == (tuple(value) if isinstance(value, list) else value), name
 

@@ -19,6 +19,7 @@ from forerun.weights.stored import FileVersion
 from tests.support.converted import converted_path
 from tests.support.files import write_gguf
 from tests.support.logits import model_logits
+from tests.support.system import WINDOWS
 
 
 @pytest.fixture(autouse=True)
@@ -108,7 +109,7 @@ def test_other_weights_of_the_same_path_size_and_time(model, cache, monkeypatch,
 
 
 @pytest.mark.parametrize("fits", [True, False])
-@pytest.mark.parametrize("cause", ["is free", "Not a directory"])
+@pytest.mark.parametrize("cause", ["is free", "already exists" if WINDOWS else "Not a directory"])
 def test_a_cache_that_cannot_be_written_costs_time_and_a_notice(
     model, cache, monkeypatch, caplog, cause, fits
 ):

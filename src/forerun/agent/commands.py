@@ -34,7 +34,7 @@ SHELL_NAME = "Windows cmd.exe" if _USES_CMD else "shell"
 def check_command(command: str) -> None:
     if not command.strip() or "\0" in command:
         raise ToolError("the command is empty, or holds a null character")
-    if _USES_CMD and len(command.strip().splitlines()) > 1:
+    if _USES_CMD and "\n" in command.strip():
         raise ToolError("cmd.exe would run only the first line; join the commands with &&")
 
 

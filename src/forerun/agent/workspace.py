@@ -74,9 +74,7 @@ class Workspace:
         folders = [start]
         for folder in folders:
             try:
-                entries = sorted(folder.iterdir())
-            except NotADirectoryError:
-                entries = [folder]
+                entries = sorted(folder.iterdir()) if folder.is_dir() or not folder.exists() else [folder]
             except PermissionError:
                 continue
             for path in entries:

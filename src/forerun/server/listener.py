@@ -1,6 +1,7 @@
 """The socket, and the server's life on it."""
 
 import asyncio
+import errno
 import gc
 import logging
 import signal
@@ -32,6 +33,8 @@ def listen(settings: Settings) -> socket.socket:
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=1024)
     except (OSError, TypeError) as problem:
         reason = str(getattr(problem, "strerror", None) or problem).partition(" (while")[0]
+        if getattr(problem, "errno", None) == errno.EADDRINUSE:
+            reason = "Address already in use"  # Windows has other words for it
         raise SettingsError(f"cannot listen on {settings.host} port {settings.port}: {reason}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     return listener

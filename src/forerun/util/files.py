@@ -64,3 +64,12 @@ def owner_only(path: Path) -> BinaryIO:
 
         return os.fdopen(create_private(path), "wb")
     return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def change_time(path: Path) -> int:
+    """In nanoseconds. It moves with each write, even if the modification time is put back."""
+    if sys.platform == "win32":
+        from forerun.util import windows
+
+        return windows.change_time(path)
+    return path.stat().st_ctime_ns

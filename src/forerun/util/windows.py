@@ -56,6 +56,14 @@ def create_private(path: Path) -> int:
     return msvcrt.open_osfhandle(handle.Detach(), os.O_WRONLY | os.O_NOINHERIT)
 
 
+def change_time(path: Path) -> int:
+    """Python's `st_ctime` is the time of creation here."""
+    with path.open("rb") as file, _as_os_error(path):
+        handle = msvcrt.get_osfhandle(file.fileno())
+        changed = win32file.GetFileInformationByHandleEx(handle, win32file.FileBasicInfo)["ChangeTime"]
+    return int(changed.timestamp() * 1e9)
+
+
 @contextmanager
 def job_for(pid: int) -> Iterator[None]:
     """The process, and all that it starts from now on, end with the block or with this process."""

@@ -27,7 +27,7 @@ import xxhash
 
 from forerun.contracts.progress import Progress
 from forerun.util import checksummed
-from forerun.util.files import remove_abandoned, replacing
+from forerun.util.files import change_time, remove_abandoned, replacing
 from forerun.util.memory import format_bytes
 from forerun.weights.model_cache import ModelCache, weights_folder
 from forerun.weights.quant import Bytes
@@ -67,9 +67,9 @@ class _Index:
         checksummed.save(path, json.dumps(asdict(self)).encode(), INDEX_MAGIC)
 
 
-def _stamp(status: os.stat_result) -> str:
-    started = int(psutil.boot_time()) // 60
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {started}"
+def _stamp(path: Path) -> str:
+    status, started = path.stat(), int(psutil.boot_time()) // 60
+    return f"{status.st_size} {status.st_mtime_ns} {change_time(path)} {started}"
 
 
 def _checksum(data: Bytes, progress: Progress | None) -> str:
@@ -86,7 +86,7 @@ def _map(path: Path) -> tuple[Bytes, str]:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         with suppress(AttributeError, OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
-        return np.frombuffer(mapping, np.uint8), _stamp(os.fstat(file.fileno()))
+        return np.frombuffer(mapping, np.uint8), _stamp(path)
 
 
 def _delete(index: Path) -> None:
@@ -141,7 +141,7 @@ class Packs:
                     file.write(block.data)
                 digest.update(bytes(PADDING))
                 file.write(bytes(PADDING))
-            index = _Index(self._fingerprint, {**sizes}, digest.hexdigest(), _stamp(path.stat()), time.time())
+            index = _Index(self._fingerprint, {**sizes}, digest.hexdigest(), _stamp(path), time.time())
             index.save(path.with_suffix(".index"))
         except OSError as error:
             if os.path.exists(self._cache.source):  # noqa: PTH110 (or the model has just been removed)
