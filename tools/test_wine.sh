@@ -14,8 +14,9 @@ if [ ! -x "$folder/python" ]; then
   mkdir -p "$folder"
   [ -d "$folder/env" ] || micromamba create -q -y -r "$folder/mamba" -p "$folder/env" --platform win-64 -c conda-forge python=3.11
   # Unlike pip, uv reads the dependencies' markers as Windows would.
-  uv pip install -q --no-cache --target "$folder/env/Lib/site-packages" --only-binary :all: \
-    --python-platform x86_64-pc-windows-msvc --python-version 3.11 -r pyproject.toml --extra test
+  uv pip install -q --no-cache --target "$folder/env/Lib/site-packages" \
+    --python-platform x86_64-pc-windows-msvc --python-version 3.11 ".[test]"
+  rm -r "$folder/env/Lib/site-packages/forerun" # its metadata stays, and the tests run the checkout's source
 
   export WINEPREFIX="$folder/prefix" WINEDEBUG=-all
   WINEDLLOVERRIDES="mscoree,mshtml=" wine winecfg -v win10
