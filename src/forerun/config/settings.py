@@ -62,7 +62,7 @@ class Settings(ServerSettings, ForeignSettings):
         "Tokens of prompt and reply together. By default the model's own, up to 32768 and to what fits.")
     threads: int | None = setting(
         None, "Model", parsers.whole(1), "-t --threads N",
-        "CPU threads. By default, and at most, all usable cores.")
+        "CPU threads. By default, one for each performance core.")
     backend: str = setting(
         "auto", "Model", parsers.one_of(*BACKENDS), "--backend NAME",
         "auto (cuda or metal if one can run, else cpu), cpu, cuda, rocm, metal, or reference (NumPy, slow).")
