@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import pytest
 from prompt_toolkit.application import create_app_session
@@ -114,7 +115,8 @@ def test_retry_and_undo(talk, small):
 def test_a_file_goes_with_the_next_message(talk, tmp_path):
     (tmp_path / "my notes.md").write_text("```\né\n```\n", "utf-16", newline="\r\n")
     (tmp_path / "big.txt").write_text("x" * 300)
-    chat = talk("/read my\\ notes.md big.txt", "/read my notes.md", "/undo", "Sum up.", "More.")
+    spaced = '"my notes.md"' if sys.platform == "win32" else "my\\ notes.md"
+    chat = talk(f"/read {spaced} big.txt", "/read my notes.md", "/undo", "Sum up.", "More.")
     assert chat.prompts[0] == ["This is my notes.md:\n````\n```\né\n```\n````\n\nSum up."]
     assert (chat.prompts[1][-1], "with big.txt, the next message takes" in chat.notes) == ("More.", True)
 

@@ -18,6 +18,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from forerun.contracts.errors import ModelError
+from forerun.util.files import change_time
 from forerun.weights.quant import TYPES
 from forerun.weights.stored import StoredTensor
 
@@ -78,14 +79,14 @@ class WeightFile:
     @classmethod
     def at(cls, path: Path) -> "WeightFile":
         try:
-            status = path.stat()
+            status, changed = path.stat(), change_time(path)
         except OSError as error:
             raise ModelError(f"{path}: {error.strerror}") from None
         if not stat.S_ISREG(status.st_mode):
             raise ModelError(f"{path}: not a regular file")
         if status.st_size == 0:
             raise ModelError(f"{path}: the file is empty")
-        return cls(path, path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return cls(path, path.resolve(), status.st_size, status.st_mtime_ns, changed)
 
     @cached_property
     def fingerprint(self) -> str:
