@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from forerun.generation.chat import ChatModel
 
 MIN_PARAMETERS = 6.5e9
-"""Just under what is sold as 7B. docs/agent.md has the trials of smaller models."""
+"""Just under what is sold as 7B. docs/performance.md has the trials of smaller models."""
 MIN_CONTEXT = 4096
 
 

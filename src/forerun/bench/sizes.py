@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -106,7 +107,9 @@ def size_of_header(path: Path) -> ModelSize:
         tensors.pop(name, None)
     metadata = {key: value for key, value in metadata.items() if not key.endswith("scaling.attn_factor")}
     _, config = read_config(metadata, str(path), tensors)
-    layers = (f"blk.{index}." for index in range(config.depth))  # no drafting head
+    heads = (index for index in range(1, config.depth) if f"blk.{index}.nextn.eh_proj.weight" in tensors)
+    config = replace(config, layers=config.layers[: next(heads, None)])  # without any drafting head
+    layers = (f"blk.{index}." for index in range(config.depth))
     trunk = ("token_embd", "per_layer_", "output", *layers)
     weights = {}
     for name, kind, shape, _ in entries:

@@ -103,8 +103,10 @@ class Service:
     ) -> AsyncIterator[M]:
         async with self.using_any(visit, name, keep_alive) as model:
             if not isinstance(model, kind):
-                what = "only embeds" if kind is ChatModel else "is a chat model: name an embedding model"
-                raise RefusalError(f"{visit.outcome.model} {what}", code="wrong_kind_of_model")
+                what, status = "only embeds", 400
+                if kind is not ChatModel:  # clients take 404 to mean that a server has no embeddings
+                    what, status = "is a chat model: name an embedding model", 404
+                raise RefusalError(f"{visit.outcome.model} {what}", status, "wrong_kind_of_model")
             yield model
 
     async def reply(self, visit: Visit, adapter: Adapter, keep_alive: float | None = None) -> Response | None:
