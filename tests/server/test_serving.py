@@ -255,3 +255,15 @@ def test_a_client_that_leaves_as_it_is_accepted_does_not_close_the_port(server, 
     )
     with served_here(server.model) as client:
         assert (client.get("/health").status_code, faults) == (200, [])
+
+
+def test_a_long_chain_of_references_is_answered(folder):
+    links = {
+        f"d{n}": {"type": "object", "properties": {"next": {"$ref": f"#/$defs/d{n + 1}"}}}
+        for n in range(1000)
+    }
+    schema = {"$defs": links | {"d1000": {"type": "string"}}, "$ref": "#/$defs/d0"}
+    chained = {"type": "json_schema", "json_schema": {"name": "chain", "schema": schema}}
+    with chat_model(folder) as model, served_here(model) as client:
+        assert client.post(CHAT, json=body(response_format=chained, max_tokens=4)).status_code == 200
+        assert client.get("/health").status_code == 200
