@@ -14,7 +14,7 @@ from forerun.contracts.policy import DEFAULT_ROLLBACK
 from forerun.contracts.state import StateSpec
 from forerun.layers.latent_attention import LatentAttentionSpec
 from forerun.layers.transformer import ModelConfig, Transformer
-from forerun.models.source import Source
+from forerun.models.source import Source, drafter_kind
 from forerun.text import Tokenizer
 from forerun.weights.checkpoint import Checkpoint
 
@@ -98,7 +98,7 @@ class DrafterSource(ABC):
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
         """Whether a file that was given as a drafter is of this kind, even if it does not fit."""
-        return False
+        return drafter_kind(checkpoint.metadata) == cls.name
 
     @classmethod  # noqa: B027
     def vet(cls, settings: Mapping[str, Any], source: str) -> None:

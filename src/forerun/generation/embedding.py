@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from forerun.contracts.errors import ContextError, ForerunError, PromptError, SettingsError
 from forerun.contracts.progress import Progress
 from forerun.engine.embedder import Embedder
+from forerun.generation.prompts import check_ids
 from forerun.generation.worker import CLOSED
 from forerun.loading.embedding import EmbeddingPlan
 from forerun.text import Tokenizer
@@ -118,10 +119,5 @@ class EmbeddingModel:
             ids = [int(token) for token in given[: self.context]]
         else:
             raise PromptError(f"it must be a text or a list of token ids, not {given!r:.60}")
-        if not ids:
-            raise PromptError(f"it comes to no tokens in {self.name}")
-        size = source.architecture.vocab_size
-        if not 0 <= min(ids) <= max(ids) < size:
-            outside = next(token for token in ids if not 0 <= token < size)
-            raise PromptError(f"it has the token id {outside}, but {self.name} has ids 0 to {size - 1}")
+        check_ids(ids, "it", self.name, source.architecture.vocab_size)
         return ids

@@ -119,13 +119,17 @@ def _call(given: Any, number: int) -> Call:
     return Call.parse(str(given.get("id") or ""), function["name"], function.get("arguments") or {})
 
 
-def _checked(ids: list[int], source: Source, context: int) -> list[int]:
-    size = source.architecture.vocab_size
+def check_ids(ids: list[int], subject: str, model: str, size: int) -> None:
+    """Refuse no ids at all, or one outside a vocabulary of this size. Messages start with `subject`."""
     if not ids:
-        raise PromptError(f"the prompt comes to no tokens in {source.name}")
+        raise PromptError(f"{subject} comes to no tokens in {model}")
     if not 0 <= min(ids) <= max(ids) < size:
         outside = next(token for token in ids if not 0 <= token < size)
-        raise PromptError(f"the prompt has the token id {outside}, but {source.name} has ids 0 to {size - 1}")
+        raise PromptError(f"{subject} has the token id {outside}, but {model} has ids 0 to {size - 1}")
+
+
+def _checked(ids: list[int], source: Source, context: int) -> list[int]:
+    check_ids(ids, "the prompt", source.name, source.architecture.vocab_size)
     if len(ids) >= context:
         raise ContextError(len(ids), context)
     return ids

@@ -71,7 +71,7 @@ class LoadPlan:
     ) -> None:
         self.settings, self._budget = settings, available
         chosen = choose_backend(settings)  # one that cannot run here is refused before any download
-        if not headers_only:
+        if not headers_only and not checkpoint:  # whoever opened the model has started already
             start_compiling(settings)
         self.source = Source(
             checkpoint or settings.model,

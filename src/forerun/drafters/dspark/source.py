@@ -14,7 +14,7 @@ from forerun.drafters.dspark.folder_layouts import layout_from_json
 from forerun.drafters.dspark.selector import SelectingDrafter
 from forerun.drafters.source import DrafterSource, Footprint, check_vocabulary, step_size
 from forerun.layers.transformer import Transformer
-from forerun.models.source import Source, drafter_kind
+from forerun.models.source import Source
 from forerun.weights.checkpoint import Checkpoint
 from forerun.weights.source import open_checkpoint
 
@@ -34,10 +34,6 @@ class BlockSource(DrafterSource):
     def __init__(self, checkpoint: Checkpoint, target: Source) -> None:
         self.file: DSparkFile = read_dspark(checkpoint, target.architecture)
         self.file_name, self.rates_drafts = checkpoint.name, self.file.config.confident
-
-    @classmethod
-    def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return drafter_kind(checkpoint.metadata) == cls.name
 
     @classmethod
     def vet(cls, settings: Mapping[str, Any], source: str) -> None:

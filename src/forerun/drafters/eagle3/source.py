@@ -28,7 +28,7 @@ from forerun.layers.transformer import Transformer
 from forerun.layers.weights import Scope
 from forerun.models import Architecture
 from forerun.models.common.inventory import split_pairs
-from forerun.models.source import Source, drafter_kind
+from forerun.models.source import Source
 from forerun.weights.checkpoint import Checkpoint
 from forerun.weights.stored import StoredTensor
 
@@ -52,10 +52,6 @@ class Eagle3Source(DrafterSource):
         self.weights = round_drafter(weights, checkpoint.quant)
         self.vocabulary = vocabulary.ids if vocabulary else None
         self.shortlist = None if vocabulary else Shortlist.if_it_pays(target, self.weights, HEAD)
-
-    @classmethod
-    def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return drafter_kind(checkpoint.metadata) == cls.name
 
     @classmethod
     def vet(cls, settings: Mapping[str, Any], source: str) -> None:
