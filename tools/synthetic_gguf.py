@@ -4,9 +4,10 @@
     python tools/synthetic_gguf.py v4-flash OUT.gguf --layers 28 [--drafter SUPPORT.gguf]
     python tools/synthetic_gguf.py gemma4-26b-a4b OUT.gguf
 
-Qwen's and Gemma's tensors have the types of llama.cpp's Q4_K_M, gpt-oss's those of its MXFP4 file, and
-DeepSeek-V4's those of ds4's 2-bit file. A shape that ends in -cut has the same share of the layers and of the
-vocabulary. There is no tokenizer; the output means nothing, and neither does a drafter's acceptance.
+Qwen's, Gemma's and SmolLM3's tensors have the types of llama.cpp's Q4_K_M, SmolLM2's those of Q8_0, gpt-oss's
+those of its MXFP4 file, and DeepSeek-V4's those of ds4's 2-bit file. A shape that ends in -cut has the same
+share of the layers and of the vocabulary.
+There is no tokenizer; the output means nothing, and neither does a drafter's acceptance.
 """
 
 import argparse
@@ -24,18 +25,20 @@ from tools.synthetic.contents import Contents
 from tools.synthetic.deepseek4 import V4Shape, v4, v4_drafter
 from tools.synthetic.gemma4 import GemmaShape, gemma4
 from tools.synthetic.gpt_oss import GptOssShape, gpt_oss
+from tools.synthetic.llama import LlamaShape, llama
 from tools.synthetic.qwen import VOCABULARY, Shape, qwen, qwen_drafter
 from tools.synthetic.writer import random_blocks, write_contents, write_header
 
 __all__ = ["SHAPES", "Shape", "V4Shape", "contents_of", "random_blocks", "write", "write_header"]
 
-AnyShape = Shape | V4Shape | GemmaShape | GptOssShape
+AnyShape = Shape | V4Shape | GemmaShape | GptOssShape | LlamaShape
 
 MAKERS = {
     Shape: (qwen, qwen_drafter),
     V4Shape: (v4, v4_drafter),
     GemmaShape: (gemma4,),
     GptOssShape: (gpt_oss,),
+    LlamaShape: (llama,),
 }
 """Of the model, and of its drafter if it has one."""
 
@@ -49,6 +52,8 @@ SHAPES: dict[str, AnyShape] = {
     "gemma4-26b-a4b": GemmaShape(30, 2816, 2112, 16, 8, 2, experts=128),
     "gemma4-31b": GemmaShape(60, 5376, 21504, 32, 16, 4),
     "gpt-oss-20b": GptOssShape(),
+    "smollm2-360m": LlamaShape(32, 960, 2560, 15, 5, 49152, "Q8_0", "Q8_0"),
+    "smollm3-3b": LlamaShape(36, 2048, 11008, 16, 4, 128256, "Q4_K", "Q6_K", "smollm3", 65536),
 }
 for _name, _layers in ("gemma4-26b-a4b", 3), ("gemma4-31b", 6), ("gpt-oss-20b", 4):
     _whole = SHAPES[_name]
