@@ -4,9 +4,10 @@ from forerun.cache.pages import PagePool, Slot
 from forerun.cache.recurrent import RecurrentPool
 from forerun.cache.windows import PoolSize, WindowPool, longest_window, window_of
 from forerun.contracts.backend import Backend
-from forerun.contracts.batch import PAGE
+from forerun.contracts.batch import PAGE, Rows, Tensor
+from forerun.contracts.ops import Ops
 from forerun.contracts.policy import Rollback
-from forerun.contracts.state import Recurrent, Ring, StateSpec
+from forerun.contracts.state import Pooled, Recurrent, Ring, StateSpec
 
 
 class SequenceCache:
@@ -18,6 +19,9 @@ class SequenceCache:
         recurrent = any(isinstance(layer, Recurrent | Ring) for layer in (*model, *drafters))
         self.rollback = rollback if recurrent else None
         """None for a model whose state is all in pages."""
+        latent = any(isinstance(layer, Ring | Pooled) for layer in (*model, *drafters))
+        self.takes_trees = backend.capabilities.trees and not latent
+        """Whether rows may have `paths`. Rings and pooled rows hold only chains."""
         window = 0 if recurrent else longest_window(model)
         apart = [size.window_pages(window) < size.pages and window_of(layer) > 0 for layer in model]
         whole = tuple(layer for layer, is_apart in zip(model, apart, strict=True) if not is_apart)
@@ -35,6 +39,12 @@ class SequenceCache:
             self.pool = PagePool(size.pages, self.state.copy_page)
         self.model_caches = [next(windowed if is_apart else caches) for is_apart in apart]
         self.drafter_caches = [*caches]
+
+    def keep_path(self, ops: Ops, rows: Rows[Tensor], ends: Tensor) -> None:
+        """`Ops.keep_path` for all layers. It must run before the accepted cells are committed or read."""
+        ops.keep_path(self.state, rows, ends)
+        if isinstance(self.pool, WindowPool):
+            ops.keep_path(self._windowed, rows.for_window(), ends)
 
     def read_page(self, slot: Slot, index: int) -> bytes | None:
         """All layers' part of the slot's page `index`. None if the windowed layers' has gone."""

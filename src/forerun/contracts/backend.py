@@ -30,6 +30,8 @@ class Capabilities:
     """The host is free between a program's `start` and `finish`."""
     prefill_rows: int = 128
     """Enough rows in a step for reading the weights to be a small part of it."""
+    trees: bool = False
+    """Its attention and recurrent layers take `Rows.paths`."""
 
     def lacking(self, weights: Iterable["StoredTensor"]) -> list[str]:
         """The types among these weights that it cannot multiply."""

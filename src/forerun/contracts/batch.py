@@ -13,6 +13,9 @@ Matrix: TypeAlias = Any
 PAGE = 64
 """Cells in a page of K/V."""
 
+TREE_DRAFTS = 31
+"""The most drafts in one sequence's tree: a bit of an int32 for each."""
+
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 
@@ -29,17 +32,30 @@ class Rows(NamedTuple, Generic[T]):
     cells: T
     """`[rows]`: where the row's K/V is stored: page `pages[slot, cell // PAGE]`, offset `cell % PAGE`."""
     kv_lens: T
-    """`[rows]`: the row attends to its slot's cells below this. Causal rows have `cell + 1`."""
+    """`[rows]`: the row attends to its slot's positions below this. Causal rows have `position + 1`."""
     pages: T
     """`[slots, pages a sequence]`: the page table."""
     runs: T | tuple[()] = ()
     """`[slots, 7]`: each sequence's `Run`, for a model with recurrent layers."""
     window_pages: T | tuple[()] = ()
     """The page table of the layers that keep only a window, if their pages are apart from the others'."""
+    paths: T | tuple[()] = ()
+    """`[rows]`, if drafts may form trees. A draft has bit `i` set if its sequence's draft `i` is itself or an
+    ancestor. Other rows have 0, and so may all the rows of a chain.
+
+    Parents come before their children. Draft `i` is stored in cell `anchor + 1 + i`, and its position is
+    `anchor` plus the bits in its path. Every op gives it the result that it would have in a chain of its
+    ancestors. `Ops.keep_path` then leaves the state as that chain would have.
+    """
 
     def for_window(self) -> "Rows[T]":
         """As those layers take them."""
         return self if isinstance(self.window_pages, tuple) else self._replace(pages=self.window_pages)
+
+
+def drafts_on(path: int) -> list[int]:
+    """The numbers of the drafts on one of `Rows.paths`, from the anchor down."""
+    return [draft for draft in range(path.bit_length()) if path >> draft & 1]
 
 
 class Run(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias
 
 from forerun.contracts.batch import Delta, Drawn, Draws, Matrix, Rows, T, Tensor
 from forerun.contracts.latent import LatentOps
-from forerun.contracts.state import Cache
+from forerun.contracts.state import Cache, State
 
 Bank: TypeAlias = Any
 """A backend's weights for one layer's experts, from `Backend.bank`. Opaque to models."""
@@ -184,6 +184,14 @@ class Ops(LatentOps, Protocol):
         Query head `h` reads K/V head `h // (query heads / K/V heads)`. A `window` hides the cells below
         `cell + 1 - window`. A `softcap` turns each scaled score `s` into `softcap * tanh(s / softcap)`.
         `sinks` is a constant with one more score for each query head, whose value is zero.
+        A row of a tree counts as lying in the cell of its position, after its ancestors.
+        """
+
+    def keep_path(self, state: State, rows: Rows[Tensor], ends: Tensor) -> None:
+        """Accept the path that ends at each row `ends[i]`, once all that these rows store has been stored.
+
+        In every layer of `state`, the path's draft number `j` moves to the cell and the log entry of draft
+        `j`. A negative end, or one whose path is 0, moves nothing. No two ends are of one sequence.
         """
 
     def convolve(self, x: Tensor, weights: Tensor, cache: Cache, rows: Rows[Tensor]) -> Sequence[Tensor]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -62,6 +63,7 @@ class ReferenceBackend(HostBackend):
     """A `Backend` that holds weights dequantized, and runs a step anew at each call."""
 
     name = "reference"
+    capabilities = replace(HostBackend.capabilities, trees=True)
 
     def __init__(self) -> None:
         self._matrices: list[Weights] = []

@@ -12,8 +12,8 @@ from forerun.backends.reference.arrays import Floats, Ints, gated, log_softmax, 
 from forerun.backends.reference.experts import ExpertOps
 from forerun.backends.reference.latent.ops import ReferenceLatentOps
 from forerun.backends.reference.sampling import sample
-from forerun.backends.reference.storage import PagedCache, RecurrentCache
-from forerun.contracts.batch import PAGE, Delta, Rows, Run
+from forerun.backends.reference.storage import PagedCache, RecurrentCache, Storage
+from forerun.contracts.batch import PAGE, Delta, Rows, Run, drafts_on
 from forerun.contracts.ops import SILU, Activation
 from forerun.weights.stored import StoredTensor
 
@@ -23,6 +23,16 @@ class Weights:
     stored: tuple[StoredTensor, ...]
     parts: list[Floats] = field(default_factory=list)
     """Dequantized by `load`."""
+
+
+def _paths(rows: Rows[Any], count: int) -> list[int]:
+    return [0] * count if isinstance(rows.paths, tuple) else rows.paths.tolist()
+
+
+def _lineage(number: int, path: int) -> list[int]:
+    """The cells, or the rows of a run, that lead to the one with this `number` and `path`, and itself."""
+    first_draft = number + 1 - path.bit_length()
+    return [*range(first_draft), *(first_draft + draft for draft in drafts_on(path))]
 
 
 class ReferenceOps(ExpertOps, ReferenceLatentOps):
@@ -126,8 +136,10 @@ class ReferenceOps(ExpertOps, ReferenceLatentOps):
     ) -> Floats:
         heads, head_dim = cache.keys.shape[2:]
 
-        def attend(query: Floats, slot: int, cell: int, kv_len: int) -> NDArray[Any]:
-            cells = np.arange(max(0, cell + 1 - window) if window else 0, kv_len)
+        def attend(query: Floats, slot: int, cell: int, kv_len: int, path: int) -> NDArray[Any]:
+            cells = np.array(_lineage(cell, path)) if path else np.arange(kv_len)
+            if window:
+                cells = cells[max(0, (kv_len if path else cell + 1) - window) :]
             if not len(cells):
                 return np.zeros_like(query)
             where = rows.pages[slot, cells // PAGE], cells % PAGE
@@ -140,18 +152,34 @@ class ReferenceOps(ExpertOps, ReferenceLatentOps):
                 scores = np.concatenate([scores, sinks.reshape(heads, -1, 1)], axis=2)
             return np.ravel(np.exp(log_softmax(scores))[..., : len(cells)] @ values.transpose(1, 0, 2))
 
-        return stack(map(attend, queries, rows.slots, rows.cells, rows.kv_lens), queries.shape[1])
+        paths = _paths(rows, len(queries))
+        return stack(map(attend, queries, rows.slots, rows.cells, rows.kv_lens, paths), queries.shape[1])
+
+    def keep_path(self, state: Storage, rows: Rows[Any], ends: Ints) -> None:
+        for end in ends[ends >= 0]:
+            slot, path = rows.slots[end], int(rows.paths[end])
+            first, drafts = rows.cells[end] + 1 - path.bit_length(), drafts_on(path)
+            sources, targets = (
+                (rows.pages[slot, cells // PAGE], cells % PAGE)
+                for cells in (first + np.array(drafts, int), first + np.arange(len(drafts)))
+            )
+            for cache in state.caches if path else ():
+                if isinstance(cache, PagedCache):
+                    cache.keys[targets], cache.values[targets] = cache.keys[sources], cache.values[sources]
+                elif isinstance(cache, RecurrentCache):
+                    cache.keep(Run._make(rows.runs[slot]).log, drafts)
 
     def convolve(
         self, x: Floats, weights: Floats, cache: RecurrentCache, rows: Rows[Any]
     ) -> Sequence[Floats]:
-        past, out = len(weights) - 1, np.zeros_like(x)
+        past, out, paths = len(weights) - 1, np.zeros_like(x), _paths(rows, len(x))
         for run in map(Run._make, rows.runs):
             before = cache.inputs[run.source] if run.source >= 0 else np.zeros_like(cache.inputs[0])
             kept = cache.input_logs.get(run.log, x)[: run.kept]
             inputs = np.concatenate([before, kept, x[run.first : run.first + run.rows]])[run.kept :]
             for row in range(run.rows):
-                out[run.first + row] = (inputs[row : row + past + 1] * weights).sum(axis=0)
+                taps = _lineage(past + row, paths[run.first + row])[-len(weights) :]
+                out[run.first + row] = (inputs[taps] * weights).sum(axis=0)
             cache.inputs[run.target] = inputs[run.sure : run.sure + past]
             cache.input_logs[run.log] = inputs[past + run.sure :][: cache.recurrence.depth]
         return np.split(self.glu(out, np.ones_like(out)), np.cumsum(cache.spec.widths[:2]), axis=1)
@@ -161,7 +189,7 @@ class ReferenceOps(ExpertOps, ReferenceLatentOps):
 
     def delta_rule(self, inputs: Delta[Floats], cache: RecurrentCache, rows: Rows[Any]) -> Floats:
         spec, (_, _, depth, entries), out = cache.spec, cache.recurrence, np.zeros_like(inputs.values)
-        heads = np.arange(spec.value_heads)
+        heads, paths = np.arange(spec.value_heads), _paths(rows, len(out))
         key_heads = heads % spec.key_heads if spec.tiled else heads // (spec.value_heads // spec.key_heads)
 
         def updated(matrices: Floats, decay: Floats, k: Floats, u: Floats) -> Floats:
@@ -172,7 +200,10 @@ class ReferenceOps(ExpertOps, ReferenceLatentOps):
             for entry in (cache.matrix_logs[run.log][number] for number in range(run.kept)):
                 matrices = updated(matrices, *entry) if entries == "journal" else entry.astype(np.float32)
             cache.matrices[run.target], log = matrices, []
+            after: dict[int, Floats] = {}  # the matrices after each draft
             for row in range(run.first, run.first + run.rows):
+                if paths[row]:
+                    matrices = after.get([-1, *drafts_on(paths[row])][-2], cache.matrices[run.target])
                 # Everything is [value heads, key_dim or 1, value_dim or 1].
                 q, k = (part[row].reshape(-1, spec.key_dim, 1)[key_heads] for part in inputs[:2])
                 v, decay, strength = (part[row].reshape(spec.value_heads, 1, -1) for part in inputs[2:])
@@ -182,6 +213,7 @@ class ReferenceOps(ExpertOps, ReferenceLatentOps):
                 if row < run.first + run.sure:
                     cache.matrices[run.target] = matrices
                 else:
+                    after[len(log)] = matrices
                     checkpoint = matrices.astype(np.float16 if entries == "f16" else np.float32)
                     log.append((decay, k, u) if entries == "journal" else checkpoint)
             cache.matrix_logs[run.log] = log[:depth]

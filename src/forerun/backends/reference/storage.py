@@ -37,6 +37,12 @@ class RecurrentCache:
         inputs, matrices = (np.zeros((recurrence.states, *shape), np.float32) for shape in shapes)
         return cls(spec, recurrence, inputs, matrices)
 
+    def keep(self, log: int, drafts: Sequence[int]) -> None:
+        """Leave only these drafts in the log."""
+        logged = [draft for draft in drafts if draft < self.recurrence.depth]
+        self.input_logs[log] = self.input_logs[log][logged]
+        self.matrix_logs[log] = [self.matrix_logs[log][draft] for draft in logged]
+
 
 def _fill(parts: Sequence[Floats], data: bytes) -> None:
     values = np.frombuffer(data, np.float32)
