@@ -2,7 +2,8 @@
 
 from forerun.backends.cpu.experts import ExpertRecorder
 from forerun.backends.cpu.latent.ops import LatentRecorder
+from forerun.backends.cpu.mixers import MixerRecorder
 
 
-class CpuOps(ExpertRecorder, LatentRecorder):
+class CpuOps(MixerRecorder, ExpertRecorder, LatentRecorder):
     """Records one step."""

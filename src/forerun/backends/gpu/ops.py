@@ -2,7 +2,8 @@
 
 from forerun.backends.gpu.experts import ExpertRecorder
 from forerun.backends.gpu.latent.ops import LatentRecorder
+from forerun.backends.gpu.mixers import MixerRecorder
 
 
-class GpuOps(ExpertRecorder, LatentRecorder):
+class GpuOps(MixerRecorder, ExpertRecorder, LatentRecorder):
     """Records one step."""
