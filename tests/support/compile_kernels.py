@@ -62,7 +62,7 @@ def hollow_weights(usual, finer):
 
 def hollow_model(backend, name):
     def hollow(name, kind, shape):
-        if len(shape) == 1 or not name.endswith(".weight") or "conv1d" in name:
+        if len(shape) == 1 or not name.endswith(".weight") or re.search("conv1d|tid2eid|_ape", name):
             return StoredTensor.from_floats(name, np.ones(shape))
         return StoredTensor(name, kind, shape, name, None)
 
