@@ -17,7 +17,7 @@ from forerun.backends.common import pytree
 from forerun.backends.common.memory import overlay
 from forerun.backends.gpu.device import Device, Launch
 from forerun.backends.gpu.memory import ALIGNMENT, Buffer, Place, share_out, total_bytes
-from forerun.backends.gpu.meter import Given
+from forerun.backends.gpu.meter import Given, Meter
 from forerun.backends.gpu.ops import GpuOps
 from forerun.backends.gpu.schedule import Call, buffers_of
 from forerun.backends.gpu.tensor import Length, Tensor
@@ -100,13 +100,13 @@ class RecordedProgram:
             (self._sending.rows(x), self._sending.array(x.length.place, (1,))) for x in self._inputs
         ]
         self._large_inputs, self._large_results = _large(self._inputs), _large(results)
-        self._meters = [call.meter for call in schedule.calls]
         self._gridded = {length for call in schedule.calls for length in call.lengths}
         self._buckets = buckets(max(length.capacity for length in self._gridded))
+        self._meters: dict[int, list[Meter]] = {bucket: [] for bucket in self._buckets}
         self.launches = self._bind(schedule.calls)
         """For each bucket. They keep every buffer alive."""
         starts = iter(device.prepare([*chain.from_iterable(self.launches.values())], progress))
-        self._starts = {bucket: [next(starts) for _ in schedule.calls] for bucket in self._buckets}
+        self._starts = {bucket: [next(starts) for _ in each] for bucket, each in self.launches.items()}
         self._graphs = {bucket: device.capture(starts) for bucket, starts in self._starts.items()}
         device.warm(self._graphs.values())  # every count is still zero
         self._timed_graphs: dict[int, Callable[[], list[float]]] = {}
@@ -121,12 +121,14 @@ class RecordedProgram:
 
     def _bind(self, calls: Sequence[Call]) -> dict[int, list[Launch]]:
         launches: dict[int, list[Launch]] = {bucket: [] for bucket in self._buckets}
-        for kernel, arguments, lengths, shape, _ in calls:
+        for kernel, arguments, lengths, shape, meter in calls:
             bound = pytree.apply(lambda leaf: leaf.tensor() if isinstance(leaf, Place) else leaf, arguments)
             capacity = max(1, *(length.capacity for length in lengths))
             for bucket, listed in launches.items():
                 grid, options = shape(min(bucket, capacity))
-                listed.append(Launch(kernel, grid, bound, options | self._device.options))
+                if grid:
+                    listed.append(Launch(kernel, grid, bound, self._device.options | options))
+                    self._meters[bucket].append(meter)
         return launches
 
     def __call__(self, inputs: Any) -> Any:
@@ -165,6 +167,6 @@ class RecordedProgram:
         seconds = self._timed_graphs[bucket]()
         costs = [
             OpCost(label, each, nbytes(given))
-            for (label, nbytes), each in zip(self._meters, seconds, strict=True)
+            for (label, nbytes), each in zip(self._meters[bucket], seconds, strict=True)
         ]
         return Timing(started, started + sum(seconds), costs)

@@ -31,7 +31,7 @@ MOST_JOBS = 12
 MOST_ROW_TILE = 128
 
 Grid = tuple[tuple[int, ...], dict[str, Any]]
-"""A grid, and the constants and options that go with it."""
+"""A grid, and the constants and options that go with it. An empty grid skips the launch in that bucket."""
 
 
 Target = Read | Scatter | RingRows | Thin | Staged

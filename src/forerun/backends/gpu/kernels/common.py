@@ -12,6 +12,7 @@ Tile: TypeAlias = tl.tensor
 LARGEST_HALF = tl.constexpr(65504.0)
 INFINITY = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(-(2**31))
+PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }")
 
 
 def fixed_all(*values: Any) -> list[Any]:
@@ -37,6 +38,13 @@ def await_inputs(CHAINED: tl.constexpr) -> None:
     if CHAINED:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: Tile, mask: Tile, CHAINED: tl.constexpr) -> None:
+    """A hint to bring these addresses' cache lines into L2. It reads nothing, so it may precede the wait."""
+    if CHAINED:
+        tl.inline_asm_elementwise(PREFETCH, "=r,l,r", [pointers, mask.to(tl.int32)], tl.int32, False, 1)
 
 
 @triton.jit
