@@ -124,12 +124,12 @@ def test_the_cards_memory_decides_the_context(monkeypatch, tmp_path):
         asked.load()
 
 
-def test_a_layer_takes_eleven_launches():
+def test_a_layer_takes_ten_launches():
     names = [launch.kernel.__name__ for launch in recorded_step(OfflineDevice("sm_90"))[1].launches[16]]
     products = [index for index, name in enumerate(names) if name == "product"]
     first, second, head = products[::4]
-    once_a_step = 0, 2  # attention's tiles, and taking the rows that are drawn from
-    assert (second - first, head - second) == (11 + once_a_step[0], 11 + once_a_step[1])
+    once_a_step = 1, 2  # the plans, and taking the rows that are drawn from
+    assert (second - first, head - second) == (10 + once_a_step[0], 10 + once_a_step[1])
 
 
 def test_a_second_store_to_a_cache_does_not_race_with_the_first():
@@ -203,13 +203,13 @@ def test_the_tensor_core_kernels_compile_for_every_card_and_all_for_two():
             [*CARDS.keys() - both], "--kinds", "Q6_K,Q6_K", "--kernels", "product,attend"
         )
     assert [*others.values()] == [{"product", "attend"}] * 5
-    assert [*map(len, whole.result().values())] == [10, 10]
+    assert [*map(len, whole.result().values())] == [9, 9]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("arch", CARDS)
 def test_every_kernel_compiles(arch):
-    assert len(compile_elsewhere([arch], "--rows", EVERY_TILING, "--kinds", "Q4_K,Q4_K")[arch]) == 10
+    assert len(compile_elsewhere([arch], "--rows", EVERY_TILING, "--kinds", "Q4_K,Q4_K")[arch]) == 9
 
 
 @pytest.mark.gpu

@@ -139,7 +139,7 @@ def check_attention(backend, case, edges, count):
     """Each tree lies across one of the edges."""
     random, mixer = np.random.default_rng(1), attention(backend, *ATTENTION[case], max(edges))
     for number in range(count):
-        drafts, sure = (TREE_DRAFTS, 15, 5)[number % 3], int(random.integers(1, 3))
+        drafts, sure = (5, TREE_DRAFTS, 15)[number % 3], int(random.integers(1, 3))
         start = max(0, edges[number % len(edges)] - sure - int(random.integers(0, drafts // 2 + 1)))
         mixer.check(random, start, sure, random_paths(random, drafts))
 
@@ -159,3 +159,22 @@ def test_the_reference_attends_along_paths(case):
 @pytest.mark.parametrize("case", RECURRENT)
 def test_the_reference_recurs_along_paths(case):
     check_deltanet(REFERENCE, case, 3)
+
+
+@pytest.fixture
+def with_trees(backend):
+    if not backend.capabilities.trees:
+        pytest.skip("this backend verifies only chains")
+    return backend
+
+
+@pytest.mark.parametrize("case", ATTENTION)
+def test_attention_along_paths(with_trees, case):
+    """The edges are those of pages, of the GPU's tails and of the CPU's spans."""
+    count = examples(with_trees, 10)
+    check_attention(with_trees, case, (PAGE, 0, 96, 256, 2112)[:count], count)
+
+
+@pytest.mark.parametrize("case", RECURRENT)
+def test_deltanet_along_paths(with_trees, case):
+    check_deltanet(with_trees, case, examples(with_trees, 10))

@@ -197,7 +197,7 @@ class Ops(LatentOps, Protocol):
     def convolve(self, x: Tensor, weights: Tensor, cache: Cache, rows: Rows[Tensor]) -> Sequence[Tensor]:
         """SiLU of a causal convolution on each column, cut into a recurrent layer's queries, keys and values.
 
-        `weights` is a `[taps, columns]` constant, oldest tap first.
+        `weights` is a `[taps, columns]` constant, oldest tap first. The layer's `delta_rule` must follow.
         """
 
     def decay(self, x: Tensor, rates: Tensor) -> Tensor:

@@ -7,19 +7,28 @@ import triton.language as tl
 
 from forerun.backends.common.memory import power_of_two
 from forerun.backends.gpu import meter
-from forerun.backends.gpu.kernels import attention, recurrent, rowwise
+from forerun.backends.gpu.kernels import attention, recurrent, trees
 from forerun.backends.gpu.kernels.common import fixed_all
+from forerun.backends.gpu.kernels.convolution import Convolved, Memory
 from forerun.backends.gpu.kernels.jobs import Scatter
+from forerun.backends.gpu.kernels.merge import Merged
 from forerun.backends.gpu.memory import Place
 from forerun.backends.gpu.recorder import Recorder
-from forerun.backends.gpu.storage import PagedCache, RecurrentCache, journal_columns
-from forerun.backends.gpu.tensor import Tensor
+from forerun.backends.gpu.schedule import Grid
+from forerun.backends.gpu.storage import PagedCache, RecurrentCache, Storage, journal_columns
+from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.contracts.batch import PAGE, Delta, Rows
 
-CONVOLVED_ROWS, CONVOLVED_COLUMNS = 16, 64
+TAIL_SHARERS = 32
+"""The most programs for the tails of one K/V head: one for each row of the largest tree."""
+
+END_SHARERS = 4
 
 
 class MixerRecorder(Recorder):
+    _convolved: Convolved
+    """The latest convolution."""
+
     def store(self, cache: PagedCache, keys: Tensor, values: Tensor, rows: Rows[Tensor]) -> None:
         assert keys.width == values.width == cache.spec.heads * cache.spec.head_dim
         places = self._once(
@@ -28,12 +37,21 @@ class MixerRecorder(Recorder):
         for x, at in (keys, cache.keys), (values, cache.values):
             self.schedule.write(x, Scatter(at, x.width, cache.page_stride, places, tl.constexpr(PAGE)))
 
-    def _tiles(self, slots: Tensor, height: int) -> Place:
-        tiles = Place.new(slots.length.capacity + 2, torch.int32)
-        constants = {"HEIGHT": height, "ROOM": power_of_two(max(slots.length.capacity, 256))}
-        arguments = self._read(slots).at, slots.length.place, tiles
-        self.schedule.launch(attention.tile_rows, arguments, slots.length, lambda _: ((1,), constants))
-        return tiles
+    def _paths(self, rows: Rows[Any]) -> Place | None:
+        return None if isinstance(rows.paths, tuple) else self._read(rows.paths).at
+
+    def _plan_attention(self, rows: Rows[Tensor], window: int, height: int) -> attention.Plan:
+        length, most = rows.slots.length, rows.slots.length.capacity
+        sizes = most + 2, most + 2, 4 * most, attention.TAIL.value * most
+        plan = attention.Plan._make(Place.new(size, torch.int32) for size in sizes)
+        constants = {"WINDOW": window, "HEIGHT": height, "ROOM": power_of_two(max(most, 256))}
+        self.schedule.launch(
+            attention.plan_attention,
+            (plan, self._cell(rows), self._read(rows.kv_lens).at, self._paths(rows), length.place),
+            length,
+            lambda rows: ((2 + -(-rows // attention.PLANNED_ROWS.value),), constants),
+        )
+        return plan
 
     def attention(
         self,
@@ -50,93 +68,101 @@ class MixerRecorder(Recorder):
         group, padded_dim = queries.width // (heads * head_dim), power_of_two(max(head_dim, 16))
         lines, stages, sharers = tuning.attention(self._card, padded_dim)
         lines, partials = max(lines, power_of_two(group)), length.capacity * heads * group * tuning.splits
-        block = min(max(tuning.cells * 256 // padded_dim, 16), PAGE)
+        block, height = min(max(tuning.cells * 256 // padded_dim, 16), PAGE), lines // group
+        plan = self._once(
+            (rows.slots, rows.cells, rows.kv_lens, rows.pages, rows.paths, window, height),
+            lambda: self._plan_attention(rows, window, height),
+        )
         halves = self.schedule.copy(queries, torch.float16).node
-        tiles = self._once((rows.slots, lines // group), lambda: self._tiles(rows.slots, lines // group))
-        layer = attention.Attention._make(
-            (
-                *cache[1:],
-                *(self._read(each).at for each in (rows.slots, rows.cells, rows.kv_lens)),
-                self._read(rows.pages),
-                Place.new(partials * head_dim),
-                Place.new(partials * 2),
-                *fixed_all(window, float(softcap), heads, group, head_dim, padded_dim, block, tuning.splits),
-            )
+        shape = fixed_all(float(softcap), heads, group, head_dim, padded_dim)
+        layer = attention.Attention._make((*cache[1:], self._read(rows.pages), *shape))
+        out = Merged(
+            Place.new(partials * head_dim),
+            Place.new(partials * 2),
+            plan.limits,
+            sinks and sinks.node.at,
+            *fixed_all(heads * group, head_dim, block, tuning.splits),
         )
-        constants = {"LINES": lines, "STAGES": stages}
-        self.schedule.launch(
-            attention.attend,
-            (layer, halves, tiles, float(scale)),
-            length,
-            lambda rows: ((min(rows, sharers), heads, tuning.splits), constants),
-            meter.for_each_cell("attention", 4 * heads * head_dim, rows, window),
-        )
-        out = Tensor.new(length, queries.width)
-        arguments = layer, sinks and sinks.node.at, out.node, length.place
-        self.schedule.launch(attention.gather, arguments, length, lambda rows: ((rows, heads * group), {}))
-        return out
 
-    def _over_runs(
-        self,
-        kernel: Any,
-        arguments: tuple[Any, ...],
-        rows: Rows[Any],
-        programs: int,
-        options: dict[str, Any],
-        state_bytes: int,
-    ) -> None:
-        """Several programs share the runs, if that is needed to fill the card."""
-        assert isinstance(rows.runs, Tensor), "recurrent layers need the rows' runs"
-        sharers = max(1, 16 * self._card.processors // (programs * options["num_warps"]))
-        arguments = *arguments, self._read(rows.runs).at, rows.runs.length.place
-        self.schedule.launch(
-            kernel,
-            arguments,
-            rows.runs.length,
-            lambda runs: ((programs, min(runs, sharers)), options),
-            meter.for_each(kernel.__name__, state_bytes, rows.runs.length),
-        )
+        def grid(rows: int) -> Grid:
+            sharing = min(rows, sharers)
+            tails = -(-min(rows, TAIL_SHARERS) // sharing)
+            return (sharing, heads, tuning.splits - 1 + tails), {"LINES": lines, "STAGES": stages}
+
+        read = meter.for_each_cell("attention", 4 * heads * head_dim, rows, window)
+        self.schedule.launch(attention.attend, (layer, out, plan, halves, float(scale)), length, grid, read)
+        return Tensor(out, length, queries.width, group=head_dim)
+
+    def keep_path(self, state: Storage, rows: Rows[Any], ends: Tensor) -> None:
+        (movable, pieces), paths = state.movable, self._paths(rows)
+        if pieces and paths:
+            runs = self._read(rows.runs).at if pieces > movable.paged else None
+            arguments = movable, self._cell(rows), paths, runs, self._read(ends).at, ends.length.place
+            self.schedule.flush()
+            self.schedule.launch(
+                trees.keep_path, arguments, ends.length, lambda ends: ((pieces, min(ends, END_SHARERS)), {})
+            )
+            self.schedule.seal()
+
+    def _plan_runs(self, rows: Rows[Any], length: Length, cache: RecurrentCache) -> recurrent.Plan:
+        runs, past, depth = rows.runs, cache.spec.taps - 1, cache.inputs.depth.value
+        assert isinstance(runs, Tensor), "recurrent layers need the rows' runs"
+
+        def make() -> recurrent.Plan:
+            most, count = length.capacity, runs.length.capacity
+            sizes = most * past, count * past, most, count, count * recurrent.WALK.value
+            plan = recurrent.Plan._make(Place.new(size, torch.int32) for size in sizes)
+            arguments = plan, self._read(runs).at, self._paths(rows), runs.length.place
+            constants = {"PAST": past, "DEPTH": depth}
+            self.schedule.launch(recurrent.plan_runs, arguments, runs.length, lambda n: ((n, 2), constants))
+            return plan
+
+        return self._once((runs, rows.paths, past, depth), make)
 
     def convolve(self, x: Tensor, weights: Tensor, cache: RecurrentCache, rows: Rows[Any]) -> list[Tensor]:
-        out, taps = Tensor.new(x.length, x.width), cache.spec.taps
-        arguments = self._repeated(x).node, weights.node, out.node, cache.inputs
-        options = {
-            "TAPS": taps,
-            "ROWS": max(CONVOLVED_ROWS, power_of_two(taps)),
-            "COLUMNS": CONVOLVED_COLUMNS,
-        }
-        self._over_runs(
-            recurrent.convolve,
-            arguments,
-            rows,
-            -(-x.width // CONVOLVED_COLUMNS),
-            options | {"num_warps": 8},
-            4 * (taps - 1) * x.width,
-        )
-        queries, keys, values = cache.spec.widths
-        return [out.columns(0, queries), out.columns(queries, keys), out.columns(queries + keys, values)]
+        """The results are expressions that read the state and the log, so `delta_rule` updates those."""
+        x, plan, widths = self._repeated(x), self._plan_runs(rows, x.length, cache), cache.spec.widths
+        node = Convolved(x.node, weights.node, cache.inputs, plan.sources, *fixed_all(cache.spec.taps - 1, 0))
+        self._convolved = node
+        starts = 0, widths[0], widths[0] + widths[1]
+        return [
+            Tensor(node._replace(start=tl.constexpr(start)), x.length, width)
+            for start, width in zip(starts, widths, strict=True)
+        ]
 
     def delta_rule(self, inputs: Delta[Tensor], cache: RecurrentCache, rows: Rows[Any]) -> Tensor:
-        spec, memory = cache.spec, cache.matrices.memory
-        inputs = Delta._make(map(self.schedule.stored, inputs))
-        out = Tensor.new(inputs.values.length, inputs.values.width)
-        arguments = *(tensor.node for tensor in inputs), out.node, cache.matrices
+        spec, length, runs, convolved = cache.spec, inputs.values.length, rows.runs, self._convolved
+        assert isinstance(runs, Tensor) and convolved.memory is cache.inputs, "convolve comes first"
+        plan, inputs = self._plan_runs(rows, length, cache), Delta._make(map(self.schedule.stored, inputs))
+        carried = convolved._replace(sources=plan.carried, kind=tl.constexpr("carried"))
+        width = (spec.taps - 1) * sum(spec.widths)
+        latest = self.schedule.copy(Tensor(carried, runs.length, width)) if width else None
+        out = Tensor.new(length, inputs.values.width)
         strips = spec.value_heads * -(-spec.value_dim // recurrent.STRIP.value)
+        sharers = max(1, 16 * self._card.processors // strips)
         options = {"STAGES": self._tuning.delta_stages, "num_warps": 1}
-        self._over_runs(recurrent.delta_rule, arguments, rows, strips, options, 4 * spec.key_dim * out.width)
-        if cache.matrices.journal and memory.depth.value:
-            runs = rows.runs
-            assert isinstance(runs, Tensor)
-            entry = rowwise.Entry(
-                runs.node.at,
-                runs.length.place,
-                tl.constexpr(power_of_two(runs.length.capacity)),
-                memory.depth,
-            )
-            places = self._once((runs, memory.depth.value), lambda: self._indices(entry, out))
+        arguments = recurrent.Inputs._make(x.node for x in inputs), out.node, cache.matrices
+        walks = None if isinstance(rows.paths, tuple) else plan.walks
+        self.schedule.flush()
+        self.schedule.launch(
+            recurrent.delta_rule,
+            (*arguments, walks, self._read(runs).at, runs.length.place),
+            runs.length,
+            lambda runs: ((strips, min(runs, sharers)), options),
+            meter.for_each("delta_rule", 4 * spec.key_dim * out.width, runs.length),
+        )
+        self.schedule.seal()
+        if latest:
+            states, stride = cache.inputs[:2]
+            self.schedule.write(latest, Scatter(states, 0, stride, plan.targets, tl.constexpr(1)))
+        self._log(Tensor(convolved.x, length, sum(spec.widths)), cache.inputs, 0, plan)
+        if cache.matrices.journal:
             for x, start in zip((inputs.keys, inputs.decays), journal_columns(spec), strict=True):
-                self.schedule.write(
-                    x,
-                    Scatter(memory.logs + start, memory.entry.value, memory.log_stride, places, memory.depth),
-                )
+                self._log(x, cache.matrices.memory, start, plan)
         return out
+
+    def _log(self, x: Tensor, memory: Memory, start: int, plan: recurrent.Plan) -> None:
+        """Write the drafts' rows to their entries, from column `start`."""
+        if memory.depth.value:
+            lines = memory.logs + start, memory.entry.value, memory.log_stride
+            self.schedule.write(x, Scatter(*lines, plan.entries, memory.depth))

@@ -179,7 +179,7 @@ class Recorder:
         )
         squares = Read(Place.new(x.length.capacity * pieces), pieces, 1, tl.constexpr(pieces))
         inner = replace(x, node=norm.x, group=0)
-        if not {"norm", "center"}.isdisjoint(kinds_of(norm.x)):
+        if not {"norm", "center", "merged"}.isdisjoint(kinds_of(norm.x)):
             inner = self.schedule.stored(replace(x, node=norm.x))
         self.schedule.thin(inner, Thin(sums, squares, matrix.slabs[0], norm.weight))
         return Tensor(rowwise.LateNorm(sums, squares, norm.eps, norm.group), x.length, matrix.parts[0].rows)

@@ -17,7 +17,7 @@ from forerun.backends.common.memory import power_of_two, round_up
 from forerun.backends.gpu.kernels.common import Read
 from forerun.backends.gpu.kernels.jobs import Job, RingRows, Scatter, Thin, run_jobs
 from forerun.backends.gpu.kernels.products import MAX_SEGMENTS, Staged
-from forerun.backends.gpu.kernels.rowwise import Keep
+from forerun.backends.gpu.kernels.rowwise import Keep, Map
 from forerun.backends.gpu.layout import BLOCK
 from forerun.backends.gpu.memory import Buffer, Place
 from forerun.backends.gpu.meter import Meter
@@ -64,6 +64,13 @@ def kinds_of(records: Any) -> list[str]:
     """Of the expressions and targets within, each once."""
     words = (getattr(leaf, "value", None) for leaf in pytree.leaves(records))
     return [*dict.fromkeys(word for word in words if isinstance(word, str))]
+
+
+def _is_mean(node: Any) -> bool:
+    """Whether it is attention's result, perhaps gated, and so within F16's range."""
+    if node.kind.value == "multiply":
+        return node.y.kind.value == "sigmoid" and _is_mean(node.x)
+    return bool(node.kind.value == "merged")
 
 
 def _meter(jobs: tuple[Job, ...]) -> Meter:
@@ -137,6 +144,10 @@ class Schedule:
             self._written |= dict.fromkeys(self._writing, self._last_index)
             self._writing = set()
 
+    def seal(self) -> None:
+        """No later job joins a launch that has been made."""
+        self._last_index = -1
+
     def resolve(self, node: Any, keeping: list[Buffer] | None = None) -> Any:
         """Reads what has been kept by now. Other `Keep`s are dropped, or stay and are listed in `keeping`."""
         if isinstance(node, Keep):
@@ -166,7 +177,8 @@ class Schedule:
 
     def write(self, x: Tensor, out: Read | Scatter | RingRows) -> None:
         group = x.group or min(power_of_two(x.width), PIECE)
-        lines = max(1, min(PIECE // power_of_two(group), power_of_two(x.width // group)))
+        piece = BLOCK if "merged" in kinds_of(x.node) else PIECE  # each column reads all the splits
+        lines = max(1, min(piece // power_of_two(group), power_of_two(x.width // group)))
         self._add(x, out, lines * group, group, lines, power_of_two(group))
 
     def overwrite(self, x: Tensor, out: Read | Scatter) -> None:
@@ -182,13 +194,18 @@ class Schedule:
         """For a product whose segments have this many blocks. A program takes a segment or a whole row."""
         if x in self._staged:
             return self._staged[x]._replace(segment=segment)
-        if x.group not in (0, x.width, power_of_two(x.group)):
+        mean = _is_mean(x.node) and x.group == power_of_two(x.group) and folds == WHOLE
+        if x.group not in (0, x.width, power_of_two(x.group)) or ("merged" in kinds_of(x.node) and not mean):
             x = self.stored(x)
         blocks, rows = -(-x.width // BLOCK), round_up(x.length.capacity, MOST_ROW_TILE) * folds.number
         halves, powers = Place.new(rows * blocks * BLOCK, torch.float16), Place.new(rows * MAX_SEGMENTS.value)
         out = Staged(halves, powers, blocks, segment)
         span = BLOCK * (blocks if x.group and segment * BLOCK % x.group else segment)
-        if x.group in (0, x.width):
+        if mean:
+            span = max(BLOCK * (segment if segment <= 2 else 1), x.group)
+            halved = replace(x, node=Map(x.node, tl.constexpr("half")))
+            self._add(halved, out, span, x.group, span // x.group, x.group)
+        elif x.group in (0, x.width):
             self._add(x, out, span, x.group or span, 1, power_of_two(span), folds)
         else:
             self._add(x, out, span, x.group, power_of_two(span) // x.group, x.group)

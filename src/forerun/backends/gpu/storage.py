@@ -1,5 +1,7 @@
 """The GPU backend's pages, and the states and logs of recurrent layers and rings."""
 
+from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +11,9 @@ import triton.language as tl
 from forerun.backends.common.memory import power_of_two, round_up
 from forerun.backends.common.storage import FlatState, Pool, Sizes
 from forerun.backends.gpu.device import Device
-from forerun.backends.gpu.kernels.recurrent import KEY_RUN, STRIP, Matrices, Memory
+from forerun.backends.gpu.kernels.convolution import Memory
+from forerun.backends.gpu.kernels.recurrent import KEY_RUN, STRIP, Matrices
+from forerun.backends.gpu.kernels.trees import PIECE, Movable
 from forerun.backends.gpu.memory import Buffer, Place
 from forerun.contracts.batch import PAGE
 from forerun.contracts.state import KeyValues, LayerState, Pooled, Recurrence, Recurrent, Ring, StateSpec
@@ -87,6 +91,7 @@ class _Pool(Pool):
         super().__init__(size)
         self._memory = device.zeros(round_up(count * size + 1, 256))
         self._items = self._memory[: count * size].view(count, size)
+        self.whole = self.take(0, torch.int16)
 
     def take(self, nbytes: int, dtype: torch.dtype) -> Place:
         """The next part of the first item. As a buffer of its own, it holds up only its own users."""
@@ -102,6 +107,16 @@ class _Pool(Pool):
 
     def write(self, item: int, data: bytes) -> None:
         self._items[item].copy_(torch.from_numpy(np.frombuffer(data, np.uint8).copy()))
+
+
+def _pieces(lines: Iterator[tuple[Place, int]]) -> list[tuple[int, int, int]]:
+    """As in `Movable`, but in words. Each of `lines` is the first of its kind, and their size."""
+    words = ((place.offset // 2, size * place.dtype.itemsize // 2) for place, size in lines)
+    return [
+        (start + done, size, min(PIECE.value, size - done))
+        for start, size in words
+        for done in range(0, size, PIECE.value)
+    ]
 
 
 class Storage(FlatState[_Pool]):
@@ -131,6 +146,28 @@ class Storage(FlatState[_Pool]):
             at = self._pages.take(self.page_bytes((layer,)), torch.float16)
             return PooledCache(layer, at, _stride(layer), self._pages.size // 2)
         return self._paged(layer) if isinstance(layer, KeyValues) else self._recurrent(layer)
+
+    @cached_property
+    def movable(self) -> tuple[Movable, int]:
+        """And the number of its pieces."""
+        paged = _pieces(
+            (at, cache.spec.heads * cache.spec.head_dim)
+            for cache in self.caches
+            if isinstance(cache, PagedCache)
+            for at in (cache.keys, cache.values)
+        )
+        logged = _pieces(
+            (memory.logs, memory.entry.value)
+            for cache in self.caches
+            if isinstance(cache, RecurrentCache) and self._recurrence.depth
+            for memory in (cache.inputs, cache.matrices.memory)
+        )
+        pieces, sizes = np.array(paged + logged, np.int64), (self._pages.size // 2, self._logs.size // 2)
+        unit = int(np.gcd.reduce([8, *sizes, *pieces.ravel()]))
+        table = Place.new(pieces.size, torch.int64)
+        table.buffer.memory = self._device.upload((pieces // unit).ravel().view(np.uint8))
+        pools = self._pages.whole, sizes[0] // unit, self._logs.whole, sizes[1] // unit
+        return Movable(table, len(paged), *pools, self._recurrence.depth, tl.constexpr(unit)), len(pieces)
 
     def _paged(self, layer: KeyValues) -> PagedCache:
         keys, values = (self._pages.take(self.page_bytes((layer,)) // 2, torch.float16) for _ in range(2))

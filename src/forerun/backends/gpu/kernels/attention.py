@@ -1,8 +1,12 @@
-"""Paged attention.
+"""Paged attention, up to the partial results that `merge.py` adds up.
 
-A sequence's cells are cut into blocks, and block `b` belongs to split `b % splits`. That spreads any length
-of context evenly, with boundaries that depend on position alone. A program takes one split for a tile of
-rows. A block that is hidden from a row leaves its sums exactly as they were, because the cache is finite.
+A row's *tail* is its own run of 32 positions and the run before, so it holds every draft that the row sees.
+The tail's cells are looked up one by one, in position order: that gives a row of a tree the bits of a chain.
+The positions before it are cut into blocks, which the other splits take in turn. That spreads any length
+of context evenly, with boundaries that depend on position alone.
+
+A program takes one split for a tile of rows. A block that is hidden from a row leaves its sums exactly as
+they were, because the cache is finite.
 """
 
 from typing import NamedTuple
@@ -10,11 +14,39 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from forerun.backends.gpu.kernels.common import INFINITY, Fixed, Pointer, Read, Tile, await_inputs, tanh
-from forerun.backends.gpu.kernels.rowwise import PAGE
+from forerun.backends.gpu.kernels.common import (
+    INFINITY,
+    Fixed,
+    Pointer,
+    Read,
+    Tile,
+    await_inputs,
+    prefetch,
+    tanh,
+)
+from forerun.backends.gpu.kernels.merge import LOG2_E, NO_PEAK, Merged, first_block
+from forerun.backends.gpu.kernels.plans import begin_plan, end_plan, planned
+from forerun.backends.gpu.kernels.rowwise import PAGE, Cell
+from forerun.backends.gpu.kernels.trees import depth_of, draft_at, is_displaced, last_draft, paths_of
+from forerun.contracts.batch import TREE_DRAFTS
 
-LOG2_E = tl.constexpr(1.4426950408889634)
-NO_PEAK = tl.constexpr(-1e30)
+RUN = tl.constexpr(TREE_DRAFTS + 1)
+TAIL = tl.constexpr(2 * RUN.value)
+PLANNED_ROWS = tl.constexpr(4)
+"""Of one program of `plan_attention`."""
+
+
+class Plan(NamedTuple):
+    """What all layers with the same rows and window share."""
+
+    tiles: Pointer
+    """Their number, each one's first row, and the end. A tile's rows are of one sequence."""
+    tail_tiles: Pointer
+    """The same, for tiles whose rows also have their tails in the same cells."""
+    limits: Pointer
+    """As in `Merged`."""
+    places: Pointer
+    """`[rows, TAIL]`: `page * PAGE + offset` for each position of the row's tail."""
 
 
 class Attention(NamedTuple):
@@ -22,22 +54,12 @@ class Attention(NamedTuple):
     """`[pages, PAGE, heads, head_dim]` in F16, as are the cached values."""
     cached_values: Pointer
     page_stride: int
-    slots: Pointer
-    cells: Pointer
-    kv_lens: Pointer
     pages: Read
-    sums: Pointer
-    """`[rows, query heads, splits, head_dim]`"""
-    weights: Pointer
-    """`[rows, query heads, splits, 2]`: the largest score, and the sum of the weights relative to it."""
-    window: Fixed
     softcap: Fixed
     heads: Fixed
     group: Fixed
     head_dim: Fixed
     padded_dim: Fixed
-    block: Fixed
-    splits: Fixed
 
 
 @triton.jit
@@ -46,20 +68,14 @@ def _larger(a: Tile, b: Tile) -> Tile:
 
 
 @triton.jit
-def tile_rows(
-    slots: Pointer,
-    length: Pointer,
-    tiles: Pointer,
-    HEIGHT: tl.constexpr,
-    ROOM: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    """Cut each sequence's rows into tiles. `tiles` gets their number, each one's first row, and the end."""
-    await_inputs(CHAINED)
-    rows, count = tl.arange(0, ROOM), tl.load(length)
-    real = rows < count
-    new = tl.load(slots + rows, real, 0) != tl.load(slots + rows - 1, real & (rows > 0), -1)
-    leads = real & ((rows - tl.associative_scan(tl.where(new, rows, 0), 0, _larger)) % HEIGHT == 0)
+def _tail(kv_lens: Tile) -> Tile:
+    return tl.maximum(kv_lens - 1 - RUN, 0) // RUN * RUN
+
+
+@triton.jit
+def _cut(tiles: Pointer, new: Tile, rows: Tile, count: Tile, HEIGHT: tl.constexpr) -> None:
+    """A tile starts at each `new` row, and where the one before is full."""
+    leads = (rows < count) & ((rows - tl.associative_scan(tl.where(new, rows, 0), 0, _larger)) % HEIGHT == 0)
     total = tl.sum(leads.to(tl.int32))
     tl.store(tiles + tl.cumsum(leads.to(tl.int32)), rows, leads)
     tl.store(tiles, total)
@@ -67,93 +83,171 @@ def tile_rows(
 
 
 @triton.jit
-def _lowest(cells: Tile, WINDOW: tl.constexpr) -> Tile:
-    return tl.maximum(cells + 1 - WINDOW, 0) if WINDOW else tl.zeros_like(cells)
+def plan_attention(
+    plan: Plan,
+    where: Cell,
+    kv_lens: Pointer,
+    paths: Pointer,
+    length: Pointer,
+    WINDOW: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    ROOM: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Two programs cut the tiles, and each further one takes `PLANNED_ROWS`. `paths` may be None."""
+    begin_plan(CHAINED)
+    program, count = tl.program_id(0), tl.load(length)
+    if program < 2:
+        every = tl.arange(0, ROOM)
+        inside = every < count
+        follows = inside & (every > 0)
+        new = tl.load(where.slots + every, inside, 0) != tl.load(where.slots + every - 1, follows, -1)
+        if program == 0:
+            _cut(plan.tiles, new, every, count, HEIGHT)
+        else:
+            own, earlier = tl.load(kv_lens + every, inside, 0), tl.load(kv_lens + every - 1, follows, 0)
+            alone = is_displaced(paths_of(paths, every, inside))
+            alone |= is_displaced(paths_of(paths, every - 1, follows))
+            _cut(plan.tail_tiles, new | alone | (_tail(own) != _tail(earlier)), every, count, HEIGHT)
+    else:
+        rows = (program - 2) * PLANNED_ROWS + tl.arange(0, PLANNED_ROWS)[:, None]
+        real = rows < count
+        slot, cell = tl.load(where.slots + rows, real, 0), tl.load(where.cells + rows, real, 0)
+        end, path = tl.load(kv_lens + rows, real, 0), paths_of(paths, rows, real)
+        lowest = tl.maximum(tl.where(path == 0, cell + 1, end) - WINDOW, 0) if WINDOW else 0 * end
+        tl.store(plan.limits + 4 * rows, lowest, real)
+        tl.store(plan.limits + 4 * rows + 1, _tail(end), real)
+        tl.store(plan.limits + 4 * rows + 2, end, real)
+        tl.store(plan.limits + 4 * rows + 3, slot, real)
+        within = tl.arange(0, TAIL)[None, :]
+        cells = _tail(end) + within
+        if paths is not None:
+            first = cell - last_draft(path)
+            drafted = (cells >= first) & (cells < first + depth_of(path))
+            cells = tl.where(drafted, first + draft_at(path, cells - first), cells)
+        pages = tl.load(where.pages.at + slot * where.pages.stride + cells // PAGE, real & (end > 0), 0)
+        tl.store(plan.places + rows * TAIL + within, pages * PAGE + cells % PAGE, real)
+    end_plan(CHAINED)
 
 
 @triton.jit
-def _first_block(layer: Attention, lowest: Tile, split: Tile) -> Tile:
-    block = lowest // layer.block
-    return block + (split + layer.splits - block % layer.splits) % layer.splits
+def _prefetch(layer: Attention, pages: Tile, offsets: Tile, CHAINED: tl.constexpr) -> None:
+    """Bring these cells into the L2 cache, while the kernel before still runs."""
+    lines = tl.arange(0, (layer.padded_dim + 63) // 64)[None, :] * 64
+    at = pages * layer.page_stride + (offsets * layer.heads + tl.program_id(1)) * layer.head_dim + lines
+    prefetch(layer.keys + at, lines < layer.head_dim, CHAINED)
+    prefetch(layer.cached_values + at, lines < layer.head_dim, CHAINED)
+
+
+@triton.jit
+def _cells(layer: Attention, at: Pointer, pages: Tile, offsets: Tile) -> Tile:
+    """`[cells, padded_dim]`, of this program's head. `pages` is a scalar, or `[cells, 1]` as `offsets` is."""
+    dims = tl.arange(0, layer.padded_dim)[None, :]
+    within = (offsets * layer.heads + tl.program_id(1)) * layer.head_dim + dims
+    return tl.load(at + pages * layer.page_stride + within, dims < layer.head_dim, 0)
+
+
+@triton.jit
+def _absorb(
+    layer: Attention, q: Tile, scale: float, pages: Tile, offsets: Tile, seen: Tile, so_far: tl.tuple
+) -> tuple[Tile, ...]:
+    """Add a block of cells to each line's peak, total weight and sums."""
+    peak, total, sums = so_far
+    keys = _cells(layer, layer.keys, pages, offsets)
+    values = _cells(layer, layer.cached_values, pages, offsets)
+    scores = tl.dot(q, tl.trans(keys)) * (scale * LOG2_E)
+    if layer.softcap > 0:
+        scores = tanh(scores / (layer.softcap * LOG2_E)) * (layer.softcap * LOG2_E)
+    scores = tl.where(seen, scores, -INFINITY)
+    higher = tl.maximum(peak, tl.max(scores, 1))
+    fade, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None]).to(tl.float16)
+    total = total * fade + tl.sum(weights.to(tl.float32), 1)
+    return higher, total, tl.dot(weights, values, sums * fade[:, None])
+
+
+@triton.jit
+def _take_split(
+    layer: Attention,
+    out: Merged,
+    plan: Plan,
+    queries: Read,
+    scale: float,
+    tile: Pointer,
+    OF_TAIL: tl.constexpr,
+    LINES: tl.constexpr,
+    STAGES: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """A line is one query head of one row."""
+    lines, within, dims = (
+        tl.arange(0, LINES),
+        tl.arange(0, out.block),
+        tl.arange(0, layer.padded_dim)[None, :],
+    )
+    first, split = planned(tile), out.splits - 1 if OF_TAIL else tl.program_id(2)
+    rows, heads = first + lines // layer.group, tl.program_id(1) * layer.group + lines % layer.group
+    real = rows < planned(tile + 1)
+    lowest = planned(plan.limits + 4 * rows, real, 1 << 30)
+    ends = planned(plan.limits + 4 * rows + (2 if OF_TAIL else 1), real, 0)
+    if OF_TAIL:
+        origin, places = planned(plan.limits + 4 * first + 1), plan.places + first * TAIL
+        start, stop = 0, TAIL // out.block
+        tail = planned(places + tl.arange(0, TAIL))[:, None]
+        _prefetch(layer, (tail // PAGE).to(tl.int64), tail % PAGE, CHAINED)
+    else:
+        origin, table = 0, layer.pages.at + planned(plan.limits + 4 * first + 3) * layer.pages.stride
+        start, stop = first_block(out, tl.min(lowest), split), tl.cdiv(tl.max(ends), out.block)
+        if start < stop:
+            page = tl.load(table + start * out.block // PAGE).to(tl.int64)
+            _prefetch(layer, page, start * out.block % PAGE + within[:, None], CHAINED)
+    if start < stop:
+        await_inputs(CHAINED)
+        used = real[:, None] & (dims < layer.head_dim)
+        q = tl.load(queries.at + (rows * queries.stride + heads * layer.head_dim)[:, None] + dims, used, 0)
+        peak, total = tl.full((LINES,), NO_PEAK, tl.float32), tl.zeros((LINES,), tl.float32)
+        sums = tl.zeros((LINES, layer.padded_dim), tl.float32)
+        if not OF_TAIL:
+            tl.assume(start < stop)
+        for block in tl.range(start, stop, 1 if OF_TAIL else out.splits - 1, num_stages=STAGES):
+            if OF_TAIL:
+                place = tl.load(places + block * out.block + within[:, None])
+                pages, offsets = place // PAGE, place % PAGE
+            else:
+                pages = tl.load(table + block * out.block // PAGE)
+                offsets = block * out.block % PAGE + within[:, None]
+            positions = origin + within[None, :] + block * out.block
+            seen = (positions >= lowest[:, None]) & (positions < ends[:, None])
+            peak, total, sums = _absorb(
+                layer, q, scale, pages.to(tl.int64), offsets, seen, (peak, total, sums)
+            )
+        partials = ((rows * out.splits + split) * out.heads + heads).to(tl.int64)
+        tl.store(out.sums + partials[:, None] * layer.head_dim + dims, sums, used)
+        weights = out.weights + 2 * ((rows * out.heads + heads) * out.splits + split)
+        tl.store(weights, peak, real)
+        tl.store(weights + 1, total, real)
 
 
 @triton.jit
 def attend(
     layer: Attention,
+    out: Merged,
+    plan: Plan,
     queries: Read,
-    tiles: Pointer,
     scale: float,
     LINES: tl.constexpr,
     STAGES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """The grid is (programs that share the tiles, K/V heads, splits). A line is one query head of one row."""
-    await_inputs(CHAINED)
-    head, split = tl.program_id(1), tl.program_id(2)
-    lines, within, dims = tl.arange(0, LINES), tl.arange(0, layer.block), tl.arange(0, layer.padded_dim)
-    used = dims[None, :] < layer.head_dim
-    in_block = within[:, None] * (layer.heads * layer.head_dim) + head * layer.head_dim + dims[None, :]
-    for tile in range(tl.program_id(0), tl.load(tiles), tl.num_programs(0)):
-        first = tl.load(tiles + 1 + tile)
-        rows, query_heads = first + lines // layer.group, head * layer.group + lines % layer.group
-        real = rows < tl.load(tiles + 2 + tile)
-        kv_lens = tl.load(layer.kv_lens + rows, real, 0)
-        lowest = _lowest(tl.load(layer.cells + rows, real, 1 << 30), layer.window)
-        start, stop = _first_block(layer, tl.min(lowest), split), tl.cdiv(tl.max(kv_lens), layer.block)
-        if start < stop:
-            table = layer.pages.at + tl.load(layer.slots + first) * layer.pages.stride
-            starts = rows * queries.stride + query_heads * layer.head_dim
-            q = tl.load(queries.at + starts[:, None] + dims[None, :], real[:, None] & used, 0)
-            peak, total = tl.full((LINES,), NO_PEAK, tl.float32), tl.zeros((LINES,), tl.float32)
-            sums = tl.zeros((LINES, layer.padded_dim), tl.float32)
-            tl.assume(start < stop)
-            for block in tl.range(start, stop, layer.splits, num_stages=STAGES):
-                cell = block * layer.block
-                page = tl.load(table + cell // PAGE).to(tl.int64)
-                at = page * layer.page_stride + cell % PAGE * (layer.heads * layer.head_dim)
-                scores = tl.dot(q, tl.trans(tl.load(layer.keys + at + in_block, used, 0))) * (scale * LOG2_E)
-                if layer.softcap > 0:
-                    scores = tanh(scores / (layer.softcap * LOG2_E)) * (layer.softcap * LOG2_E)
-                cells = (cell + within)[None, :]
-                scores = tl.where((cells >= lowest[:, None]) & (cells < kv_lens[:, None]), scores, -INFINITY)
-                higher = tl.maximum(peak, tl.max(scores, 1))
-                fade, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None]).to(tl.float16)
-                total = total * fade + tl.sum(weights.to(tl.float32), 1)
-                sums = tl.dot(
-                    weights, tl.load(layer.cached_values + at + in_block, used, 0), sums * fade[:, None]
-                )
-                peak = higher
-            partials = ((rows * (layer.heads * layer.group) + query_heads) * layer.splits + split).to(
-                tl.int64
+    """The grid is (programs that share the tiles, K/V heads, splits). Several may take the last split."""
+    sharer, sharers, beyond = tl.program_id(0), tl.num_programs(0), tl.program_id(2) - (out.splits - 1)
+    if beyond < 0:
+        for tile in range(sharer, planned(plan.tiles), sharers):
+            _take_split(
+                layer, out, plan, queries, scale, plan.tiles + 1 + tile, False, LINES, STAGES, CHAINED
             )
-            tl.store(
-                layer.sums + partials[:, None] * layer.head_dim + dims[None, :], sums, real[:, None] & used
-            )
-            tl.store(layer.weights + 2 * partials, peak, real)
-            tl.store(layer.weights + 2 * partials + 1, total, real)
-
-
-@triton.jit
-def gather(layer: Attention, sinks: Pointer, out: Read, length: Pointer, CHAINED: tl.constexpr) -> None:
-    """Merge the splits that a row can see. `sinks` may be None. The grid is (rows, query heads)."""
-    row, head, count = tl.program_id(0), tl.program_id(1), tl.load(length)
+    else:
+        step = sharers * (tl.num_programs(2) - (out.splits - 1))
+        for tile in range(beyond * sharers + sharer, planned(plan.tail_tiles), step):
+            at = plan.tail_tiles + 1 + tile
+            _take_split(layer, out, plan, queries, scale, at, True, LINES, min(STAGES, 3), CHAINED)
     await_inputs(CHAINED)
-    if row < count:
-        splits, dims = tl.arange(0, layer.splits), tl.arange(0, layer.padded_dim)
-        lowest, kv_len = _lowest(tl.load(layer.cells + row), layer.window), tl.load(layer.kv_lens + row)
-        seen = (_first_block(layer, lowest, splits) * layer.block < kv_len) & (lowest < kv_len)
-        partials = ((row * (layer.heads * layer.group) + head) * layer.splits + splits).to(tl.int64)
-        used = dims < layer.head_dim
-        at = layer.sums + partials[:, None] * layer.head_dim + dims[None, :]
-        sums = tl.load(at, seen[:, None] & used[None, :], 0)
-        peaks = tl.load(layer.weights + 2 * partials, seen, NO_PEAK)
-        peak = tl.max(peaks)
-        if sinks is not None:
-            sink = tl.load(sinks + head) * LOG2_E
-            peak = tl.maximum(peak, sink)
-        fades = tl.exp2(peaks - peak)
-        total = tl.sum(tl.load(layer.weights + 2 * partials + 1, seen, 0) * fades)
-        if sinks is not None:
-            total += tl.exp2(sink - peak)
-        merged = tl.sum(sums * fades[:, None], 0) / tl.maximum(total, 1e-30)
-        tl.store(out.at + row * out.stride + head * layer.head_dim + dims, merged, used)

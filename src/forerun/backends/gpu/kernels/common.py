@@ -30,6 +30,15 @@ class Read(NamedTuple):
 
 
 @triton.jit
+def summed(array: Read, row: Tile, columns: Tile, mask: Tile) -> Tile:
+    at = array.at + row * array.stride + columns
+    value = tl.load(at, mask, 0)
+    for part in tl.static_range(1, array.parts):
+        value += tl.load(at + part * array.gap, mask, 0)
+    return value
+
+
+@triton.jit
 def await_inputs(CHAINED: tl.constexpr) -> None:
     """A chained kernel starts while the one before it runs. Wait for that one, then let the next start.
 

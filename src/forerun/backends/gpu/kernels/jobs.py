@@ -85,14 +85,17 @@ def _reordered(value: Tile) -> Tile:
 def _stage(job: Job, value: Tile, row: Tile, start: Tile) -> None:
     """Scale the piece so that its largest value is just under 2 ** 15, and reorder each block."""
     SIZE: tl.constexpr = job.lines * job.lanes
-    exponent = tl.maximum(tl.max(tl.abs(value).to(tl.int32, bitcast=True)) >> 23 & 255, 15)
+    if job.value.kind == "half":  # it needs no scale, so its pieces need not be whole segments
+        exponent = tl.full((), 141, tl.int32)
+    else:
+        exponent = tl.maximum(tl.max(tl.abs(value).to(tl.int32, bitcast=True)) >> 23 & 255, 15)
     halves = (value * (268 - exponent << 23).to(tl.float32, bitcast=True)).to(tl.float16)
     places, width = tl.arange(0, SIZE), job.out.blocks * BLOCK
     inside = (places < job.span) & (start + places < width)
     tl.store(job.out.halves + row * width + start + places, _reordered(halves), inside)
     segments = tl.arange(0, MAX_SEGMENTS)
     covered = (segments * job.out.segment * BLOCK // job.span == start // job.span) | (
-        job.pieces == job.folds
+        job.pieces == job.folds or job.value.kind == "half"
     )
     power = (exponent - 14 << 23).to(tl.float32, bitcast=True)
     tl.store(job.out.powers + row * MAX_SEGMENTS + segments, power, covered)

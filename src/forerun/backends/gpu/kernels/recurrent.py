@@ -1,6 +1,10 @@
-"""DeltaNet's causal convolution and delta rule. `contracts.batch.Run` says how states and logs are used.
+"""DeltaNet's delta rule. `contracts.batch.Run` says how states and logs are used.
 
 A program owns some columns of every state and log, so it may overwrite what it has read.
+
+The drafts of a tree are taken in the order of a *walk*, which needs only one spare matrix. It goes down the
+deepest path, and saves the matrix at each draft there. Every other leaf is reached from the matrix that was
+saved where its path branches off. So a draft off the deepest path is computed once for each leaf below it.
 """
 
 from typing import NamedTuple
@@ -8,8 +12,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from forerun.backends.gpu.kernels.common import Fixed, Pointer, Read, Tile, await_inputs, silu
-from forerun.backends.gpu.kernels.rowwise import RUN_FIELDS, evaluate
+from forerun.backends.gpu.kernels.common import Fixed, Pointer, Read, Tile, await_inputs, field
+from forerun.backends.gpu.kernels.convolution import LOG, NOTHING, ROW, STATE, Memory
+from forerun.backends.gpu.kernels.plans import begin_plan, end_plan, planned
+from forerun.backends.gpu.kernels.rowwise import RUN_FIELDS
+from forerun.backends.gpu.kernels.trees import depth_of, draft_at, is_displaced, paths_of
+from forerun.contracts.batch import TREE_DRAFTS
 
 STRIP = tl.constexpr(8)
 """The value columns of one delta-rule program."""
@@ -18,17 +26,39 @@ KEY_RUN = tl.constexpr(16)
 """A strip is stored as `[key_dim / KEY_RUN, STRIP, KEY_RUN]`. That gives a column to just four threads, so
 a sum over the keys stays almost wholly in registers."""
 
+DRAFTS = tl.constexpr(TREE_DRAFTS + 1)
+RESTORE, SAVE = tl.constexpr(DRAFTS.value), tl.constexpr(2 * DRAFTS.value)
+"""A step of a walk is a draft's number, plus these for what is done before it and after it."""
 
-class Memory(NamedTuple):
-    """One part of a layer's storage. A log is `depth` entries."""
+WALK = tl.constexpr(DRAFTS.value**2 // 4)
+"""Room for the longest walk, and its length."""
 
-    states: Pointer
-    state_stride: int
-    logs: Pointer
-    log_stride: int
-    depth: Fixed
-    entry: Fixed
-    """The size of one."""
+PLANNED_ROWS = tl.constexpr(128)
+
+
+class Plan(NamedTuple):
+    """What all layers with the same runs share."""
+
+    sources: Pointer
+    """For each row, as `Convolved` has them."""
+    carried: Pointer
+    """The same for each run, as for a row after its sure ones."""
+    entries: Pointer
+    """`[rows]`: `log * depth + entry` for a draft that its log has room for, else -1."""
+    targets: Pointer
+    """`[runs]`"""
+    walks: Pointer
+    """`[runs, WALK]`: the number of steps, which is 0 for a chain, and the steps."""
+
+
+class Inputs(NamedTuple):
+    """A `batch.Delta`. Triton's tuples have a field of their own by the name of `values`."""
+
+    queries: Read
+    keys: Read
+    written: Read
+    decays: Read
+    strengths: Read
 
 
 class Matrices(NamedTuple):
@@ -59,70 +89,69 @@ def _run(runs: Pointer, number: Tile) -> tuple[Tile, ...]:
 
 
 @triton.jit
-def _inputs(
-    x: tl.tuple,
-    state: Pointer,
-    log: Pointer,
-    started: Tile,
-    first: Tile,
-    kept: Tile,
-    rows: Tile,
-    columns: Tile,
-    mask: Tile,
-    WIDTH: tl.constexpr,
-    PAST: tl.constexpr,
-) -> Tile:
-    """A run's rows. Those before its first are the kept drafts, and before them the state's."""
-    new = evaluate(x, first + rows, columns, mask & (rows >= 0))
-    logged = tl.load(log + (kept + rows) * WIDTH + columns, mask & (rows < 0) & (kept + rows >= 0), 0)
-    old = tl.load(state + (PAST + kept + rows) * WIDTH + columns, mask & (kept + rows < 0) & started, 0)
-    return tl.where(rows >= 0, new, tl.where(kept + rows >= 0, logged, old))
+def _source(run: tl.tuple, rows: Tile, PAST: tl.constexpr, DEPTH: tl.constexpr) -> Tile:
+    """Before a run's first row come the kept drafts, and before them the state's lines."""
+    first, _, _, source, _, log, kept = run
+    old = tl.where(source >= 0, 4 * ((source + 1) * PAST + kept + rows) + STATE, NOTHING)
+    earlier = tl.where(kept + rows >= 0, 4 * (log * DEPTH + kept + rows) + LOG, old)
+    return tl.where(rows >= 0, 4 * (first + rows) + ROW, earlier).to(tl.int32)
 
 
 @triton.jit
-def convolve(
-    x: tl.tuple,
-    weights: Read,
-    out: Read,
-    memory: Memory,
+def _plan_walk(walk: Pointer, paths: Tile) -> None:
+    """A *leg* is one draft of the deepest path, or all that is off that path on the way to a leaf."""
+    drafts = tl.arange(0, DRAFTS)
+    deepest = tl.max(depth_of(paths) * DRAFTS + drafts) % DRAFTS
+    main = tl.sum(tl.where(drafts == deepest, paths, 0))
+    on_main = main >> drafts & 1 != 0
+    is_leaf = tl.sum(paths[None, :] >> drafts[:, None] & 1, 1) == 1
+    legs = tl.where(on_main, 1 << drafts, tl.where(is_leaf, paths & ~main, 0))
+    ranks, sizes = depth_of(paths & main) * DRAFTS + tl.where(on_main, 0, 1 + drafts), depth_of(legs)
+    starts = tl.sum(tl.where(ranks[None, :] < ranks[:, None], sizes[None, :], 0), 1)
+    levels = drafts[None, :]
+    steps = draft_at(legs[:, None], levels) + tl.where(levels == 0, RESTORE, 0)
+    steps += tl.where(on_main, SAVE, 0)[:, None]
+    tl.store(walk + 1 + starts[:, None] + levels, steps, levels < sizes[:, None])
+    tl.store(walk, tl.sum(sizes) * tl.max(is_displaced(paths).to(tl.int32)))
+
+
+@triton.jit
+def plan_runs(
+    plan: Plan,
     runs: Pointer,
+    paths: Pointer,
     length: Pointer,
-    TAPS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    PAST: tl.constexpr,
+    DEPTH: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """The grid is (tiles of `COLUMNS`, programs that share the runs). `ROWS` is at least `TAPS`."""
-    WIDTH: tl.constexpr = memory.entry
-    PAST: tl.constexpr = TAPS - 1
-    lines = tl.arange(0, ROWS)[:, None]
-    columns = tl.broadcast_to(tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :], (ROWS, COLUMNS))
-    used, count = columns < WIDTH, tl.load(length)
-    await_inputs(CHAINED)
-    for number in range(tl.program_id(1), count, tl.num_programs(1)):
-        first, rows, sure, source, target, log_number, kept = _run(runs, number)
-        state, log = (
-            memory.states + source * memory.state_stride,
-            memory.logs + log_number * memory.log_stride,
-        )
-        carried = used & (lines < PAST)
-        latest = _inputs(
-            x, state, log, source >= 0, first, kept, sure - PAST + lines, columns, carried, WIDTH, PAST
-        )
-        for start in range(0, rows, ROWS):
-            row = start + lines
-            mask, sums = used & (row < rows), tl.zeros((ROWS, COLUMNS), tl.float32)
-            for tap in tl.static_range(TAPS):
-                inputs = _inputs(
-                    x, state, log, source >= 0, first, kept, row - PAST + tap, columns, mask, WIDTH, PAST
-                )
-                sums += inputs * tl.load(weights.at + tap * weights.stride + columns, used, 0)
-            tl.store(out.at + (first + row) * out.stride + columns, silu(sums), mask)
-            tl.debug_barrier()
-            draft = row - sure
-            tl.store(log + draft * WIDTH + columns, inputs, mask & (draft >= 0) & (draft < memory.depth))
-        tl.debug_barrier()
-        tl.store(memory.states + target * memory.state_stride + lines * WIDTH + columns, latest, carried)
+    """The grid is (runs, 2): one program plans the walk, and the other the rest. `paths` may be None."""
+    begin_plan(CHAINED)
+    number = tl.program_id(0)
+    if number < tl.load(length):
+        run = _run(runs, number)
+        first, count, sure, _, target, log, _ = run
+        if tl.program_id(1) == 0:
+            tl.store(plan.targets + number, target)
+            for tap in tl.static_range(PAST):
+                tl.store(plan.carried + number * PAST + tap, _source(run, sure - PAST + tap, PAST, DEPTH))
+            for start in range(0, count, PLANNED_ROWS):
+                rows = start + tl.arange(0, PLANNED_ROWS)
+                real, logged = rows < count, (rows >= sure) & (rows < sure + DEPTH)
+                tl.store(plan.entries + first + rows, tl.where(logged, log * DEPTH + rows - sure, -1), real)
+                path = paths_of(paths, first + rows, real)
+                for tap in tl.static_range(PAST):
+                    earlier = rows - PAST + tap
+                    if paths is not None:
+                        level = depth_of(path) - 1 - PAST + tap
+                        ancestor = sure + tl.where(level < 0, level, draft_at(path, level))
+                        earlier = tl.where(path == 0, earlier, ancestor)
+                    at = plan.sources + (first + rows) * PAST + tap
+                    tl.store(at, _source(run, earlier, PAST, DEPTH), real)
+        elif paths is not None:
+            drafts = sure + tl.arange(0, DRAFTS)
+            _plan_walk(plan.walks + number * WALK, tl.load(paths + first + drafts, drafts < count, 0))
+    end_plan(CHAINED)
 
 
 @triton.jit
@@ -140,14 +169,39 @@ def _applied(vector: Tile, matrix: Tile) -> Tile:
 
 
 @triton.jit
-def delta_rule(
-    q: Read,
-    k: Read,
-    v: Read,
-    decays: Read,
-    strengths: Read,
+def _take_row(
+    inputs: Inputs,
     out: Read,
     layer: Matrices,
+    strip: tl.tuple,
+    matrix: Tile,
+    log: Pointer,
+    row: Tile,
+    draft: Tile,
+) -> Tile:
+    """The matrix after this row, whose result is stored, and logged if it is a draft."""
+    head, cells, keys, is_key, columns, is_column = strip
+    query = tl.load(inputs.queries.at + row * inputs.queries.stride + keys, is_key, 0)
+    key = tl.load(inputs.keys.at + row * inputs.keys.stride + keys, is_key, 0)
+    value = tl.load(inputs.written.at + row * inputs.written.stride + columns, is_column, 0)
+    decay, strength = field(inputs.decays, row, head), field(inputs.strengths, row, head)
+    update = strength * (value - decay * _applied(key, matrix))
+    matrix = _updated(matrix, decay, key, update)
+    tl.store(out.at + row * out.stride + columns, _applied(query, matrix), is_column)
+    logged = (draft >= 0) & (draft < layer.memory.depth)
+    if layer.journal:
+        tl.store(log + draft * layer.memory.entry + columns, update, is_column & logged)
+    elif logged:
+        tl.store(log + draft * layer.memory.entry + cells, matrix)
+    return matrix
+
+
+@triton.jit
+def delta_rule(
+    inputs: Inputs,
+    out: Read,
+    layer: Matrices,
+    walks: Pointer,
     runs: Pointer,
     length: Pointer,
     STAGES: tl.constexpr,
@@ -155,7 +209,8 @@ def delta_rule(
 ) -> None:
     """The grid is (strips of all value heads, programs that share the runs). A program is one warp.
 
-    Its tile is `[STRIP, key runs, KEY_RUN]`.
+    Its tile is `[STRIP, key runs, KEY_RUN]`. `walks` may be None. Runs, states and logs are older than
+    the plan, so they too are read before the wait.
     """
     STRIPS: tl.constexpr = (layer.value_dim + STRIP - 1) // STRIP
     KEYS_AT: tl.constexpr = (layer.value_heads * layer.value_dim + 15) // 16 * 16
@@ -168,9 +223,8 @@ def delta_rule(
     keys, is_key = key_head * layer.key_dim + key_runs + run, key_runs + run < layer.key_dim
     within = tl.program_id(0) % STRIPS * STRIP + strip
     columns, is_column = head * layer.value_dim + within, within < layer.value_dim
-    count = tl.load(length)
-    await_inputs(CHAINED)
-    for number in range(tl.program_id(1), count, tl.num_programs(1)):
+    own = head, cells, keys, is_key, columns, is_column
+    for number in range(tl.program_id(1), tl.load(length), tl.num_programs(1)):
         first, rows, sure, source, target, log_number, kept = _run(runs, number)
         log = layer.memory.logs + log_number * layer.memory.log_stride
         matrix = tl.load(layer.memory.states + source * layer.memory.state_stride + cells, source >= 0, 0)
@@ -184,24 +238,24 @@ def delta_rule(
                 matrix = _updated(matrix, tl.load(entry + DECAYS_AT + head), key, update)
         elif kept > 0:
             matrix = tl.load(log + (kept - 1) * layer.memory.entry + cells).to(tl.float32)
+        steps = 0 if walks is None else planned(walks + number * WALK)
         tl.debug_barrier()
+        await_inputs(CHAINED)
         state = layer.memory.states + target * layer.memory.state_stride + cells
         if sure == 0:
             tl.store(state, matrix)
-        for index in tl.range(rows, num_stages=STAGES):
-            row, draft = first + index, index - sure
-            query = tl.load(q.at + row * q.stride + keys, is_key, 0)
-            key = tl.load(k.at + row * k.stride + keys, is_key, 0)
-            value = tl.load(v.at + row * v.stride + columns, is_column, 0)
-            decay = tl.load(decays.at + row * decays.stride + head)
-            strength = tl.load(strengths.at + row * strengths.stride + head)
-            update = strength * (value - decay * _applied(key, matrix))
-            matrix = _updated(matrix, decay, key, update)
-            tl.store(out.at + row * out.stride + columns, _applied(query, matrix), is_column)
-            logged = (draft >= 0) & (draft < layer.memory.depth)
-            if draft == -1:
+        for index in tl.range(tl.where(steps > 0, sure, rows), num_stages=STAGES):
+            matrix = _take_row(inputs, out, layer, own, matrix, log, first + index, index - sure)
+            if index == sure - 1:
                 tl.store(state, matrix)
-            if layer.journal:
-                tl.store(log + draft * layer.memory.entry + columns, update, is_column & logged)
-            elif logged:
-                tl.store(log + draft * layer.memory.entry + cells, matrix)
+        if walks is not None:
+            saved = matrix
+            for index in tl.range(steps, num_stages=STAGES):
+                step = tl.load(walks + number * WALK + 1 + index)
+                if step & RESTORE != 0:
+                    matrix = saved
+                draft = step & DRAFTS - 1
+                matrix = _take_row(inputs, out, layer, own, matrix, log, first + sure + draft, draft)
+                if step & SAVE != 0:
+                    saved = matrix
+    await_inputs(CHAINED)

@@ -5,7 +5,20 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from forerun.backends.gpu.kernels.common import Fixed, Pointer, Read, Tile, sigmoid, silu, softplus, tanh
+from forerun.backends.gpu.kernels.common import (
+    Fixed,
+    Pointer,
+    Read,
+    Tile,
+    finite_half,
+    sigmoid,
+    silu,
+    softplus,
+    summed,
+    tanh,
+)
+from forerun.backends.gpu.kernels.convolution import carried, convolved
+from forerun.backends.gpu.kernels.merge import merged
 from forerun.backends.gpu.kernels.rounding import hadamard, to_minifloat
 from forerun.backends.gpu.kernels.unpack import Slab, weights_at
 from forerun.contracts import batch
@@ -17,7 +30,7 @@ RUN_FIELDS = tl.constexpr(len(batch.Run._fields))
 class Map(NamedTuple):
     x: Any
     kind: Fixed
-    """sigmoid, tanh or gelu"""
+    """sigmoid, tanh, gelu, or half, which rounds to F16"""
 
 
 class Pair(NamedTuple):
@@ -187,25 +200,17 @@ class OwnRun(NamedTuple):
     kind: Fixed = tl.constexpr("run")
 
 
-class Entry(NamedTuple):
-    """`log * depth + entry` for a draft row that its log has room for, else -1."""
-
-    runs: Pointer
-    length: Pointer
-    room: Fixed
-    """A power of two, no less than the number of runs."""
-    depth: Fixed
-    kind: Fixed = tl.constexpr("entry")
-
-
 @triton.jit
 def evaluate(node: tl.tuple, row: Tile, columns: Tile, mask: Tile) -> Tile:
     """`columns` and `mask` are `[lines, lanes]`; `row` is a scalar or `[lines, 1]`."""
     if node.kind == "read":
-        at = node.at + row * node.stride + columns
-        value = tl.load(at, mask, 0)
-        for part in tl.static_range(1, node.parts):
-            value += tl.load(at + part * node.gap, mask, 0)
+        value = summed(node, row, columns, mask)
+    elif node.kind == "merged":
+        value = merged(node, row, columns, mask)
+    elif node.kind == "convolved":
+        value = convolved(node, row, columns, mask)
+    elif node.kind == "carried":
+        value = carried(node, row, columns, mask)
     elif node.kind == "take":
         value = evaluate(node.x, tl.load(node.rows + row), columns, mask)
     elif node.kind == "pick":
@@ -220,8 +225,6 @@ def evaluate(node: tl.tuple, row: Tile, columns: Tile, mask: Tile) -> Tile:
         cell = tl.load(node.cells + row)
         page = tl.load(node.pages.at + tl.load(node.slots + row) * node.pages.stride + cell // PAGE)
         value = page * PAGE + cell % PAGE + columns
-    elif node.kind == "entry":
-        value = _entry(node, row) + columns
     elif node.kind == "group":
         cell = evaluate(node.cell, row, columns, mask)
         place = cell // PAGE * node.rows_a_page + cell % PAGE // node.ratio
@@ -263,6 +266,8 @@ def _apply(node: tl.tuple, x: Tile, row: Tile, columns: Tile, mask: Tile) -> Til
         value = x
     elif node.kind == "sigmoid":
         value = sigmoid(x)
+    elif node.kind == "half":
+        value = finite_half(x)
     elif node.kind == "tanh":
         value = tanh(x)
     elif node.kind == "gelu":
@@ -319,12 +324,3 @@ def run_of(runs: Read, row: Tile) -> tuple[Tile, ...]:
         tl.load(at + 3).to(tl.int64),
         tl.load(at + 4).to(tl.int64),
     )
-
-
-@triton.jit
-def _entry(node: Entry, row: Tile) -> Tile:
-    real = tl.arange(0, node.room) < tl.load(node.length)
-    runs = node.runs + tl.arange(0, node.room) * RUN_FIELDS
-    within, sure = row - tl.load(runs, real, 0), tl.load(runs + 2, real, 0)
-    logged = (within >= sure) & (within < tl.minimum(tl.load(runs + 1, real, 0), sure + node.depth))
-    return tl.max(tl.where(logged, tl.load(runs + 5, real, 0) * node.depth + within - sure, -1))
