@@ -52,5 +52,5 @@ def test_a_row_has_the_same_bits_in_any_band(cpu, kind):
     x = normal(150, 512)
     multiply = compiled(cpu, product(random_weights(kind, 77, 512)), x)
     alone = np.concatenate([multiply(row[None])[0] for row in x])
-    for count in (*range(18, 26), 63, 64, 65, 71, 128, 150):
+    for count in (*range(18, 26), 32, 33, 49, 63, 64, 65, 71, 128, 150):
         assert_same_bits(multiply(x[:count])[0], alone[:count])

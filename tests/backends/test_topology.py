@@ -109,3 +109,11 @@ def test_the_fastest_path_is_chosen(monkeypatch, features, name):
     monkeypatch.delenv("FORERUN_CPU_PATH", raising=False)
     monkeypatch.setattr(isa, "_host_features", lambda: features)
     assert isa.choose().name == name
+
+
+@pytest.mark.parametrize(("permitted", "name"), [(True, "amx"), (False, "avx512-vnni")])
+def test_amx_needs_the_systems_permission(monkeypatch, permitted, name):
+    monkeypatch.delenv("FORERUN_CPU_PATH", raising=False)
+    monkeypatch.setattr(isa, "_host_features", lambda: AVX512 | {"avx512vnni", "amx-tile", "amx-int8"})
+    monkeypatch.setattr(isa, "_amx_permitted", lambda: permitted)
+    assert isa.choose().name == name

@@ -38,6 +38,9 @@ SCORES = ("softmax", "sqrtsoftplus", "sigmoid")
 ATTENTION_ROWS = 16
 """Rows in one attention task."""
 
+AMX_ROWS = 16
+"""Staged rows that AMX reads at a time, whether or not the band has so many left."""
+
 INT8_STEP_BYTES = 64
 FLOAT_STEP_BYTES = 128
 """What 32 columns of one row take as a product's input; `kernels/products.py` gives the layouts."""

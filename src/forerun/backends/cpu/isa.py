@@ -41,8 +41,10 @@ class Isa:
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_AMX = ("amx-tile", "amx-int8")
 _ARM = ("neon", "dotprod")
 PATHS = (
+    Isa("amx", (*_AVX512, *_AMX), (8, 2), 8, 6, 4),
     Isa("avx512-vnni", _AVX512, (8, 2), 8, 6, 4),
     Isa("avx-vnni", (*_AVX2, "avxvnni"), (4, 1), 6, 6, 1),
     Isa("avx2", _AVX2, (4, 1), 6, 6, 1),
@@ -61,6 +63,14 @@ def _host_features() -> set[str]:
     except RuntimeError:  # LLVM cannot list them on every system
         features = set()
     return features | _arm_features() if IS_ARM else features
+
+
+def _amx_permitted() -> bool:
+    """Linux lets a process use AMX once it has asked. Old kernels and some sandboxes refuse."""
+    if platform.system() != "Linux":
+        return False
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return bool(ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0)
 
 
 def _arm_features() -> set[str]:
@@ -86,6 +96,8 @@ def _streams(features: set[str]) -> int:
 def supported() -> list[Isa]:
     """The paths that this CPU can run, fastest first, each limited to its own features."""
     features = _host_features()
+    if features.issuperset(_AMX) and not _amx_permitted():
+        features = features.difference(_AMX)
     usable = [path for path in PATHS if features.issuperset(path.needs)]
     cpu = "x86-64" if IS_X86 else "generic"
     return [

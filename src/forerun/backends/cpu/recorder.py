@@ -221,7 +221,9 @@ def optional(tensor: Tensor | None, stand_in: Tensor) -> calls.View[Any]:
 
 def staging_for(x: Tensor, staging: str, rows: int) -> calls.Stage:
     steps = -(-x.width // STEP)
-    return calls.Stage(x.view, Place(Buffer(rows * steps * calls.STEP_BYTES[staging])), steps)
+    return calls.Stage(
+        x.view, Place(Buffer((rows * steps + calls.AMX_ROWS) * calls.STEP_BYTES[staging])), steps
+    )
 
 
 def runs_of(rows: Rows[Tensor]) -> calls.Ints:

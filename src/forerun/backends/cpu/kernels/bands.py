@@ -11,13 +11,14 @@ A row's sum runs over the steps in order whatever band it is in, which is what m
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import product
 
 from forerun.backends.cpu.calls import STEP_BYTES
 from forerun.backends.cpu.kernels import ir
 from forerun.backends.cpu.kernels.dot import Dot, Part, dot_for
-from forerun.backends.cpu.kernels.ir import BYTES, F32, FLOATS, I64, Value
+from forerun.backends.cpu.kernels.ir import BYTES, F32, FLOATS, Value
 from forerun.backends.cpu.kernels.target import ISA
 from forerun.backends.cpu.kernels.tiles import Group, Half, Tile
 from forerun.backends.cpu.kernels.vectors import smaller
@@ -41,6 +42,8 @@ AddStep = Callable[[slice, list[Value], Totals], None]
 
 def most_unrolled(layout: Layout) -> int:
     """The most rows for which `few_rows` is faster than `many_rows`."""
+    if ISA.name == "amx" and layout.type.minimums and layout.type.group == STEP:
+        return 7  # AMX pays soonest for these types
     return dot_for(layout.type).few_rows if layout.quantized else 2 * ISA.float_rows
 
 
@@ -147,17 +150,32 @@ def few_rows(tile: Tile, band: Value, count: int, out: Value, stride: Value) -> 
         ir.store(totals[r][h].value, out, (stride * r + h * LANES) * 4)
 
 
+@contextmanager
+def totals_for(count: Value, out: Value, stride: Value) -> Iterator[Value]:
+    """`[rows, halves, 16]` totals on the stack, which start as zeros and end up in `out`."""
+    stack = ir.in_memory(BAND * HALVES)
+    with ir.repeat((count + 1 & -2) * HALVES) as i:  # AMX takes rows in pairs
+        ir.store(ir.like(0, FLOATS), stack, i * LINE)
+    yield stack
+    with ir.repeat(count) as r:
+        for h in range(HALVES):
+            ir.store(ir.load(FLOATS, stack, (r * HALVES + h) * LINE), out, (stride * r + h * LANES) * 4)
+
+
+def prefetch_results(step: Value, count: Value, out: Value, stride: Value) -> None:
+    """A row a step, or all the results would wait for memory at the end."""
+    for h in range(HALVES):
+        ir.prefetch(out, (smaller(step, count - 1) * stride + h * LANES) * 4, 2)
+
+
 def many_rows(tile: Tile, band: Value, count: Value, out: Value, stride: Value) -> None:
     """Code for any count: at each step, the rows stream past the weights in batches."""
-    step_bytes, stack = STEP_BYTES[tile.layout.staging], ir.in_memory(BAND * HALVES)
+    step_bytes = STEP_BYTES[tile.layout.staging]
     size, _ = batch = tile.dot.batch if tile.layout.quantized else _FLOAT_BATCH
-    batches = Value(ir.builder().udiv(count.llvm, I64(size)))
-    with ir.repeat(count * HALVES) as i:
-        ir.store(ir.like(0, FLOATS), stack, i * LINE)
-    with tile.steps() as step:
+    batches = count // size
+    with totals_for(count, out, stride) as stack, tile.steps() as step:
         add = _unpacked(tile) if tile.layout.quantized else _unpacking(tile)
-        for h in range(HALVES):  # a row a step, or all the results would wait for memory at the end
-            ir.prefetch(out, (smaller(step, count - 1) * stride + h * LANES) * 4, 2)
+        prefetch_results(step, count, out, stride)
 
         def add_rows(first: Value, length: int) -> None:
             inputs = ir.at(band, (step * count + first) * step_bytes)
@@ -171,6 +189,3 @@ def many_rows(tile: Tile, band: Value, count: Value, out: Value, stride: Value) 
             add_rows(number * size, size)
         for rest in ir.cases(count - batches * size, range(1, size)):
             add_rows(batches * size, rest)
-    with ir.repeat(count) as r:
-        for h in range(HALVES):
-            ir.store(ir.load(FLOATS, stack, (r * HALVES + h) * LINE), out, (stride * r + h * LANES) * 4)

@@ -303,6 +303,7 @@ def dot_for(kind: WeightType, rows: int | None = None) -> Dot:
     if ISA.name == "avx2" and bits < 8:
         return Avx2Narrow(bits, zero, kind.group // 4)
     paths = {
+        "amx": Avx512Vnni,  # for the bands that are too thin for `amx.py`
         "avx512-vnni": Avx512Vnni,
         "avx-vnni": AvxVnni,
         "avx2": Avx2Wide,

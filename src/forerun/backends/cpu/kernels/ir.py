@@ -59,6 +59,7 @@ class Value:
     __add__ = _operator("add", "fadd")
     __sub__ = _operator("sub", "fsub")
     __mul__ = _operator("mul", "fmul")
+    __floordiv__ = _operator("udiv")
     __truediv__ = _operator("", "fdiv")
     __and__ = _operator("and_")
     __or__ = _operator("or_")
@@ -228,8 +229,13 @@ def forget_memory() -> None:
 
 def in_memory(vectors: int) -> Value:
     """Room on the stack whose vectors stay there. LLVM would take them into registers, and spill others."""
-    room = at(local(vectors), 0)
-    return Value(builder().asm(ir.FunctionType(room.type, [room.type]), "", "=r,0", [room.llvm], False))
+    return opaque(at(local(vectors), 0))
+
+
+def opaque(pointer: Value) -> Value:
+    """The same address, in a register of its own. On Intel, adding two registers makes a load dearer."""
+    signature = ir.FunctionType(pointer.type, [pointer.type])
+    return Value(builder().asm(signature, "", "=r,0", [pointer.llvm], False))
 
 
 # Control flow
@@ -257,6 +263,22 @@ class Variable:
 def repeat(count: Value | int) -> Iterator[Value]:
     with cgutils.for_range(builder(), like(count, I64).llvm) as loop:
         yield Value(loop.index)
+
+
+@contextmanager
+def when(condition: Value) -> Iterator[None]:
+    with builder().if_then(condition.llvm, likely=True):
+        yield
+
+
+@contextmanager
+def while_(condition: Callable[[], Value]) -> Iterator[None]:
+    test = builder().append_basic_block("while")
+    builder().branch(test)
+    builder().position_at_end(test)
+    with when(condition()):
+        yield
+        builder().branch(test)
 
 
 def cases(selector: Value, options: Sequence[int]) -> Iterator[int]:

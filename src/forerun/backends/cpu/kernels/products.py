@@ -10,7 +10,7 @@ from typing import Any
 from numba import types
 
 from forerun.backends.cpu.calls import STEP_BYTES, Embed, Product, Stage
-from forerun.backends.cpu.kernels import bands, ir
+from forerun.backends.cpu.kernels import amx, bands, ir
 from forerun.backends.cpu.kernels.bands import BIASES, SCALE, SUMS
 from forerun.backends.cpu.kernels.dot import bias_of
 from forerun.backends.cpu.kernels.ir import F32, FLOATS, I8, I32, INTS, Value
@@ -85,6 +85,7 @@ stage_int8, stage_woven, stage_floats = map(_stager, ("int8", "woven", "floats")
 
 def multiplier(layout: Layout) -> Any:
     few = bands.most_unrolled(layout)
+    many_rows = amx.many_rows if ISA.name == "amx" and layout.quantized else bands.many_rows
 
     @generated(types.void, None, index, None, index, None, index)
     def multiply(
@@ -95,7 +96,7 @@ def multiplier(layout: Layout) -> Any:
             if count <= few:
                 bands.few_rows(Tile(layout, weights, number, count), band, count, out, stride)
             else:
-                bands.many_rows(Tile(layout, weights, number), band, band_rows, out, stride)
+                many_rows(Tile(layout, weights, number), band, band_rows, out, stride)
 
     return multiply
 
