@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from forerun.backends.reference import ReferenceBackend
+from forerun.contracts.backend import Capabilities
 from forerun.contracts.batch import Drawn
 from forerun.contracts.drafter import Draft, Drafter
 from forerun.contracts.policy import Policy, Rules
@@ -84,6 +85,28 @@ class Oracle(Drafter):
         return Draft(tokens, chances, [self.name] * len(tokens), chances)
 
 
+class TreeOracle(Oracle):
+    """Drafts one random tree, whose right path ends at the anchor, and then at each guess in turn.
+
+    Below a wrong guess, the first child has the right token for its position, and must still be rejected.
+    """
+
+    def __init__(self, text, nodes, seed):
+        super().__init__(text)
+        random = np.random.default_rng(seed)
+        self.parents = [int(random.integers(max(-1, n - 1 - seed % 7), n)) for n in range(nodes)]
+        self.paths = Draft(self.parents, parents=self.parents).paths()
+
+    def draft(self, start):
+        right, tokens = [0, *self.paths][(self.calls - 1) % (1 + len(self.paths))], []
+        for guess, (parent, path) in enumerate(zip(self.parents, self.paths, strict=True)):
+            decoy = parent >= 0 and not right >> parent & 1 and self.parents.index(parent) == guess
+            true = self.text[min(start + path.bit_count(), len(self.text)) - 1]
+            tokens.append(true if right >> guess & 1 or decoy else (true + 1 + guess) % 256)
+        chances = [self.chance] * len(tokens)
+        return Draft(tokens, chances, [self.name] * len(tokens), chances, self.parents)
+
+
 class ScriptedEngine(Engine):
     """Its model answers with `text`, whatever it is fed, and a step moves `clock` on by `seconds(rows)`."""
 
@@ -100,7 +123,7 @@ class ScriptedEngine(Engine):
             state=lambda *_: SimpleNamespace(
                 caches=[None] * len(state), copy_page=lambda source, target: None
             ),
-            capabilities=SimpleNamespace(asynchronous=False),
+            capabilities=Capabilities(weight_types=frozenset()),
             compile=lambda step, largest: program,
         )
         model = SimpleNamespace(state=state, vocab_size=1 << 20)

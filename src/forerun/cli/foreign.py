@@ -40,7 +40,7 @@ _ADVICE = {
     "--fast-rollback": "the default, --rollback journal, never replays; lucebox's way is --rollback "
     "checkpoint",
     "--no-fast-rollback": "use --rollback replay",
-    "--ddtree* --specla*": "drafts are chains, not trees, so leave it out",
+    "--ddtree* --specla*": "the scheduler shapes each tree; --tree-nodes limits its size",
     "--kv-cache-dir": "use --kv-disk-dir",
     "--kv-cache-budget": "use --kv-disk-space-mb",
     "--cache-type-? -ctk -ctv --fa-window": "K/V is always F16 and whole, so leave it out; --ctx bounds "

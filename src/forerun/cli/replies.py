@@ -100,15 +100,22 @@ def note_reports(
 
 
 def _cycle_line(llm: "LLM | ChatModel", cycle: "Cycle") -> str:
-    """Each guess is marked + (accepted), - (rejected) or ? (not verified)."""
-    (draft, length, skipped), accepted = cycle.proposal, cycle.accepted
-    words, source = [], ""
-    for k, (token, rating) in enumerate(zip(draft.tokens, draft.confidences or draft.chances, strict=True)):
-        if draft.sources[k] != source:
-            words.append(source := draft.sources[k])
-        words.append(
-            f"{'+' if k < accepted else '-' if k < length else '?'}{_spelled(llm, token)} {rating:.2f}"
-        )
+    """Each guess is marked + (accepted), - (rejected) or ? (not verified). Side branches are in brackets."""
+    (draft, length, skipped), accepted, path = cycle.proposal, cycle.accepted, cycle.path
+    ratings, parents, source = draft.confidences or draft.chances, draft.parent_of_each, ""
+
+    def after(parent: int) -> list[str]:
+        children = [guess for guess, each in enumerate(parents) if each == parent]
+        sides = [f"[{' '.join(starting_at(guess))}]" for guess in children[1:]]
+        return sides + starting_at(children[0]) if children else []
+
+    def starting_at(guess: int) -> list[str]:
+        nonlocal source
+        named, source = [draft.sources[guess]] * (draft.sources[guess] != source), draft.sources[guess]
+        mark = "+" if guess in path else "-" if guess < length else "?"
+        return [*named, f"{mark}{_spelled(llm, draft.tokens[guess])} {ratings[guess]:.2f}", *after(guess)]
+
+    words = after(-1)
     words.append(f"({accepted} of {length} accepted)" if length else f"({skipped or 'no draft'})")
     return " ".join([*words, *(f"then {_spelled(llm, token)}" for token in cycle.tokens[accepted:])])
 
@@ -152,6 +159,7 @@ def _note_speculation(completion: "Completion") -> None:
     stats = completion.stats
     report = stats.as_dict()
     counts = "proposed accepted_draft full partial miss_first no_draft scheduler_skips tail_skips"
+    counts += " tree_cycles branch_cycles"
     words = [
         f"cycles={stats.cycles - stats.tail_skips}",  # as ds4 counts them
         f"accept_rate={stats.accept_rate:.2f}% avg_accept={stats.avg_accept:.3f}",

@@ -25,6 +25,7 @@ _SPELLINGS = {
     "--json-schema": "-j -jf --json-schema-file --format",
     "--nothink": "--no-think",
     "--draft-model": "-md --model-draft --spec-draft-model -hfd --hf-repo-draft",
+    "--tree-nodes": "--ddtree-budget --budget",
     "--sequences": "-np --parallel",
     "--verbose": "-v",
     "--stats": "--perf --show-timings",
@@ -33,7 +34,7 @@ _SPELLINGS = {
 }
 
 SPELLINGS = {theirs: own for own, spellings in _SPELLINGS.items() for theirs in spellings.split()}
-"""llama.cpp's and Ollama's flags, with the flag here that means the same."""
+"""llama.cpp's, Ollama's and lucebox's flags, with the flag here that means the same."""
 
 PHRASES = {
     ("--format", "json"): ("--json-schema", '{"type": "object"}'),
@@ -60,7 +61,7 @@ AUTOMATIC = {
 _NEEDLESS = {
     "--jinja -cnv --conversation -st --single-turn -i --interactive -if --interactive-first -mli "
     "--multiline-input --no-display-prompt --simple-io --no-warmup --no-mmap --mlock -cb --cont-batching "
-    "--metrics --no-perf": None,
+    "--metrics --no-perf --ddtree": None,
     "-fa --flash-attn -co --color": "on|off|auto",
     "-b --batch-size -ub --ubatch-size -tb --threads-batch --cache-reuse": r"-?\d+",
     "-ngl --gpu-layers --n-gpu-layers -ngld": r"-?\d+|all|auto",

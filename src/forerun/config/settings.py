@@ -131,6 +131,9 @@ class Settings(ServerSettings, ForeignSettings):
     scheduler: str | None = setting(
         None, "Speculation", parsers.one_of("cost", "threshold"), "--scheduler NAME",
         "cost or threshold. By default cost, except on metal, or with --dspark or one of ds4's rules.")
+    tree_nodes: int = setting(
+        31, "Speculation", parsers.whole(0, 31), "--tree-nodes N",
+        "The most guesses that the cost scheduler verifies in one tree; 0 keeps drafts to chains.")
 
     sequences: int = setting(
         8, "Batching", parsers.whole(1, 256), "--sequences N",
@@ -225,6 +228,7 @@ class Settings(ServerSettings, ForeignSettings):
             drafters=drafters[:1] if threshold else drafters,
             scheduler="threshold" if threshold else "cost",
             rules=DEFAULT_RULES[backend]._replace(**self.given_rules),
+            tree_nodes=self.tree_nodes,
             trace=self.verbose,
         )
 

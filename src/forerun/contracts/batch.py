@@ -97,8 +97,9 @@ class Draws(NamedTuple, Generic[T]):
     counts: T
     """`[draws, 2]` int32: top-k (0 keeps all), and how many top logprobs (-1: no logprob at all)."""
     spans: T
-    """`[draws, 5]` int32: where in `history` the row's path starts, its reply starts, and it ends; then
-    where in `biases` its own start and end."""
+    """`[draws, 6]` int32: where in `history` the row's path starts, its reply starts, and it ends; where in
+    `biases` its own start and end; and a bit `i` for each token `i + 1` before the end that is on another
+    branch of a tree, and does not count."""
     masks: T
     """`[draws, 2]` int32: where in `allowed` the row's mask starts and ends. An empty one allows all."""
     allowed: T

@@ -8,13 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, NamedTuple, Protocol
 
-from forerun.contracts.batch import Rows, T, Tensor
+from forerun.contracts.batch import TREE_DRAFTS, Rows, T, Tensor
 from forerun.contracts.ops import Ops
 from forerun.contracts.policy import Policy
 from forerun.contracts.sampling import Sampling
 from forerun.contracts.state import Cache, StateSpec
 
-MAX_DRAFT = 31
+MAX_DRAFT = TREE_DRAFTS
+
+ANCHOR = -1
+"""The parent of the guesses that come first."""
 
 
 @dataclass(eq=False)
@@ -35,23 +38,57 @@ class Decoding:
     """If the model keeps its windows apart: the place in that line of the first page, and the pages."""
     draw: int = field(default=0, kw_only=True)
     """Which of the last step's draws gave the anchor."""
+    branches: bool = field(default=False, kw_only=True)
+    """Whether its drafts may be trees."""
 
 
 class Draft(NamedTuple):
-    """Guesses for the tokens after the anchor. The fields have an entry a token."""
+    """Guesses for the tokens after the anchor: a chain, or a tree. The fields have an entry a token."""
 
     tokens: Sequence[int] = ()
     chances: Sequence[float] = ()
-    """The probability that the token is right if those before it are."""
+    """The probability that the token is right if its ancestors are."""
     sources: Sequence[str] = ()
     """The name of the drafter that guessed it."""
     confidences: Sequence[float] = ()
     """What a threshold is compared with. Empty if the drafter has nothing made for that."""
+    parents: Sequence[int] = ()
+    """The earlier guess that it follows, or `ANCHOR`. May be empty for a chain."""
 
     def cut(self, length: int) -> "Draft":
         if length >= len(self.tokens):
             return self
         return Draft(*(entries[:length] for entries in self))  # type: ignore[arg-type]
+
+    def only(self, guesses: Sequence[int]) -> "Draft":
+        """These guesses, in this order. Each one's parent must come before it."""
+        numbers = {guess: number for number, guess in enumerate((ANCHOR, *guesses), ANCHOR)}
+        parents, fields = self.parent_of_each, self[:-1]
+        kept = ([entries[guess] for guess in guesses] if entries else () for entries in fields)
+        return Draft(*kept, [numbers[parents[guess]] for guess in guesses])  # type: ignore[arg-type, call-arg]
+
+    @property
+    def parent_of_each(self) -> Sequence[int]:
+        return self.parents or range(ANCHOR, len(self.tokens) - 1)
+
+    def is_tree(self, length: int = MAX_DRAFT) -> bool:
+        """Whether its first `length` guesses branch."""
+        return any(parent != guess - 1 for guess, parent in enumerate(self.parents[:length]))
+
+    def paths(self) -> list[int]:
+        """Each guess's line of `Rows.paths`."""
+        paths: list[int] = []
+        for guess, parent in enumerate(self.parent_of_each):
+            paths.append(1 << guess | (0 if parent == ANCHOR else paths[parent]))
+        return paths
+
+    def follow(self, text: Sequence[int]) -> list[int]:
+        """The guesses that are right if `text` comes after the anchor, from the first down."""
+        right, last = [], ANCHOR
+        for guess, parent in enumerate(self.parent_of_each):
+            if parent == last and len(right) < len(text) and self.tokens[guess] == text[len(right)]:
+                right.append(last := guess)
+        return right
 
 
 class Hint(Protocol):
@@ -121,7 +158,8 @@ class Drafter(ABC):
     def propose(self, sequences: Sequence[Decoding], limits: Sequence[int], floor: float) -> list[Draft]:
         """A draft for each sequence, perhaps empty. Tokens beyond its limit, which is at least 1, are no use.
 
-        Nor is a token whose chance of being accepted is below `floor` worth any work.
+        Nor is a token whose chance of being accepted is below `floor` worth any work. A sequence that
+        `branches` may get a tree, with the likeliest guesses first.
         """
 
     def hint(self, sequence: Decoding) -> Hint | None:

@@ -82,5 +82,7 @@ class Policy:
     """The names of those that may draft, the preferred first. None is all that are loaded."""
     scheduler: Literal["cost", "threshold"] = "cost"
     rules: Rules = DEFAULT_RULES["reference"]
+    tree_nodes: int = 31
+    """The most guesses in a tree. With 0, drafts are chains, as the threshold scheduler's always are."""
     trace: bool = False
     """Keep a record of every cycle."""

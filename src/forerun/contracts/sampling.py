@@ -20,6 +20,9 @@ MIX_FACTORS = (0x21F0AAAD, 0x735A2D97)
 MIN_TEMPERATURE = 1e-5
 """Lower temperatures are greedy: dividing by them would only overflow."""
 
+SHARPNESS = 1.25
+"""A drafter's guess at a draw: the softmax of this times its logits, once they have the draw's noise."""
+
 MAX_BIAS = 1e6
 
 _MASK64 = (1 << 64) - 1
@@ -122,30 +125,44 @@ class Path(NamedTuple):
     draws: int = 1
     masks: Sequence[NDArray[np.int32]] = ()
     """If given, the tokens that each draw may take, as in `Draws.allowed`."""
+    paths: Sequence[int] = ()
+    """If the draft is a tree: each token's line of `Rows.paths`. All, and the anchor, are drawn from."""
+
+
+def off_path(path: int) -> int:
+    """The last column of `Draws.spans`, for a row with this line of `Rows.paths`."""
+    return int(f"{path:b}"[::-1], 2) ^ (1 << path.bit_length()) - 1
+
+
+def counted(history: NDArray[np.int32], start: int, end: int, skipped: int) -> NDArray[np.int32]:
+    """The tokens between two places of `Draws.spans` that penalties count."""
+    return history[start:end][int(skipped) >> np.minimum(np.arange(end - start)[::-1], 31) & 1 == 0]
 
 
 def plan_draws(paths: Sequence[Path]) -> Draws[NDArray[np.generic]]:
     """The sampler's inputs for these paths, in order. Each draw is penalised for its own prefix alone."""
     total = sum([path.draws for path in paths])
     keys = np.zeros(total, np.uint64)
-    spans, masks = np.zeros((total, 5), np.int32), np.zeros((total, 2), np.int32)
+    spans, masks = np.zeros((total, 6), np.int32), np.zeros((total, 2), np.int32)
     shaping, counts = bytearray(), bytearray()
     history: list[int] = []
     biases: list[float] = []
     allowed, words, row = [np.zeros(0, np.int32)], 0, 0
-    for s, tokens, prompt_length, draft, count, bits in paths:
+    for s, tokens, prompt_length, draft, count, bits, tree in paths:
         shaping += s.lines[0] * count
         counts += s.lines[1] * count
         last = len(tokens) + len(draft)
-        positions = range(last - count + 1, last + 1)
+        ends = range(last - count + 1, last + 1)
         if s.temperature >= MIN_TEMPERATURE:
+            positions = [len(tokens) + path.bit_count() for path in (0, *tree)] if tree else ends
             keys[row : row + count] = [noise_key(s.seed, position) for position in positions]
         if count and s.penalises:
             start = len(history)
-            spans[row : row + count, :3] = [(start, start + prompt_length, start + at) for at in positions]
+            spans[row : row + count, :3] = [(start, start + prompt_length, start + at) for at in ends]
+            spans[row + 1 : row + 1 + len(tree), 5] = [*map(off_path, tree)]
             history += [*tokens, *draft]
         if s.logit_bias:
-            spans[row : row + count, 3:] = len(biases), len(biases) + 2 * len(s.logit_bias)
+            spans[row : row + count, 3:5] = len(biases), len(biases) + 2 * len(s.logit_bias)
             biases += chain.from_iterable(s.logit_bias)
         for line, mask in enumerate(bits, row):
             masks[line] = words, (words := words + len(mask))

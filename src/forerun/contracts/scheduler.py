@@ -10,7 +10,7 @@ class Room(NamedTuple):
     """What the next step can take."""
 
     limits: Sequence[int]
-    """The longest draft for each sequence."""
+    """The most guesses for each sequence."""
     rows: int
     """Rows that the step already has: anchors, prefill, and another scheduler's drafts."""
     anchors: int
@@ -39,11 +39,16 @@ class Verdict(NamedTuple):
     """How a cycle went for one sequence. The times are those of the whole step."""
 
     proposal: Proposal
-    accepted: int
+    path: Sequence[int]
+    """The guesses that were accepted."""
     propose_seconds: float
     verify_seconds: float
     plain_seconds: float
     """What the step would have taken without any draft."""
+
+    @property
+    def accepted(self) -> int:
+        return len(self.path)
 
     @property
     def extra_seconds(self) -> float:

@@ -1,7 +1,6 @@
 """Drafting a token at a time, with a network that goes on from the target's hidden state."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, Self
 
@@ -13,9 +12,9 @@ from forerun.contracts.backend import Backend, Program
 from forerun.contracts.batch import PAGE, Drawn, Draws, Rows, Tensor
 from forerun.contracts.drafter import Decoding, Draft, Drafter, NextTokens
 from forerun.contracts.ops import Buffer, Ops
-from forerun.contracts.sampling import Path, largest_draws, plan_draws
+from forerun.contracts.sampling import largest_draws, plan_draws
 from forerun.contracts.state import Cache, StateSpec
-from forerun.drafters.model import LONGEST, chance_of_draw, worth_another
+from forerun.drafters.model import LONGEST, Chain, next_draw
 from forerun.drafters.shortlist import ShortHead
 from forerun.engine.runner import Span, largest_rows, plan_rows
 from forerun.layers.drafter_head import DrafterHead
@@ -126,21 +125,19 @@ class ChainDrafter(Drafter):
             s: min(limit, LONGEST, len(s.pages) * PAGE - len(s.tokens) + 2)
             for s, limit in zip(sequences, limits, strict=True)
         }
-        tokens: dict[Decoding, list[int]] = {sequence: [] for sequence in sequences}
-        chances: dict[Decoding, list[float]] = {sequence: [] for sequence in sequences}
+        chains = {sequence: Chain(sequence) for sequence in sequences}
+        tokens = {sequence: chain.tokens for sequence, chain in chains.items()}
         sources = {sequence: sequence.draw for sequence in sequences}
         targets = {sequence: row for row, sequence in enumerate(sequences, self._first_draft)}
         program = self._program_for(sequences)
         while sources:
             drawn = self._advance(program, sources, targets, tokens)
             for row, sequence in enumerate(list(sources)):
-                tokens[sequence].append(drawn.tokens.item(row))
-                chances[sequence].append(chance_of_draw(drawn, row))
+                chains[sequence].add(drawn, row)
                 sources[sequence] = targets[sequence]
-                full = len(tokens[sequence]) >= room[sequence]
-                if full or not worth_another(sequence, chances[sequence], floor):
+                if len(tokens[sequence]) >= room[sequence] or not chains[sequence].worth_another(floor):
                     del sources[sequence]
-        return [Draft(tokens[s], chances[s], [self.name] * len(tokens[s]), chances[s]) for s in sequences]
+        return [chain.draft(self.name, floor) for chain in chains.values()]
 
     def _program_for(self, sequences: Sequence[Decoding]) -> Program:
         short = self._short_head
@@ -154,7 +151,7 @@ class ChainDrafter(Drafter):
         targets: dict[Decoding, int],
         drafts: dict[Decoding, list[int]],
     ) -> Drawn[NDArray[Any]]:
-        paths = [Path(replace(s.sampling, logprobs=0), s.tokens, s.prompt_length, drafts[s]) for s in sources]
+        paths = [next_draw(sequence, drafts[sequence]) for sequence in sources]
         links = np.array([(row, targets[sequence]) for sequence, row in sources.items()], np.int32)
         rows = self._rows({sequence: drafts[sequence] for sequence in sources})
         drawn: Drawn[NDArray[Any]] = program((rows, tuple(links.T), plan_draws(paths)))

@@ -15,6 +15,7 @@ from forerun.contracts.drafter import Decoding, Draft, Drafter
 from forerun.contracts.errors import ModelError
 from forerun.contracts.model import Model
 from forerun.contracts.sampling import Path
+from forerun.drafters.siblings import top_logprobs, with_siblings
 from forerun.drafters.source import DrafterSource, Footprint
 from forerun.engine.runner import Runner, Span
 from forerun.layers.transformer import Transformer
@@ -26,16 +27,37 @@ CHUNK = 128
 LONGEST = 8
 
 
-def chance_of_draw(drawn: Drawn[NDArray[Any]], row: int) -> float:
-    """The token's own probability would understate it, since the target shares the noise."""
-    return math.exp(drawn.logprobs.item(row, 0) / 2)
+def next_draw(sequence: Decoding, draft: Sequence[int]) -> Path:
+    sampling = replace(sequence.sampling, logprobs=top_logprobs(sequence))
+    return Path(sampling, sequence.tokens, sequence.prompt_length, draft)
 
 
-def worth_another(sequence: Decoding, chances: Sequence[float], floor: float) -> bool:
-    policy = sequence.policy
-    if policy.scheduler == "threshold" and chances[-1] < policy.rules.dspark_confidence:
-        return False  # the draft is cut here
-    return math.prod(chances) * 0.7 >= floor
+class Chain:
+    """One sequence's draft, as it grows by a draw at a time."""
+
+    def __init__(self, sequence: Decoding) -> None:
+        self.tokens: list[int] = []
+        self._sequence = sequence
+        self._chances: list[float] = []
+        self._top: list[list[int]] = []
+        self._logprobs: list[list[float]] = []
+
+    def add(self, drawn: Drawn[NDArray[Any]], row: int) -> None:
+        self.tokens.append(drawn.tokens.item(row))
+        # The token's own probability would understate its chance, since the target shares the noise.
+        self._chances.append(math.exp(drawn.logprobs.item(row, 0) / 2))
+        self._top.append(drawn.top[row].tolist())
+        self._logprobs.append(drawn.logprobs[row].tolist())
+
+    def worth_another(self, floor: float) -> bool:
+        policy = self._sequence.policy
+        if policy.scheduler == "threshold" and self._chances[-1] < policy.rules.dspark_confidence:
+            return False  # the draft is cut here
+        return math.prod(self._chances) * 0.7 >= floor
+
+    def draft(self, source: str, floor: float) -> Draft:
+        chain = Draft(self.tokens, self._chances, [source] * len(self.tokens), self._chances)
+        return with_siblings(chain, self._sequence, self._top, self._logprobs, floor)
 
 
 class ModelDrafter(Drafter):
@@ -76,8 +98,8 @@ class ModelDrafter(Drafter):
         lengths = {
             s: self._prepare(s, min(limit, LONGEST)) for s, limit in zip(sequences, limits, strict=True)
         }
-        tokens: dict[Decoding, list[int]] = {sequence: [] for sequence in sequences}
-        chances: dict[Decoding, list[float]] = {sequence: [] for sequence in sequences}
+        chains = {sequence: Chain(sequence) for sequence in sequences}
+        tokens = {sequence: chain.tokens for sequence, chain in chains.items()}
         active = [sequence for sequence in sequences if lengths[sequence]]
         while active:
             drawn = self._runner.run([self._next_span(sequence, tokens[sequence]) for sequence in active])
@@ -85,12 +107,9 @@ class ModelDrafter(Drafter):
                 if not tokens[sequence]:
                     self._runner.pool.commit(self._slots[sequence], sequence.tokens, len(sequence.tokens))
                 self._guessed[sequence] = tokens[sequence].copy()
-                tokens[sequence].append(int(drawn.tokens[row]))
-                chances[sequence].append(chance_of_draw(drawn, row))
-            active = [
-                s for s in active if len(tokens[s]) < lengths[s] and worth_another(s, chances[s], floor)
-            ]
-        return [Draft(tokens[s], chances[s], [self.name] * len(tokens[s]), chances[s]) for s in sequences]
+                chains[sequence].add(drawn, row)
+            active = [s for s in active if len(tokens[s]) < lengths[s] and chains[s].worth_another(floor)]
+        return [chain.draft(self.name, floor) for chain in chains.values()]
 
     def _prepare(self, sequence: Decoding, limit: int) -> int:
         """Feed all but the sequence's last two tokens. Returns how many drafts there is room for."""
@@ -109,7 +128,7 @@ class ModelDrafter(Drafter):
 
     def _next_span(self, sequence: Decoding, draft: list[int]) -> Span:
         slot = self._slots[sequence]
-        path = Path(replace(sequence.sampling, logprobs=0), sequence.tokens, sequence.prompt_length, draft)
+        path = next_draw(sequence, draft)
         if not draft:
             return Span(slot, self._known(sequence.tokens[slot.length :]), path)
         if self._runner.rollback:  # a recurrent layer goes on from committed rows only

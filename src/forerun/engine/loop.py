@@ -70,6 +70,7 @@ class Engine:
             consumers=[drafter.consumer for drafter in drafters if drafter.consumer],
             rollback=rollback,
             pool_tokens=pool_tokens,
+            trees=bool(drafters),
         )
         self.stats = Stats()
         """The sum over finished requests."""
@@ -118,6 +119,7 @@ class Engine:
         request = Request(
             tokens, len(tokens), sampling, longest, policy, drafters, stop_tokens, watch, grammar
         )
+        request.branches = self.runner.trees and policy.scheduler == "cost" and policy.tree_nodes > 0
         if score_prompt:
             request.unscored = len(tokens) - 1
         if self.runner.wants_marks:
@@ -161,10 +163,11 @@ class Engine:
     def _schedule(self, batch: Batch, proposals: dict[Request, Proposal]) -> dict[Request, Span]:
         """A row for each anchor and each guess. A proposal is cut where it could not be accepted."""
         spans, size = {}, self.runner.vocab_size
-        for request, proposal in proposals.items():
-            path = request.path(_feedable(proposal.tokens, size) if proposal.length else ())
-            if len(path.draft) < proposal.length:
-                proposals[request] = proposal._replace(length=len(path.draft))
+        for request, (draft, length, _) in proposals.items():
+            guesses, path = request.verifiable(draft.cut(length), size)
+            if len(guesses) < length:
+                rest = [guess for guess in range(len(draft.tokens)) if guess not in guesses]
+                proposals[request] = Proposal(draft.only([*guesses, *rest]), len(guesses))
             spans[request] = Span(batch.decoding[request], [request.tokens[-1], *path.draft], path)
         return spans
 
@@ -181,6 +184,7 @@ class Engine:
 
     def _commit(self, spans: Spans, taken: Sequence[Taken]) -> None:
         """Keep the K/V of the accepted rows. The rejected ones are simply written over by the next step."""
+        self.runner.keep_paths([*spans.values()], [path for _, path in taken])
         for (request, span), (tokens, _) in zip(spans.items(), taken, strict=True):
             length = len(request.tokens) - 1 if tokens else span.slot.length + span.sure
             self.runner.pool.commit(span.slot, request.tokens, length)
@@ -223,12 +227,4 @@ def _checked(prompt: Sequence[int], vocab_size: int) -> list[int]:
     for token in min(tokens), max(tokens):
         if not 0 <= token < vocab_size:
             raise PromptError(f"token id {token} is outside the model's {vocab_size} ids")
-    return tokens
-
-
-def _feedable(tokens: Sequence[int], vocab_size: int) -> Sequence[int]:
-    """A drafter with a longer vocabulary may guess an id that the target cannot be fed."""
-    for length, token in enumerate(tokens):
-        if not 0 <= token < vocab_size:
-            return tokens[:length]
     return tokens

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.contracts.batch import Drawn
-from forerun.contracts.drafter import Decoding
+from forerun.contracts.batch import Drawn, drafts_on
+from forerun.contracts.drafter import ANCHOR, Decoding, Draft
 from forerun.contracts.sampling import Path, Sampling
 from forerun.contracts.scheduler import Proposal
 from forerun.engine.statistics import Stats
@@ -33,8 +34,8 @@ class Taken(NamedTuple):
     """What one step added to a reply."""
 
     tokens: Sequence[int] = ()
-    accepted: int = 0
-    """How many of them were drafted."""
+    path: Sequence[int] = ()
+    """The guesses that were accepted, by their numbers in the draft."""
 
 
 class Cycle(NamedTuple):
@@ -44,6 +45,11 @@ class Cycle(NamedTuple):
     accepted: int
     tokens: Sequence[int]
     """The accepted drafts, then the target's own token, unless the reply ended first."""
+
+    @property
+    def path(self) -> list[int]:
+        """The accepted drafts' numbers in the proposal."""
+        return self.proposal.draft.follow(self.tokens[: self.accepted])
 
 
 class Grammar(Protocol):
@@ -104,17 +110,38 @@ class Request(Decoding):
             self.fail(error)
             return ()
 
-    def path(self, draft: Sequence[int] = ()) -> Path:
-        """The draws that verify a draft. They stop where it leaves the grammar."""
-        if self.grammar is None:
-            return Path(self.sampling, self.tokens, self.prompt_length, draft, 1 + len(draft))
+    def verifiable(self, draft: Draft, vocab_size: int) -> tuple[list[int], Path]:
+        """The guesses that could be accepted, and the draws that verify them.
+
+        A branch ends where it leaves the grammar, or has an id that only the drafter's vocabulary has.
+        """
+        guesses, masks = [*range(len(draft.tokens))], []
+        if self.grammar or (guesses and not 0 <= min(draft.tokens) <= max(draft.tokens) < vocab_size):
+            reached = self._masks(draft, vocab_size)
+            guesses = sorted(reached.keys() - {ANCHOR})
+            masks = [reached[guess] for guess in sorted(reached)] if self.grammar else []
+            draft = draft.only(guesses)
+        paths = draft.paths() if draft.is_tree() else ()
+        own = self.sampling, self.tokens, self.prompt_length
+        return guesses, Path(*own, draft.tokens, 1 + len(guesses), masks, paths)
+
+    def _masks(self, draft: Draft, vocab_size: int) -> dict[int, Any]:
+        """For the anchor and each guess that can be reached, what the grammar allows after it."""
+        paths, reached = draft.paths(), {}
+        leaves = sorted({*range(len(paths))}.difference(draft.parent_of_each))
         try:
-            masks = list(self.grammar.masks(draft))
+            for line in [drafts_on(paths[leaf]) for leaf in leaves] or [[]]:
+                tokens = [*takewhile(range(vocab_size).__contains__, (draft.tokens[guess] for guess in line))]
+                masks = self.grammar.masks(tokens) if self.grammar else [None] * (1 + len(tokens))
+                reached.update(zip((ANCHOR, *line), masks, strict=False))
         except Exception as error:
             self.fail(error)
-            masks, draft = [], ()
-        draft = draft[: len(masks) - 1] if masks else draft
-        return Path(self.sampling, self.tokens, self.prompt_length, draft, 1 + len(draft), masks)
+            return {}
+        return reached
+
+    def path(self) -> Path:
+        """The draw of its next token."""
+        return self.verifiable(Draft(), 0)[1]
 
     def scoring_path(self, end: int) -> Path:
         """The draws that score the prompt as far as token `end`: each has no choice but the true token."""
@@ -132,12 +159,18 @@ class Request(Decoding):
         if len(self.tokens) >= self.longest:  # the prompt was only to be read
             self.finish_reason = "length"
             return Taken()
-        start, accepted = len(self.tokens), 0
-        for guess in (*path.draft, None):
-            if self._take(drawn, row + accepted, vocab_size) != guess:
-                break
-            accepted += 1
-            if self.finish_reason:
+        start, paths, trail = len(self.tokens), path.paths, 0
+        accepted: list[int] = []
+        while not self.finish_reason:
+            after = accepted[-1] + 1 if accepted else 0
+            token = self._take(drawn, row + after, vocab_size)
+            children = (n for n in range(after, len(paths)) if paths[n] == trail | 1 << n)
+            for guess in children if paths else range(len(path.draft))[after : after + 1]:
+                if path.draft[guess] == token:
+                    accepted.append(guess)
+                    trail |= 1 << guess
+                    break
+            else:
                 break
         return Taken(self.tokens[start:], accepted)
 

@@ -74,6 +74,18 @@ def plan_rows(spans: Sequence[Span], table_width: int) -> Rows[Ints]:
     )
 
 
+def _with_trees(rows: Rows[Ints], spans: Sequence[Span]) -> Rows[Ints]:
+    """A tree's guesses lie in consecutive cells, but each stands at the position after its parent's."""
+    paths, positions, end = np.zeros_like(rows.cells), rows.cells.copy(), 0
+    for span in spans:
+        end += len(span.tokens)
+        if span.path and (tree := span.path.paths):
+            first = end - len(tree)
+            paths[first:end] = tree
+            positions[first:end] = positions[first - 1] + [path.bit_count() for path in tree]
+    return rows._replace(positions=positions, kv_lens=positions + 1, paths=paths)
+
+
 def largest_rows(rows: int, sequences: int, context: int) -> Rows[Ints]:
     """Rows of the given capacity, for `Backend.compile`."""
     column = np.zeros(rows, np.int32)
@@ -93,6 +105,7 @@ class Runner:
         consumers: Sequence[HiddenStateConsumer] = (),
         rollback: Rollback = DEFAULT_ROLLBACK,
         pool_tokens: int | None = None,
+        trees: bool = False,
     ) -> None:
         self.context, self.vocab_size = context, model.vocab_size
         self.cache = SequenceCache(
@@ -107,6 +120,8 @@ class Runner:
         """Whether the prefix cache can resume only at certain lengths, and so should hear of likely ones."""
         self.overlaps = backend.capabilities.asynchronous
         """Whether the host is free while a step runs. `run` then calls `meanwhile`."""
+        self.trees = trees and self.cache.takes_trees
+        """Whether a span's draft may be a tree."""
 
         unclaimed = iter(self.cache.drafter_caches)
         for consumer in consumers:
@@ -116,12 +131,16 @@ class Runner:
             fed._replace(
                 runs=np.zeros((sequences, len(Run._fields)), np.int32) if self.rollback else (),
                 window_pages=fed.pages if isinstance(self.pool, WindowPool) else (),
+                paths=fed.tokens if self.trees else (),
             ),
             fed.tokens,
             np.zeros(draws, np.int32),
             largest_draws(draws, sequences * (context + MAX_DRAFT), masked_tokens=model.vocab_size),
         )
         self._step = backend.compile(partial(_step, model, self.cache.model_caches, consumers), largest)
+        if self.trees:
+            ends = np.zeros(sequences, np.int32)
+            self._keep = backend.compile(partial(_keep, self.cache), (largest.rows, ends))
 
     def run(self, spans: Sequence[Span], meanwhile: Callable[[], None] | None = None) -> Drawn[NDArray[Any]]:
         """One forward pass, which commits nothing. Draws follow the spans' order, and last until the next.
@@ -129,6 +148,7 @@ class Runner:
         Recurrent layers do move past a span's sure rows, so the caller commits at least those.
         """
         inputs = self._inputs(spans)
+        self._fed = inputs.rows
         try:
             drawn: Drawn[NDArray[Any]] = (
                 self._run_beside(inputs, meanwhile) if meanwhile and self.overlaps else self._step(inputs)
@@ -139,6 +159,16 @@ class Runner:
                     self.pool.spoil(span.slot)
             raise
         return drawn
+
+    def keep_paths(self, spans: Sequence[Span], paths: Sequence[Sequence[int]]) -> None:
+        """After `run` and before committing: move each span's accepted guesses to their positions."""
+        ends, end = [], 0
+        for span, path in zip(spans, paths, strict=True):
+            end += len(span.tokens)
+            if path and path[-1] >= len(path):
+                ends.append(end - len(span.tokens) + span.sure + path[-1])
+        if ends:
+            self._keep((self._fed, np.array(ends, np.int32)))
 
     def _run_beside(self, inputs: Inputs[Any], meanwhile: Callable[[], None]) -> Any:
         self._step.start(inputs)
@@ -159,6 +189,9 @@ class Runner:
             if span.path:
                 wanted += range(len(following) - span.path.draws, len(following))
         rows = plan_rows(spans, pool_pages(self.context))
+        if self.trees:
+            rows = _with_trees(rows, spans)
+        assert self.trees or not any(span.path and span.path.paths for span in spans), "only chains fit"
         if self.rollback:
             rows = rows._replace(runs=np.array(runs, np.int32).reshape(-1, len(Run._fields)))
         elif isinstance(pool, WindowPool):
@@ -169,6 +202,11 @@ class Runner:
             rows = rows._replace(window_pages=table)
         draws = plan_draws([span.path for span in spans if span.path])
         return Inputs(rows, np.array(following, np.int32), np.array(wanted, np.int32), draws)
+
+
+def _keep(cache: SequenceCache, ops: Ops, inputs: tuple[Rows[Tensor], Tensor]) -> tuple[()]:
+    cache.keep_path(ops, *inputs)
+    return ()
 
 
 def _step(

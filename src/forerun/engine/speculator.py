@@ -88,6 +88,8 @@ class Speculator:
         """The longest draft. A cycle yields a token more than it accepts; drafts get only spare pages."""
         length = len(request.tokens)
         limit = min(self._longest, request.longest - length - 1)
+        if request.branches:
+            limit = min(limit, request.policy.tree_nodes)
         if length + self._reach > len(slot.pages) * PAGE:
             reach = max(drafter.reach for drafter in request.drafters)
             self._pool.reserve(slot, length + max(limit, reach - 1))

@@ -29,13 +29,17 @@ class Stats:
     late_tokens: int = 0
     """Drawn by steps that fed committed tokens again: after a replay, or after waiting for pages."""
     full: int = 0
-    """Cycles whose whole draft was accepted."""
+    """Cycles whose whole draft was accepted, or a tree's as far as a leaf."""
     partial: int = 0
     miss_first: int = 0
     no_draft: int = 0
     """Cycles without a draft: paused ones too, but not tail skips."""
     scheduler_skips: int = 0
     tail_skips: int = 0
+    tree_cycles: int = 0
+    """Cycles whose verified guesses branched."""
+    branch_cycles: int = 0
+    """Those of them that accepted a guess which was not the first choice among its siblings."""
     gen_seconds: float = 0.0
     """Wall clock from the first token to the last."""
     propose_seconds: float = 0.0
@@ -54,7 +58,8 @@ class Stats:
     replayed: Counter[int] = field(default_factory=Counter)
 
     def count_cycle(self, verdict: Verdict, tokens: int, rollback: Rollback | None = None) -> None:
-        (draft, length, skipped), accepted = verdict.proposal, verdict.accepted
+        (draft, length, skipped), path, accepted = verdict.proposal, verdict.path, verdict.accepted
+        parents = draft.parent_of_each[:length]
         self.cycles += 1
         self.cycle_tokens += tokens
         self.draft_lengths[length] += 1
@@ -67,7 +72,7 @@ class Stats:
         elif not length:
             self.no_draft += 1
             self.scheduler_skips += skipped == "pause"
-        elif accepted == length:
+        elif path and path[-1] not in parents:
             self.full += 1
         elif accepted:
             self.partial += 1
@@ -78,10 +83,13 @@ class Stats:
         self.saved_seconds += verdict.saved_seconds
         if rollback:
             (self.restored if rollback.is_fast(1 + accepted) else self.replayed)[1 + accepted] += 1
-        sources = draft.sources[:length]
+        if draft.is_tree(length):
+            self.tree_cycles += 1
+            self.branch_cycles += any(parents.index(parents[guess]) < guess for guess in path)
+        sources, right = draft.sources[:length], [draft.sources[guess] for guess in path]
         for source in dict.fromkeys(sources):
             self.proposed_by[source] += sources.count(source)
-            self.accepted_by[source] += sources[:accepted].count(source)
+            self.accepted_by[source] += right.count(source)
 
     def add(self, other: "Stats") -> None:
         for name in (entry.name for entry in fields(self)):
@@ -138,7 +146,7 @@ class Stats:
         """Ready for JSON."""
         plain = (
             "cycles proposed accepted_draft tokens_per_cycle accept_rate avg_accept full partial miss_first "
-            "no_draft scheduler_skips tail_skips prefill_tokens cached_tokens"
+            "no_draft scheduler_skips tail_skips tree_cycles branch_cycles prefill_tokens cached_tokens"
         )
         times = "propose", "verify", "extra", "saved", "net_saved"
         return {

@@ -86,11 +86,11 @@ class Step(NamedTuple):
         proposing, verifying = times.scheduled - times.started, times.forwarded - times.scheduled
         plain = verifying if plain_rows == rows else verifying * curve.steps(plain_rows) / curve.steps(rows)
         outcomes = []
-        for (request, span), (tokens, accepted) in zip(spans.items(), taken, strict=True):
+        for (request, span), (tokens, path) in zip(spans.items(), taken, strict=True):
             verdict = None
             if request in proposals:
                 own = proposing if request.drafters else 0.0
-                verdict = Verdict(proposals[request], accepted, own, verifying, plain)
+                verdict = Verdict(proposals[request], path, own, verifying, plain)
             outcomes.append(Outcome(request, len(span.tokens), tokens, verdict))
         return cls(outcomes, times, rows, plain_rows - len(proposals))
 

@@ -145,7 +145,7 @@ class Reply:
         fresh, self._fresh = self._fresh, []
         if self.job.policy.trace:
             for cycle in request.cycles[self._traced :]:
-                guessed = cycle.proposal.draft.sources[: cycle.accepted]
+                guessed = [cycle.proposal.draft.sources[guess] for guess in cycle.path]
                 self._sources += [*guessed, ""][: len(cycle.tokens)]
             self._traced = len(request.cycles)
             for text, token, is_markup in fresh:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from math import exp, log
 
-from forerun.contracts.drafter import Draft
+from forerun.contracts.drafter import ANCHOR, Draft
 from forerun.scheduling.odds import LEAST, MOST, chance_of, log_odds
 
 VARIANCE = (1.0, 0.04)  # the variances that the shift and the slope start with
@@ -88,6 +88,21 @@ class Calibrations:
             survivals.append(alive * weight)
         return survivals
 
+    def ranked(self, draft: Draft, floor: float, weight: float = 1.0) -> tuple[Draft, list[float]]:
+        """`survivals` for any draft. A tree's guesses are put in their order, so that they never rise."""
+        if not draft.is_tree():
+            return draft, self.survivals(draft, floor, weight)
+        alive = {ANCHOR: 1.0}
+        for guess, (claimed, source) in enumerate(zip(draft.chances, draft.sources, strict=True)):
+            alive[guess] = alive[draft.parents[guess]] * self._by_source[source].chance(claimed)
+        order = sorted(range(len(draft.tokens)), key=lambda guess: -alive[guess])
+        return draft.only(order), [alive[guess] * weight for guess in order if alive[guess] >= floor]
+
+    def correction(self, source: str) -> tuple[float, float]:
+        """The shift and the slope."""
+        shift, slope, *_ = self._by_source[source].state()
+        return shift, slope
+
     def discredited(self, source: str) -> bool:
         """Whether even the guesses that the drafter is sure of are expected to fail."""
         return source in self._by_source and self._by_source[source].chance(0.9) < HOPELESS
@@ -104,8 +119,8 @@ class Calibrations:
             self._by_source[source].restore(own)
 
     def settle(self, draft: Draft, actual: Sequence[int]) -> None:
-        """Learn from the tokens that really came, up to the first wrong guess."""
-        for guess, claimed, source, token in zip(*draft[:3], actual, strict=False):
-            self._by_source[source].learn(claimed, guess == token)
-            if guess != token:
-                break
+        """Learn from the tokens that really came: from each guess whose ancestors were all right."""
+        depths = {guess: depth for depth, guess in enumerate([ANCHOR, *draft.follow(actual)][: len(actual)])}
+        for token, claimed, source, parent in zip(*draft[:3], draft.parent_of_each, strict=True):
+            if parent in depths:
+                self._by_source[source].learn(claimed, token == actual[depths[parent]])

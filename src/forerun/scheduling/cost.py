@@ -223,8 +223,8 @@ class CostScheduler:
             account.enter(saved)
 
     def _offers(self, drafts: Mapping[Decoding, Draft], choice: _Choice) -> Offers:
-        survivals, weights = self.calibrations.survivals, choice.priorities
-        return {s: Offer(draft, survivals(draft, LEAST_SURVIVAL, weights[s])) for s, draft in drafts.items()}
+        ranked, weights = self.calibrations.ranked, choice.priorities
+        return {s: Offer(*ranked(draft, LEAST_SURVIVAL, weights[s])) for s, draft in drafts.items()}
 
     def _credit_free_drafters(self, choice: _Choice) -> None:
         """They are asked first, but credited only with what the others would not have brought."""
@@ -266,7 +266,7 @@ def _hinted(
 ) -> Draft:
     for drafter, asked, *_ in hinters:
         if sequence in asked and (hint := drafter.hint(sequence)):
-            return blend(draft, hint, drafter.name, limit, floor)
+            return blend(draft, hint, drafter.name, limit, floor, sequence.branches)
     return draft
 
 

@@ -4,6 +4,7 @@ Time is counted in one-row steps, and `price` is the tokens that such a step is 
 """
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, chain
 from operator import neg
@@ -86,12 +87,20 @@ def _values(worths: Sequence[float], room: Room, curve: CostCurve, price: float)
     return [tokens - price * steps for tokens, steps in zip(gains, costs, strict=False)]
 
 
+def _by_depth(offer: Offer, length: int) -> list[float]:
+    """For the first `length` guesses, the worth of accepting at least one, at least two, and so on."""
+    sums: dict[int, float] = defaultdict(float)
+    for path, worth in zip(offer.draft.paths(), offer.worths[:length], strict=False):
+        sums[path.bit_count()] += worth
+    return [*sums.values()]
+
+
 def _with_replays(best: Allotment, offers: Offers, room: Room, curve: CostCurve, price: float) -> Allotment:
     """Adds the steps that feed accepted drafts again, and bring a token each. No drafts may be better."""
     replays = rows = 0.0
     for sequence, length in best.lengths.items():
-        if worths := offers[sequence].worths[:length]:
-            spared = worths[room.replayed] if length > room.replayed else 0.0
+        if worths := _by_depth(offers[sequence], length):
+            spared = worths[room.replayed] if len(worths) > room.replayed else 0.0
             replays += worths[0] - spared
             rows += sum(worths[: room.replayed]) - room.replayed * spared
     plain = curve.steps(room.rows)

@@ -7,7 +7,7 @@ import numpy as np
 
 from forerun.backends.metal.arrays import Host, device, gather, without_nan
 from forerun.contracts.batch import MAX_TOP_LOGPROBS, Drawn, Draws
-from forerun.contracts.sampling import MIX_FACTORS
+from forerun.contracts.sampling import MIX_FACTORS, counted
 
 
 def _column(values: Host) -> mx.array:
@@ -25,15 +25,15 @@ def _biased(logits: mx.array, draws: Draws[Host], tokens: Host) -> mx.array:
         ids, biases = draws.biases[start:end].reshape(-1, 2).T
         return np.bincount(ids.astype(np.intp), biases, minlength=tokens[-1] + 1)[tokens]
 
-    return logits + device(np.array([row(*span) for span in draws.spans[:, 3:]], np.float32))
+    return logits + device(np.array([row(*span) for span in draws.spans[:, 3:5]], np.float32))
 
 
 def _penalised(logits: mx.array, draws: Draws[Host], tokens: Host) -> mx.array:
-    def times(start: int, end: int) -> Host:
-        return np.bincount(draws.history[start:end], minlength=tokens[-1] + 1)[tokens]
+    def times(start: int, end: int, skipped: int) -> Host:
+        return np.bincount(counted(draws.history, start, end, skipped), minlength=tokens[-1] + 1)[tokens]
 
-    seen = device(np.array([times(start, end) > 0 for start, _, end in draws.spans[:, :3]]))
-    said = device(np.array([times(reply, end) for _, reply, end in draws.spans[:, :3]], np.float32))
+    seen = device(np.array([times(*span) > 0 for span in draws.spans[:, [0, 2, 5]]]))
+    said = device(np.array([times(*span) for span in draws.spans[:, [1, 2, 5]]], np.float32))
     repeat, frequency, presence = map(_column, draws.shaping.T[3:])
     logits = mx.where(seen, mx.where(logits > 0, logits / repeat, logits * repeat), logits)
     return mx.where(said > 0, logits - (said * frequency + presence), logits)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from forerun.backends.reference.arrays import Floats, Ints, log_softmax
 from forerun.contracts.batch import MAX_TOP_LOGPROBS, Drawn, Draws
-from forerun.contracts.sampling import gumbel
+from forerun.contracts.sampling import counted, gumbel
 
 
 def sample(logits: Floats, draws: Draws[Any], ids: Ints | None = None) -> Drawn[Any]:
@@ -21,11 +21,11 @@ def sample(logits: Floats, draws: Draws[Any], ids: Ints | None = None) -> Drawn[
     for row in range(count):
         temperature, top_p, min_p, *penalties = draws.shaping[row]
         top_k, alternatives = draws.counts[row]
-        start, reply, end, *biased = draws.spans[row]
+        start, reply, end, *biased, skipped = draws.spans[row]
         given = np.where(np.isnan(logits[row]), np.float32(-np.inf), logits[row])
 
         with np.errstate(over="ignore"):
-            path = draws.history[start:end]
+            path = counted(draws.history, start, end, skipped)
             scores = given.copy()
             for token, bias in draws.biases[slice(*biased)].reshape(-1, 2):
                 scores[tokens == token] += bias

@@ -17,6 +17,7 @@ from forerun.contracts.sampling import Path, Sampling, largest_draws, plan_draws
 from forerun.contracts.state import Cache
 from forerun.drafters.dspark.network import Blocks, DSpark, Guess
 from forerun.drafters.dspark.trunk import InBlock
+from forerun.drafters.siblings import top_logprobs, with_siblings
 from forerun.engine.runner import largest_rows
 from forerun.scheduling.odds import LEAST, MOST, chance_of, log_odds
 
@@ -99,7 +100,7 @@ class BlockDrafter(Drafter):
         if fitting := [s for s in sequences if len(s.tokens) - 1 + self.reach <= len(s.pages) * PAGE]:
             first = np.arange(0, len(fitting) * self.reach, self.reach, dtype=np.int32)
             results = self._step((self._blocks(self._rows(fitting)), first, self._draws(fitting)))
-            drafts.update(zip(fitting, self._drafts(fitting, results), strict=True))
+            drafts.update(zip(fitting, self._drafts(fitting, results, floor), strict=True))
         return list(drafts.values())
 
     def _blocks(self, rows: Rows[NDArray[np.int32]]) -> Blocks[NDArray[np.int32]]:
@@ -130,23 +131,24 @@ class BlockDrafter(Drafter):
 
     def _draws(self, sequences: Sequence[Decoding]) -> Draws[NDArray[Any]]:
         """One for each row of a block. Penalties count only committed tokens: masks stand for the drafts."""
+        top = max(map(top_logprobs, sequences))
         if not any(s.sampling.temperature or s.sampling.penalises for s in sequences):
-            return greedy_draws(len(sequences) * self.reach)
+            return greedy_draws(len(sequences) * self.reach, top)
         masks = [self._config.mask_token] * (self.reach - 1)
         draws = plan_draws(
             [Path(s.sampling, s.tokens, s.prompt_length, masks, self.reach) for s in sequences]
         )
-        draws.counts[:, 1] = 0  # the drawn token's logprob, and no other's
+        draws.counts[:, 1] = top
         return draws
 
-    def _drafts(self, sequences: Sequence[Decoding], guesses: Any) -> list[Draft]:
-        tokens = np.array([guess.tokens for guess in guesses]).T
-        logprobs = np.array([guess.logprobs[:, 0] for guess in guesses], np.float64).T
-        if not self._config.confident:
-            return self._rated(tokens, logprobs)
-        temperatures, biases = self._calibration
-        heads = np.array([guess.confidence[0][:, 0] for guess in guesses]).T / temperatures + biases
-        return self._rated(tokens, logprobs, heads)
+    def _drafts(self, sequences: Sequence[Decoding], guesses: Any, floor: float) -> list[Draft]:
+        tokens, logprobs, top = (np.stack([guess[part] for guess in guesses], axis=1) for part in range(3))
+        heads = None
+        if self._config.confident:
+            temperatures, biases = self._calibration
+            heads = np.array([guess.confidence[0][:, 0] for guess in guesses]).T / temperatures + biases
+        chains = self._rated(tokens, logprobs[..., 0].astype(np.float64), heads)
+        return [with_siblings(*each, floor) for each in zip(chains, sequences, top, logprobs, strict=True)]
 
     def _rated(
         self, tokens: NDArray[Any], logprobs: NDArray[np.float64], heads: NDArray[np.float64] | None = None

@@ -42,6 +42,7 @@ class Guess(NamedTuple, Generic[T]):
     tokens: T
     logprobs: T
     """As in `Drawn`: column 0 is the token's own."""
+    top: T
     confidence: tuple[T, ...]
     """One `[sequences, 1]` logit, or none without the head."""
 
@@ -134,7 +135,7 @@ class DSpark:
             how = {name: ops.take(getattr(draws, name), line) for name in _BY_DRAW}
             drawn = ops.sample(logits, draws._replace(**how), self.head.ids)
             confidence = self.confidence(ops, rated) if self.confidence else ()
-            guesses.append(Guess(drawn.tokens, drawn.logprobs, tuple(confidence)))
+            guesses.append(Guess(*drawn, tuple(confidence)))
             previous = drawn.tokens
         return tuple(guesses)
 

@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 
 from forerun.contracts.backend import Backend
 from forerun.contracts.batch import Draws, Tensor
-from forerun.contracts.drafter import Decoding, Draft
+from forerun.contracts.drafter import MAX_DRAFT, Decoding, Draft
 from forerun.contracts.ops import Ops
-from forerun.contracts.sampling import MIN_TEMPERATURE, Sampling, gumbel, noise_key
+from forerun.contracts.sampling import MIN_TEMPERATURE, SHARPNESS, Sampling
 from forerun.drafters.dspark.drafter import BlockDrafter, Inputs, greedy_draws
 from forerun.drafters.dspark.network import Candidates, DSpark
+from forerun.drafters.siblings import noise
+from forerun.scheduling.trees import Option, grow
 from forerun.weights import quant
 from forerun.weights.stored import StoredTensor
 
@@ -50,7 +52,9 @@ class SelectingDrafter(BlockDrafter):
     def _draws(self, sequences: Sequence[Decoding]) -> Draws[NDArray[Any]]:
         return greedy_draws(len(sequences) * self.reach, self._top_k)
 
-    def _drafts(self, sequences: Sequence[Decoding], guesses: Candidates[NDArray[Any]]) -> list[Draft]:
+    def _drafts(
+        self, sequences: Sequence[Decoding], guesses: Candidates[NDArray[Any]], floor: float
+    ) -> list[Draft]:
         first, count = self._config.first_row, self._top_k
         top, logprobs, gates = (each.reshape(len(sequences), self.reach, -1)[:, first:] for each in guesses)
         tokens = top[..., :count]
@@ -64,7 +68,25 @@ class SelectingDrafter(BlockDrafter):
         blocks, places = np.ogrid[: len(sequences), : tokens.shape[1]]
         weighed = scores[blocks, places, paths[:, :-1]].astype(np.float64)
         own = weighed[blocks, places, paths[:, 1:]] - np.logaddexp.reduce(weighed, axis=2)
-        return self._rated(tokens[blocks, places, paths[:, 1:]], own)
+        chains = self._rated(tokens[blocks, places, paths[:, 1:]], own)
+        return [
+            self._tree(sequence, *lattice, floor) if sequence.branches else chain
+            for sequence, chain, *lattice in zip(sequences, chains, tokens, scores, strict=True)
+        ]
+
+    def _tree(self, sequence: Decoding, tokens: Ints, scores: Floats, floor: float) -> Draft:
+        """Each candidate's children are scored as what follows that candidate."""
+        sharpened = SHARPNESS * _as_drawn(sequence, tokens, scores).astype(np.float64)
+        chances = np.exp(sharpened - np.logaddexp.reduce(sharpened, axis=2, keepdims=True))
+
+        def options(node: tuple[int, int]) -> list[Option[tuple[int, int]]]:
+            place, before = node
+            if place == len(tokens):
+                return []
+            pairs = enumerate(zip(chances[place, before].tolist(), tokens[place].tolist(), strict=True))
+            return [(chance, token, self.name, (place + 1, rank)) for rank, (chance, token) in pairs]
+
+        return grow((0, 0), options, MAX_DRAFT, floor, branches=True)
 
 
 def choose_path(sequence: Decoding, tokens: Ints, scores: Floats) -> list[int]:
@@ -72,6 +94,14 @@ def choose_path(sequence: Decoding, tokens: Ints, scores: Floats) -> list[int]:
 
     `tokens` is `[places, candidates]`, and `scores[place, i, j]` is candidate `j`'s after candidate `i`.
     """
+    path = [0]
+    for choices in _as_drawn(sequence, tokens, scores).argmax(axis=2).tolist():
+        path.append(choices[path[-1]])
+    return path
+
+
+def _as_drawn(sequence: Decoding, tokens: Ints, scores: Floats) -> Floats:
+    """With the penalties, filters and noise of the target's draws, still on the scale of logits."""
     sampling = sequence.sampling
     if sampling.frequency_penalty or sampling.presence_penalty:
         reply = np.sort(sequence.tokens[sequence.prompt_length :])
@@ -80,15 +110,9 @@ def choose_path(sequence: Decoding, tokens: Ints, scores: Floats) -> list[int]:
             scores - (times * sampling.frequency_penalty + (times > 0) * sampling.presence_penalty)[:, None]
         )
     if sampling.temperature >= MIN_TEMPERATURE:
-        positions = range(len(sequence.tokens), len(sequence.tokens) + len(tokens))
-        keys = np.array([noise_key(sampling.seed, position) for position in positions], np.uint64)
-        halves = keys.view(np.int32).reshape(-1, 2).T[..., None]
         scores = _filtered(scores.astype(np.float64) / sampling.temperature, sampling)
-        scores += gumbel(halves, tokens)[:, None]
-    path = [0]
-    for choices in scores.argmax(axis=2).tolist():
-        path.append(choices[path[-1]])
-    return path
+        scores = (scores + noise(sequence, tokens)[:, None]) * sampling.temperature
+    return scores
 
 
 def _filtered(scores: NDArray[np.float64], sampling: Sampling) -> NDArray[Any]:

@@ -87,7 +87,7 @@ def _penalise(a: Sample, task: int, scores: Pointer, met: Pointer) -> None:
         store(met, i, spread_int(0))
     for i in range(span[0], span[2]):
         column = _column_of(a, a.history.data[i])
-        if column < 0:
+        if column < 0 or span[5] >> min(span[2] - 1 - i, 31) & 1:
             continue
         if met[column] == 0:
             scores[column] = scores[column] / repeat if scores[column] > 0 else scores[column] * repeat

@@ -115,7 +115,8 @@ def _penalised(sampler: Sampler, draws: Draws, row: Tile, scores: Tile, tokens: 
     tl.debug_barrier()
     for start in range(field(draws.spans, row, 0), end, BATCH):
         places = start + tl.arange(0, BATCH)
-        seen = tl.load(draws.history.at + places, places < end, -1)
+        skipped = field(draws.spans, row, 5) >> tl.minimum(tl.maximum(end - 1 - places, 0), 31) & 1
+        seen = tl.load(draws.history.at + places, (places < end) & (skipped == 0), -1)
         ours = (seen >= lowest) & (seen <= highest)
         tl.atomic_or(tallies + seen, 1, ours & (places < reply), sem="relaxed")
         tl.atomic_add(tallies + seen, 2, ours & (places >= reply), sem="relaxed")
