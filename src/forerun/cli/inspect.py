@@ -50,6 +50,8 @@ def inspect(
 def _summary(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Flat. What is given for each layer shows as its distinct values, and longer tables not at all."""
     for key, value in config.items():
+        if key == "device":  # a layer's state is placed later
+            continue
         value = asdict(value) if is_dataclass(value) else value  # type: ignore[arg-type]
         if isinstance(value, dict):
             yield from _summary(value, f"{prefix}{key}.")

@@ -1,7 +1,7 @@
 """What a model declares that it keeps of a sequence, and a backend's storage for it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from forerun.contracts.batch import PAGE
@@ -15,7 +15,13 @@ KEY_VALUE_BITS: dict[KeyValueType, float] = {"f16": 16}
 
 
 @dataclass(frozen=True)
-class KeyValues:
+class Placed:
+    device: int = field(default=0, kw_only=True, repr=False)
+    """Which one holds the layer's state, on a backend that has several."""
+
+
+@dataclass(frozen=True)
+class KeyValues(Placed):
     """Declares one attention layer's state: a key and a value for each head and cell, in pages."""
 
     heads: int
@@ -26,7 +32,7 @@ class KeyValues:
 
 
 @dataclass(frozen=True)
-class Recurrent:
+class Recurrent(Placed):
     """Declares one Gated DeltaNet layer's state: its latest convolution inputs, and a matrix a value head."""
 
     key_heads: int
@@ -50,7 +56,7 @@ RING_SLACK = 32
 
 
 @dataclass(frozen=True)
-class Ring:
+class Ring(Placed):
     """Declares a sequence's latest rows, the one of cell `c` in place `c % size`.
 
     It is part of the state that `batch.Run` names, and needs no log: drafts fill the slack.
@@ -68,7 +74,7 @@ class Ring:
 
 
 @dataclass(frozen=True)
-class Pooled:
+class Pooled(Placed):
     """Declares one row for each finished group of `ratio` cells, in the page of the group's last cell."""
 
     width: int

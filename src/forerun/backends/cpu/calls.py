@@ -68,6 +68,22 @@ class Copy(NamedTuple):
     x: Ints
 
 
+class Send(NamedTuple):
+    parcel: Floats
+    x: Floats
+    flag: WordPointer
+    last: int
+    """Whether the row is whole after this tensor, and so counts in the flag."""
+
+
+class Receive(NamedTuple):
+    out: Floats
+    parcel: Floats
+    flag: WordPointer
+    failed: WordPointer
+    patience: int
+
+
 class Take(NamedTuple):
     out: Ints
     x: Ints

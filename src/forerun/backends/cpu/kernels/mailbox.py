@@ -1,0 +1,33 @@
+"""Rows to and from a card, through memory that both see. Integers travel as the floats of their bits."""
+
+from forerun.backends.cpu.calls import Receive, Send
+from forerun.backends.cpu.kernels.language import Pointer, kernel
+from forerun.backends.cpu.kernels.replay import _add, _pause, _peek
+from forerun.backends.cpu.kernels.vectors import load, row, spread, store
+from forerun.backends.cpu.layout import LANES
+
+
+@kernel(Send)
+def send(a: Send, task: int, _scratch: Pointer) -> None:
+    parcel, x = row(a.parcel, task), row(a.x, task)
+    for i in range(0, a.x.width, LANES):
+        store(parcel, i, load(x, i))
+    if a.last:
+        _add(a.flag, 1)
+
+
+@kernel(Receive)
+def receive(a: Receive, task: int, _scratch: Pointer) -> None:
+    polls = 0
+    while _peek(a.flag) < a.out.length[0] and not _peek(a.failed):
+        _pause()
+        polls += 1
+        if polls == a.patience:
+            _add(a.failed, 1)
+    out, parcel = row(a.out, task), row(a.parcel, task)
+    if _peek(a.failed):  # what lies there may be no valid expert or token
+        for i in range(0, a.out.width, LANES):
+            store(out, i, spread(0))
+    else:
+        for i in range(0, a.out.width, LANES):
+            store(out, i, load(parcel, i))

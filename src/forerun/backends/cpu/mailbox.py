@@ -1,0 +1,48 @@
+"""The CPU's end of the messages that `backends/split/link.py` describes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from forerun.backends.cpu import calls
+from forerun.backends.cpu.memory import Buffer, Place
+from forerun.backends.cpu.recorder import Phase, Recorder
+from forerun.backends.cpu.tensor import Length, Tensor
+from forerun.weights.quant import Bytes
+
+PATIENCE = 1 << 32
+"""Polls before a wait fails. Each takes some tens of nanoseconds."""
+
+
+def _place(memory: Bytes) -> Place:
+    return Place(Buffer(memory.nbytes, memory.reshape(-1)))
+
+
+def _view(parcel: Bytes, like: Tensor) -> calls.Floats:
+    return calls.View(_place(parcel), parcel.shape[1] // 4, like.width, like.length.place)
+
+
+def send(ops: Recorder, tensors: Sequence[Tensor], parcels: Sequence[Bytes], flag: Bytes) -> None:
+    for number, (x, parcel) in enumerate(zip(tensors, parcels, strict=True), 1):
+        arguments = calls.Send(_view(parcel, x), x.view, _place(flag), int(number == len(tensors)))
+        ops._rowwise("mailbox.send", x.length, arguments)
+
+
+def receive(
+    ops: Recorder,
+    kinds: Sequence[tuple[int, type, bool]],
+    parcels: Sequence[Bytes],
+    flag: Bytes,
+    failed: Bytes,
+    length: Length,
+) -> list[Tensor]:
+    """`kinds` has each tensor's width and type, and whether it is flat.
+
+    The wait has a phase to itself, or a row could wait for the card while the card waits for a later row.
+    """
+    tensors = [replace(Tensor.new(length, width, dtype), flat=flat) for width, dtype, flat in kinds]
+    ops.phases.append(Phase([], length))
+    for out, parcel in zip(tensors, parcels, strict=True):
+        arguments = calls.Receive(out.view, _view(parcel, out), _place(flag), _place(failed), PATIENCE)
+        ops._rowwise("mailbox.receive", length, arguments)
+    ops.phases.append(Phase([], length))
+    return tensors

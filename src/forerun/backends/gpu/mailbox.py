@@ -1,0 +1,63 @@
+"""The card's end of the messages that `backends/split/link.py` describes."""
+
+from collections.abc import Sequence
+
+import torch
+
+from forerun.backends.common.memory import power_of_two
+from forerun.backends.gpu.device import Device
+from forerun.backends.gpu.kernels import mailbox
+from forerun.backends.gpu.kernels.common import fixed_all
+from forerun.backends.gpu.memory import Buffer, Place
+from forerun.backends.gpu.recorder import Recorder
+from forerun.backends.gpu.tensor import Length, Tensor
+
+PATIENCE = 1 << 27
+"""Polls before a wait fails. Each crosses the bus, which takes about a microsecond."""
+
+MOST_PROGRAMS = 32
+PIECE = 4096
+
+
+def _place(memory: torch.Tensor, dtype: torch.dtype) -> Place:
+    buffer = Buffer(memory.numel())
+    buffer.memory = memory.view(-1)
+    return Place(buffer, dtype)
+
+
+def _parcel(x: Tensor, pinned: torch.Tensor) -> mailbox.Parcel:
+    sizes = fixed_all(x.width, min(power_of_two(x.width), PIECE))
+    return mailbox.Parcel(x.node.at, x.node.stride, _place(pinned, x.dtype), pinned.shape[1] // 4, *sizes)
+
+
+def send(
+    ops: Recorder,
+    device: Device,
+    tensors: Sequence[Tensor],
+    pinned: Sequence[torch.Tensor],
+    flag: torch.Tensor,
+    length: Length,
+) -> None:
+    parcels = tuple(_parcel(ops.schedule.stored(x), own) for x, own in zip(tensors, pinned, strict=True))
+    arguments = parcels, _place(flag, torch.int64), _place(device.zeros(256), torch.int32), length.place
+    options = {"PARCELS": len(parcels), "PTX": device.tuning.ptx}
+    ops.schedule.launch(mailbox.send, arguments, length, lambda rows: ((min(rows, MOST_PROGRAMS),), options))
+
+
+def receive(
+    ops: Recorder,
+    kinds: Sequence[tuple[int, torch.dtype, bool]],
+    pinned: Sequence[torch.Tensor],
+    flag: torch.Tensor,
+    failed: torch.Tensor,
+    length: Length,
+) -> list[Tensor]:
+    """`kinds` has each tensor's width and type, and whether it is flat."""
+    tensors = [Tensor.new(length, *kind) for kind in kinds]
+    parcels = tuple(map(_parcel, tensors, pinned))
+    arguments = parcels, _place(flag, torch.int64), _place(failed, torch.int64), length.place
+    options = {"PARCELS": len(parcels), "PATIENCE": PATIENCE, "num_warps": 4}
+    ops.schedule.launch(
+        mailbox.receive, arguments, length, lambda rows: ((min(rows, MOST_PROGRAMS),), options)
+    )
+    return tensors

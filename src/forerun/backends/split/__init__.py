@@ -1,0 +1,1 @@
+"""One backend over several: cards and the CPU. docs/placement.md says how it works."""

@@ -1,0 +1,43 @@
+"""How a card's layer gets the result of experts whose weights are on the CPU."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from forerun.backends.common import pytree
+from forerun.contracts.ops import NO_AFFINES, SILU, Activation, Affine, Bank, Choice
+
+if TYPE_CHECKING:
+    from forerun.backends.split.link import Crossing
+
+
+class HostExperts:
+    """The rows go to the CPU, and their sums come back. A subclass must give the same bits.
+
+    There is one for each card.
+    """
+
+    few_rows: int | None = None
+    """If set, a step that may have more rows is compiled twice: for up to so many, and for `many`."""
+
+    def load(self, banks: Sequence[Bank]) -> None:
+        """Called once the CPU has loaded these, which are in their layers' order."""
+
+    def record(
+        self,
+        crossing: "Crossing",
+        x: Any,
+        bank: Bank,
+        choice: Choice[Any],
+        activation: Activation = SILU,
+        affines: Sequence[Affine] = NO_AFFINES,
+        *,
+        many: bool,
+    ) -> Callable[[], Any]:
+        """Start `Ops.experts`. The result records the rest, and gives the card's tensor.
+
+        `x` and `choice` are the card's, `bank` is the CPU's, and `affines` hold `trace.Constant`s.
+        """
+        x, *chosen = crossing.to_host(x, *choice)
+        affines = pytree.apply(lambda table: None if table is None else table.on(crossing.link.host), affines)
+        summed = crossing.host.experts(x, bank, Choice(*chosen), activation, affines)
+        return lambda: crossing.to_card(summed)[0]
