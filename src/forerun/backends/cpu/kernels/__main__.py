@@ -11,8 +11,8 @@ import signal
 import sys
 
 import llvmlite.binding as llvm
-from numba.core import codegen
 
+from forerun.backends.cpu.kernels import frontend
 from forerun.backends.cpu.kernels.target import ISA
 from forerun.backends.cpu.library import symbol, target_machine
 
@@ -23,12 +23,14 @@ def compile_kernel(name: str) -> bytes:
     module_path = module_name.replace("_", ".") if "_" in module_name else f"kernels.{module_name}"
     declared = getattr(importlib.import_module(f"forerun.backends.cpu.{module_path}"), attribute)
     function = (declared(*kind) if kind else declared)()
-    module = llvm.parse_assembly(function.inspect_llvm())
+    module = frontend.linked(function)
     for definition in (*module.functions, *module.global_variables):
         if definition.name == function.native_name:
             definition.name = symbol(name)
         elif not definition.is_declaration and not definition.name.startswith("llvm."):
             definition.linkage = "internal"
+            if definition.is_function:  # first, or each level of calls would optimise the same code again
+                definition.add_function_attribute("alwaysinline")
     machine = target_machine(ISA)
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.slp_vectorization = False  # the kernels say what they want of both
@@ -41,26 +43,11 @@ def compile_kernel(name: str) -> bytes:
     return bytes(machine.emit_object(module))
 
 
-def _stop_numba_at_llvm() -> None:
-    """Numba would also optimise each helper, and make machine code of it that is never run."""
-
-    def nothing(*_: object) -> None:
-        pass
-
-    def no_address(library: codegen.JITCodeLibrary, _name: str) -> int:
-        library._ensure_finalized()
-        return id(library)  # Numba tells functions apart by it
-
-    for step in "_optimize_functions", "_optimize_final_module", "_finalize_specific":
-        setattr(codegen.JITCodeLibrary, step, nothing)
-    codegen.JITCodeLibrary.get_pointer_to_function = no_address
-    codegen.JITCPUCodegen.set_env = nothing
-
-
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides, and kills us
-    _stop_numba_at_llvm()
     gc.disable()  # nearly all that a compilation makes stays alive, so it is looked through only once
+    frontend.cut_down()
+    gc.freeze()
     for line in sys.stdin:
         print(base64.b64encode(compile_kernel(line.strip())).decode(), flush=True)
         gc.collect()

@@ -4,6 +4,7 @@ Python control flow around these values runs while compiling, so it unrolls; `re
 loops and branches that run in the kernel. Nothing here permits LLVM to reorder float arithmetic.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -90,9 +91,19 @@ class Value:
         return [Value(builder().extract_value(self.llvm, i)) for i in range(len(self.type.elements))]
 
     def shuffle(self, order: Iterable[int], other: "Value | None" = None) -> "Value":
-        lanes = list(order)
-        pattern = ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
+        pattern = _pattern(tuple(order))
         return Value(builder().shuffle_vector(self.llvm, (other or self).llvm, pattern))
+
+
+@functools.cache  # llvmlite is slow to build and print a vector's elements, but prints each object only once
+def _pattern(lanes: tuple[int, ...]) -> Any:
+    return ir.Constant(ir.VectorType(I32, len(lanes)), lanes if any(lanes) else None)
+
+
+@functools.cache
+def _constant(kind: Any, number: float, _text: str) -> Value:
+    """The text tells -0.0 from 0.0."""
+    return Value(ir.Constant(kind, [number] * kind.count if isinstance(kind, ir.VectorType) else number))
 
 
 def like(value: Value | float, kind: Any) -> Value:
@@ -100,7 +111,7 @@ def like(value: Value | float, kind: Any) -> Value:
     is_vector = isinstance(kind, ir.VectorType)
     if not isinstance(value, Value):
         number = float(value) if _is_float(kind) else value
-        return Value(ir.Constant(kind, [number] * kind.count if is_vector else number))
+        return _constant(kind, number, str(number))
     if not is_vector or isinstance(value.type, ir.VectorType):
         return value
     first = Value(builder().insert_element(ir.Constant(kind, None), value.llvm, I32(0)))
@@ -137,6 +148,8 @@ def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
 def piecewise(bits: int, function: Callable[..., Value], *vectors: Value) -> Value:
     """Apply an instruction on `bits`-wide registers to wider vectors."""
     count = 32 * LANES // bits
+    if count == 1:
+        return function(*vectors)
     cuts = [
         [v.shuffle(range(i * v.type.count // count, (i + 1) * v.type.count // count)) for v in vectors]
         for i in range(count)
@@ -153,7 +166,7 @@ def piecewise(bits: int, function: Callable[..., Value], *vectors: Value) -> Val
 
 def at(pointer: Value, offset: Value | int) -> Value:
     start = builder().bitcast(pointer.llvm, I8.as_pointer())
-    return Value(builder().gep(start, [like(offset, I64).llvm]))
+    return Value(builder().gep(start, [like(offset, I64).llvm]) if offset != 0 else start)
 
 
 def load(kind: Any, pointer: Value, offset: Value | int = 0) -> Value:

@@ -12,6 +12,7 @@ from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from forerun.backends.cpu.kernels import ir
+from forerun.backends.cpu.kernels.frontend import Pipeline
 from forerun.backends.cpu.kernels.ir import Value
 
 Vector: TypeAlias = Any
@@ -19,7 +20,7 @@ Pointer: TypeAlias = Any
 """Indexed like an array, without bounds."""
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions and no allocation: nothing needs Python
-helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, pipeline_class=Pipeline, **_OPTIONS)
 
 
 class VectorType(types.Type):
@@ -132,7 +133,7 @@ def reader(record: type) -> Any:
 def entry(function: Callable[[int, int, Pointer], int]) -> Callable[[], Any]:
     """Give a function the one signature that native code calls. The result compiles it."""
     signature = types.int64(types.int64, types.int64, types.CPointer(types.float32))
-    return lambda: numba.cfunc(signature, error_model="numpy")(function)
+    return lambda: numba.cfunc(signature, error_model="numpy", pipeline_class=Pipeline)(function)
 
 
 @helper
