@@ -6,6 +6,7 @@ Prints tokens a cycle for each "family" of prompts, and the expected calibration
 """
 
 import argparse
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -14,6 +15,26 @@ import numpy as np
 import forerun
 from forerun.bench import FRESH
 from forerun.cli.prompts import read_prompts
+
+ALONE = {"draft": "dspark", "dspark_confidence": 0, "pauses": False, "verbose": True}
+
+
+def by_family(path, every=1):
+    families = defaultdict(list)
+    for entry in read_prompts(path)[::every]:
+        if not isinstance(entry.prompt, str):
+            sys.exit(f"{entry.place}: the prompt must be text")
+        families[entry.family].append(entry.prompt)
+    return families
+
+
+def cycles_of(llm, prompts, earlier=()):
+    replies = llm.generate_many([*earlier, {"role": "user", "content": each}] for each in prompts)
+    return [cycle for reply in replies for cycle in reply.cycles]
+
+
+def tokens_a_cycle(cycles):
+    return sum(len(cycle.tokens) for cycle in cycles) / len(cycles)
 
 
 def calibration_error(cycles):
@@ -48,14 +69,9 @@ def main():
     parser.add_argument("--depth", type=int, default=4096, help="tokens of that text")
     given = parser.parse_args()
 
-    families = defaultdict(list)
-    for entry in read_prompts(given.prompts)[:: given.every]:
-        if not isinstance(entry.prompt, str):
-            parser.error(f"{entry.place}: the prompt must be text")
-        families[entry.family].append(entry.prompt)
-    alone = {"draft": "dspark", "dspark_confidence": 0, "pauses": False, "verbose": True}
+    families = by_family(given.prompts, given.every)
     with forerun.load(
-        given.model, mtp=given.mtp, temp=given.temp, tokens=given.tokens, seed=0, **alone, **FRESH
+        given.model, mtp=given.mtp, temp=given.temp, tokens=given.tokens, seed=0, **ALONE, **FRESH
     ) as llm:
         earlier = []
         if given.after:
@@ -63,12 +79,10 @@ def main():
             earlier = [{"role": "user", "content": text}, {"role": "assistant", "content": "I have read it."}]
         everything = []
         for family, prompts in families.items():
-            replies = llm.generate_many([*earlier, {"role": "user", "content": each}] for each in prompts)
-            cycles = [cycle for reply in replies for cycle in reply.cycles]
+            cycles = cycles_of(llm, prompts, earlier)
             everything += cycles
-            tokens = sum(len(cycle.tokens) for cycle in cycles)
             print(
-                f"{family}: {len(prompts)} prompts, {tokens / len(cycles):.2f} tokens a cycle, "
+                f"{family}: {len(prompts)} prompts, {tokens_a_cycle(cycles):.2f} tokens a cycle, "
                 f"calibration error {calibration_error(cycles):.3f}",
                 flush=True,
             )

@@ -23,6 +23,7 @@ from tests.support import drafters
 from tests.support.drafters import drafter_config, drafter_weights, random_drafter, target_architecture
 from tests.support.engines import GREEDY, answer, drain, new_backend, random_tokens
 from tests.support.tiny import tiny_config, tiny_folder, tiny_weights
+from tests.support.training import read_drafter
 
 DEEP = {"num_hidden_layers": 4}
 PROMPT = random_tokens(60)
@@ -235,7 +236,7 @@ def test_the_engine_drafts_as_the_trainer_does(folder, tmp_path):
     with forerun.load(folder, quant="none", backend="reference", mtp=path, verbose=True, **ALONE) as llm:
         reply = llm.generate(PROMPT, max_tokens=8)
 
-    network, tokens, anchor = export.read_export(path).network, PROMPT + reply.tokens, len(PROMPT)
+    network, tokens, anchor = read_drafter(path, source).network, PROMPT + reply.tokens, len(PROMPT)
     taps, tables = tapped(tokens, (0, 2)), (target().model.embed_tokens.weight, target().lm_head.weight)
     for cycle in reply.cycles[:-1]:
         expected = network.draft(taps[:anchor], tokens[anchor], *tables, shortlist)

@@ -14,7 +14,6 @@ from forerun.contracts.errors import BackendError
 from forerun.contracts.sampling import Sampling
 from forerun.engine import Engine
 from forerun.models import read_architecture
-from forerun.models.source import Source
 from forerun.scheduling.curve import CostCurve
 from forerun.weights.source import open_checkpoint
 from tests.support.command import forerun as command
@@ -81,14 +80,6 @@ def test_more_rows_read_more_experts_and_are_expected_to_cost_more():
     assert np.allclose(extra, [2 * 4 / 6, 4], atol=1e-3)
     added = CostCurve(architecture.bytes_read).steps(4) - CostCurve().steps(4)
     assert added == pytest.approx(architecture.bytes_read(4) / architecture.bytes_read(1) - 1)
-
-
-def test_training_refuses_experts():
-    from forerun.train.plan import choose_shape
-
-    source = Source(str(converted_path("qwen3moe")))
-    with refused("mixture of experts"):
-        choose_shape(source.architecture, source.tokenizer, 2)
 
 
 def test_a_backend_without_a_weight_type_refuses_by_name():

@@ -111,13 +111,6 @@ def test_inspect_and_the_roofline_count_alike(name):
     assert size_of_header(converted_path(name)).parameters == report["parameters"]
 
 
-@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "phi3"])
-def test_the_trainer_refuses_what_it_would_compute_wrongly(name):
-    from forerun.train.teacher import Teacher
-
-    assert not Teacher.computes(Source(str(converted_path(name))).architecture.config)
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_other_settings(variant, tmp_path):
     name, changes = VARIANTS[variant]

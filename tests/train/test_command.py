@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from forerun.config.extras import install_command
-from forerun.train.export import read_export
+from forerun.weights.source import open_checkpoint
 from tests.support.converted import converted_path
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from forerun.cli import main; main()"
@@ -20,9 +20,9 @@ from forerun.train.learner import Learner
 
 step = Learner.step
 
-def spy(self, batch, *rest):
-    loss = step(self, batch, *rest)
-    torch.save((self.network.state_dict(), batch.tokens.tolist()), f"rank{os.environ['RANK']}.pt")
+def spy(self, lesson, *rest):
+    loss = step(self, lesson, *rest)
+    torch.save((self.network.state_dict(), lesson.tokens.tolist()), f"rank{os.environ['RANK']}.pt")
     return loss
 
 Learner.step = spy
@@ -51,7 +51,7 @@ def test_two_processes_train_one_drafter_on_different_batches(tmp_path):
             "2",
         ),
         *("spy.py", "train", "-m", converted_path("qwen3"), "-o", "d.gguf", "--minutes", "0.03"),
-        *("--layers", "1", "--device", "cpu", "--prompts", "mine.jsonl", "--text", "notes.txt"),
+        *("--no-store", "--layers", "1", "--device", "cpu", "--prompts", "mine.jsonl", "--text", "notes.txt"),
         cwd=tmp_path,
     )
     assert result.returncode == 0, result.stderr
@@ -61,7 +61,7 @@ def test_two_processes_train_one_drafter_on_different_batches(tmp_path):
     )
     assert first_batch != second_batch
     assert all(torch.equal(first[name], second[name]) for name in first)
-    assert read_export(tmp_path / "d.gguf").network.shape.layers == 1
+    assert open_checkpoint(tmp_path / "d.gguf").metadata["dflash.block_count"] == 1
 
 
 def test_without_torch_it_names_the_extra(tmp_path):

@@ -12,6 +12,7 @@ from forerun.train.acceptance import Cycles, calibrate, calibration_error
 from forerun.train.loss import SURVIVAL_FLOOR, row_weights, sample_columns
 from forerun.train.network import Network, NetworkConfig
 from tests.support.converted import CONVERTED, converted_path
+from tests.support.training import read_drafter
 
 SHAPE = NetworkConfig(
     288, 64, layers=2, ffn=96, heads=4, kv_heads=2, head_dim=32, taps=(0,), mask_token=1, rank=32
@@ -109,9 +110,10 @@ def test_the_export_has_llama_cpps_layout_and_reads_back(network, tmp_path, from
     signature = reader.fields["forerun.drafter.target_signature"].contents()
     assert signature == files.signature(Source(str(folder), "q4_0").architecture)
 
-    back = export.read_export(path)
+    back = read_drafter(path, source)
     assert back.vocabulary.tolist() == [3, 5, 200]
     assert np.array_equal(back.calibration, calibration)
+    back = read_drafter(path, source, whole=True)
     inputs = (torch.randn(9, 64), torch.arange(9), torch.tensor([8]), torch.tensor([8]), torch.randn(288, 64))
     assert (back.network(*inputs) - network(*inputs)).norm() < 0.1 * network(*inputs).norm()
     assert (back.network.fuse(inputs[0]) - network.fuse(inputs[0])).norm() < 0.02 * network.fuse(

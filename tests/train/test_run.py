@@ -11,15 +11,15 @@ from forerun.contracts.errors import ModelError, SettingsError
 from forerun.models.source import Source
 from forerun.train import corpus
 from forerun.train.acceptance import replay
-from forerun.train.export import read_export
-from forerun.train.learner import Learner
 from forerun.train.process_group import ProcessGroup
 from forerun.train.run import Job, Run
 from forerun.train.saved import WEIGHTS
 from forerun.train.scripts import Material
+from forerun.train.student import Student
 from forerun.train.teacher import Teacher
 from tests.support.converted import converted_path
 from tests.support.tiny import tiny_folder
+from tests.support.training import read_drafter
 
 GROUP = ProcessGroup(torch.device("cpu"))
 
@@ -58,7 +58,10 @@ def test_a_short_run_raises_acceptance(trained):
 
 def test_held_out_acceptance_is_that_of_drafting_with_the_export(source, trained):
     run, outcome, _ = trained
-    network, teacher = read_export(run.job.output).network, Teacher(source.architecture, GROUP.device)
+    network, teacher = (
+        read_drafter(run.job.output, source).network,
+        Teacher(source.architecture, GROUP.device),
+    )
     _, held_out = corpus.split(run.saved.read_conversations()[0], run.plan.held_out)
     gains = []
     for each in held_out:
@@ -75,8 +78,7 @@ def test_held_out_acceptance_is_that_of_drafting_with_the_export(source, trained
             row += gained
     assert np.mean(gains) == pytest.approx(outcome.after, abs=0.01)
 
-    learner = Learner(network, teacher, run.plan, np.zeros(288, np.int64), GROUP)
-    [only_one] = replay(learner, held_out, [torch.tensor([0])])
+    [only_one] = replay(Student(network, teacher), run.plan, held_out, [torch.tensor([0])])
     assert only_one.tokens_per_cycle < 1.05
 
 
@@ -96,7 +98,7 @@ def test_a_hybrid_models_drafter_learns_and_drafts_in_the_engine(tmp_path):
     assert reply.tokens == plain.tokens
     assert reply.stats.accepted_draft
 
-    network, teacher = read_export(output).network, Teacher(source.architecture, GROUP.device)
+    network, teacher = read_drafter(output, source).network, Teacher(source.architecture, GROUP.device)
     tokens, anchor = torch.tensor(prompt + reply.tokens), len(prompt)
     taps, _ = teacher.forward(tokens, torch.arange(len(tokens)), network.shape.taps)
     for cycle in reply.cycles[:-1]:
@@ -119,7 +121,7 @@ def test_an_interrupted_run_resumes_from_its_checkpoint(source, tmp_path, stop_a
             raise KeyboardInterrupt
 
     output = tmp_path / "d.gguf"
-    first = make_run(source, output, interrupt, 2, checkpoint_seconds=20)
+    first = make_run(source, output, interrupt, 2, checkpoint_seconds=15)
     with pytest.raises(KeyboardInterrupt):
         first.train()
     assert not output.exists()
@@ -135,7 +137,7 @@ def test_an_interrupted_run_resumes_from_its_checkpoint(source, tmp_path, stop_a
         assert "wrote" not in log
     else:
         assert int(re.search(r"wrote (\d+)", log)[1]) > written
-    assert 78 <= outcome.steps <= 84  # 70% of 120 ticks, however the run was split
+    assert 66 <= outcome.steps <= 72  # 60% of 120 ticks, however the run was split
     assert list(tmp_path.iterdir()) == [output]
 
 
@@ -159,8 +161,8 @@ def test_a_damaged_or_newer_checkpoint_is_named_and_kept(source, trained, tmp_pa
     path.write_bytes((trained[0].saved.folder / path.name).read_bytes()[:500])
     with pytest.raises(SettingsError, match=r"conversations\.pt is damaged"):
         run.train()
-    torch.save({"version": 2, "identity": {}, "content": {}}, path)
-    with pytest.raises(SettingsError, match="has format 2"):
+    torch.save({"version": 3, "identity": {}, "content": {}}, path)
+    with pytest.raises(SettingsError, match="has format 3"):
         run.train()
     assert path.exists()
 

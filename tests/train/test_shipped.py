@@ -8,11 +8,12 @@ import time
 import urllib.request
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import forerun
 from forerun.drafters.dspark.source import SHIPPED
-from forerun.train.export import read_export
+from forerun.weights.source import open_checkpoint
 
 DRAFTER = SHIPPED / "SmolLM2-360M-Instruct.dspark.gguf"
 PROMPTS = (
@@ -25,10 +26,10 @@ LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 def test_it_is_whole_and_at_most_32_mib():
     assert DRAFTER.stat().st_size <= 32 << 20
-    network, calibration, _ = read_export(DRAFTER)
-    assert (network.shape.width, network.shape.vocab_size) == (960, 49152)
-    assert all(each.isfinite().all() for each in network.parameters())
-    assert len(calibration.temperatures) == network.shape.block == 7
+    file = open_checkpoint(DRAFTER)
+    assert (file.tensors["fc.weight"].rows, file.tensors["markov_w1.weight"].rows) == (960, 49152)
+    assert all(np.isfinite(each.floats()).all() for each in file.tensors.values())
+    assert len(file.metadata["forerun.drafter.confidence_biases"]) == file.metadata["dflash.block_size"] == 7
 
 
 def peer(name):

@@ -35,11 +35,10 @@ def test_every_opener_fills_in_and_a_token_follows_every_span(source):
 
 
 def test_the_turn_markers_are_the_templates(source):
-    tokenizer, turns = source.tokenizer, read_turns(source.tokenizer)
+    tokenizer, [turns] = source.tokenizer, read_turns(source.tokenizer)
     messages = [{"role": role, "content": "7"} for role in ("user", "assistant", "user")]
     [seven] = tokenizer.encode("7")
-    [to_reply] = turns.to_replies
-    expected = [*turns.opening, seven, *to_reply, seven, *turns.to_user, seven, *to_reply]
+    expected = [*turns.opening, seven, *turns.to_reply, seven, *turns.to_user, seven, *turns.to_reply]
     assert tokenizer.encode_chat(messages) == expected
 
 
@@ -75,7 +74,7 @@ def test_greedy_replies_are_the_targets_own(source, teacher):
         tokens = torch.from_numpy(each.tokens).long()
         assert len(tokens) <= 120
         assert tokens[0] == 1
-        best = (teacher.forward(tokens, torch.arange(len(tokens)), [0])[1] @ teacher.head.T).argmax(1)
+        best = teacher.logits(teacher.forward(tokens, torch.arange(len(tokens)), [0])[1]).argmax(1)
         agreements[each.greedy] += (best[:-1] == tokens[1:])[each.replies[1:]].tolist()
     assert np.mean(agreements[True]) == 1
     assert np.mean(agreements[False]) < 0.9
@@ -126,7 +125,7 @@ def test_held_out_conversations_are_greedy_and_never_trained_on(lengths):
 
 @given(lengths=LENGTHS, context=st.integers(40, 300))
 def test_a_block_stays_within_its_reply_and_the_context(source, lengths, context):
-    rng, turns = np.random.default_rng(0), read_turns(source.tokenizer)
+    rng, [turns] = np.random.default_rng(0), read_turns(source.tokenizer)
     for batch in itertools.islice(corpus.shuffled(numbered(lengths), 128, context, turns, rng), 5):
         assert len(batch.tokens) == 128
         assert batch.positions.max() < context

@@ -154,6 +154,12 @@ class Settings(ServerSettings, ForeignSettings):
     lookup_history: int = setting(
         65536, "Cache", parsers.whole(0, 1 << 24), "--lookup-history N",
         "Tokens of earlier replies that prompt lookup also draws on; 0 turns that off.")
+    record: str | None = setting(
+        None, "Cache", parsers.folder, "--record FOLDER",
+        "Keep every conversation in this folder, for forerun train --conversations.")
+    record_space_mb: int = setting(
+        1024, "Cache", parsers.whole(1), "--record-space-mb N",
+        "The most MiB of conversations in that folder. When it is full, no more are kept.")
 
     plain: bool = setting(
         False, "Terminal", parsers.switch, "--plain",

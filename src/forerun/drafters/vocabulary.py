@@ -62,7 +62,7 @@ def share_and_shorten(
     if not (vocabulary and vocabulary.reduced):
         originals[HEAD] = rows_of_head(target, None)[HEAD]
     for name, original in originals.items():
-        if name in weights and _is_copy(weights[name], original):
+        if name in weights and is_copy(weights[name], original):
             del weights[name]
     if vocabulary:
         for name in weights.keys() & {HEAD, "markov_w2.weight"}:
@@ -71,7 +71,7 @@ def share_and_shorten(
             weights |= rows_of_head(target, vocabulary.ids)
 
 
-def _is_copy(copy: StoredTensor, original: StoredTensor) -> bool:
+def is_copy(copy: StoredTensor, original: StoredTensor) -> bool:
     """But for rounding, going by a few rows."""
     if copy.columns != original.columns:
         return False

@@ -5,6 +5,7 @@ import secrets
 import weakref
 from dataclasses import fields, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from forerun.cache.pages import PagePool
@@ -18,6 +19,7 @@ from forerun.drafters.lookup import LookupDrafter
 from forerun.generation.answer import Answer, Update
 from forerun.generation.prompts import encode_query, with_turns
 from forerun.generation.query import Query
+from forerun.generation.recording import Recorder
 from forerun.generation.reply import Job
 from forerun.generation.scheduler_cache import SchedulerCache
 from forerun.generation.worker import CLOSED, Worker
@@ -68,13 +70,18 @@ class ChatModel:
         """The most tokens that a prompt and its reply can have together."""
         self.drafters = plan.drafters
         """The names of those that are loaded."""
+        recorder = None
+        if folder := self.settings.record:
+            recorder = Recorder(
+                Path(folder), self.settings.record_space_mb << 20, self.name, source.tokenizer
+            )
         loaded = plan.load(progress)
         if isinstance(lookup := loaded.engine.speculator.drafters.get(LookupDrafter.name), LookupDrafter):
             lookup.history = History(self.settings.lookup_history)
         self._plan: LoadPlan | None = plan
         self._pool: PagePool | None = loaded.engine.runner.pool
         self._backend_name = loaded.backend.name
-        self._worker = Worker(loaded, SchedulerCache.open(plan, loaded))
+        self._worker = Worker(loaded, SchedulerCache.open(plan, loaded), recorder)
         self._close = weakref.finalize(self, self._worker.close)
 
     @property

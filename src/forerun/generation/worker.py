@@ -12,6 +12,7 @@ from typing import Literal
 from forerun.contracts.errors import ForerunError
 from forerun.engine import Request
 from forerun.generation.profile import Profile, profiled_step
+from forerun.generation.recording import Recorder
 from forerun.generation.reply import Reply
 from forerun.generation.scheduler_cache import SchedulerCache
 from forerun.loading.plan import Loaded
@@ -20,8 +21,10 @@ CLOSED = "the model is closed"
 
 
 class Worker:
-    def __init__(self, loaded: Loaded, scheduler_cache: SchedulerCache | None) -> None:
-        self._scheduler_cache = scheduler_cache
+    def __init__(
+        self, loaded: Loaded, scheduler_cache: SchedulerCache | None, recorder: Recorder | None = None
+    ) -> None:
+        self._scheduler_cache, self._recorder = scheduler_cache, recorder
         self._orders: SimpleQueue[tuple[Literal["start", "cancel"], Reply] | None] = SimpleQueue()
         self._requests: dict[Reply, Request] = {}
         self._replies: dict[Request, Reply] = {}
@@ -83,6 +86,8 @@ class Worker:
             self._fail(failure)
         finally:
             self._scheduler_cache = None
+            if self._recorder:
+                self._recorder.close()
             loaded.engine.close()
             loaded.backend.close()
 
@@ -116,6 +121,8 @@ class Worker:
             if request.error:
                 reply.end(request.error)
             elif request.finish_reason:
+                if self._recorder:
+                    self._recorder.add(reply.job.ids, request.output)
                 reply.finish(request)
             else:
                 reply.publish(request)

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import linear
 
 from forerun.train.corpus import Batch, Conversation, in_order, on_device
 from forerun.train.export import Calibration
-from forerun.train.learner import Learner
+from forerun.train.plan import TrainingPlan
+from forerun.train.student import Student
 
-ANCHORS_AT_ONCE = 256  # bounds the memory that whole-vocabulary logits take
+LOGITS_AT_ONCE = 1 << 27
 
 
 class Cycles(NamedTuple):
@@ -25,7 +25,7 @@ class Cycles(NamedTuple):
     gained: NDArray[np.int64]
     """The accepted drafts and the bonus token."""
     judged: NDArray[np.bool_]
-    """`[cycles, block]`: whether the draft is within the reply, and all before it passed."""
+    """`[cycles, drafts]`: whether the draft is within the reply, and all before it passed."""
     passed: NDArray[np.bool_]
     confidence_logits: NDArray[np.float32]
 
@@ -38,17 +38,22 @@ class Cycles(NamedTuple):
 
 
 def replay(
-    learner: Learner, conversations: Sequence[Conversation], vocabularies: Sequence[Tensor | None] = (None,)
+    student: Student,
+    plan: TrainingPlan,
+    conversations: Sequence[Conversation],
+    vocabularies: Sequence[Tensor | None] = (None,),
 ) -> list[Cycles]:
     """The cycles that would write these replies, drafting from each vocabulary in turn (None is all)."""
     walks: list[list[Cycles]] = [[] for _ in vocabularies]
-    for batch in in_order(conversations, learner.plan.tokens):
+    for batch in in_order(conversations, plan.tokens):
         anchors = batch.anchors()
         if not len(anchors):
             continue
         # One token past the block tells whether there is a bonus token after a full block.
-        rows, valid = batch.blocks(anchors, learner.network.shape.block + 1)
-        drafts, logits = _draft_everywhere(learner, batch, batch.tokens[rows[:, :-2]], vocabularies)
+        rows, valid = batch.blocks(anchors, student.network.shape.drafts + 1)
+        drafts, logits = _draft_everywhere(
+            student, batch, batch.tokens[rows[:, :-2]], vocabularies, plan.anchors
+        )
         for found, drafted in zip(walks, drafts, strict=True):
             found.append(walk(anchors, drafted == batch.tokens[rows[:, 1:-1]], valid, logits))
     return [Cycles(*map(np.concatenate, zip(*found, strict=True))) for found in walks]
@@ -97,22 +102,26 @@ def calibration_error(cycles: Cycles, calibration: Calibration) -> float:
     return float(np.abs(gaps).sum() / len(confidences))
 
 
+@torch.no_grad()
 def _draft_everywhere(
-    learner: Learner, batch: Batch, previous: NDArray[np.int64], vocabularies: Sequence[Tensor | None]
+    student: Student,
+    batch: Batch,
+    previous: NDArray[np.int64],
+    vocabularies: Sequence[Tensor | None],
+    count: int,
 ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-    """Each vocabulary's drafts at every anchor, given the true `previous` tokens; and confidence logits."""
-    network, anchors, count = learner.network, batch.anchors(), learner.plan.anchors
-    taps, _ = learner.teach(batch)
-    # Training's shapes, and its gradients left on, spare a GPU a second compilation.
-    padded = np.pad(anchors, (0, -len(anchors) % count), mode="edge").reshape(-1, count)
-    states = torch.cat([learner.states(batch, taps, group).detach() for group in padded])[: len(anchors)]
-    tokens, drafts = on_device(previous, taps.device), []
-    with torch.no_grad(), learner.autocast():
-        for some, before in zip(states.split(ANCHORS_AT_ONCE), tokens.split(ANCHORS_AT_ONCE), strict=True):
-            logits = linear(some, learner.teacher.head).float()
-            logits += linear(network.markov_w1(before), network.markov_w2.weight)
-            choices = [
-                logits.argmax(-1) if ids is None else ids[logits[..., ids].argmax(-1)] for ids in vocabularies
-            ]
-            drafts.append(torch.stack(choices))
-        return torch.cat(drafts, 1).cpu().numpy(), network.confidence_logits(states, tokens).cpu().numpy()
+    """Each vocabulary's drafts at every anchor, given the true `previous` tokens; and confidence logits.
+
+    The network takes `count` anchors at a time, as in training, so a GPU compiles no more kernels.
+    """
+    network, anchors, lesson = student.network, batch.anchors(), student.teach(batch)
+    groups = np.pad(anchors, (0, -len(anchors) % count), mode="edge").reshape(-1, count)
+    states = torch.cat([student.states(lesson, group) for group in groups])[: len(anchors)]
+    tokens, drafts = on_device(previous, student.device), []
+    with student.autocast():
+        for ids in vocabularies:
+            head = student.head if ids is None else student.head[ids]
+            step = max(1, LOGITS_AT_ONCE // (len(head) * network.shape.drafts))
+            pairs = zip(states.split(step), tokens.split(step), strict=True)
+            drafts.append(torch.cat([network.choose(some, before, head, ids) for some, before in pairs]))
+        return torch.stack(drafts).cpu().numpy(), network.confidence_logits(states, tokens).cpu().numpy()

@@ -11,7 +11,6 @@ from torch import Tensor
 from forerun.train.scripts import Turns
 
 LONG_SHARE = 0.5  # of the batches open with one long conversation, made by joining short ones
-LONGEST = 8192
 
 
 class Conversation(NamedTuple):
@@ -122,7 +121,7 @@ def shuffled(
             tokens -= len(taken[-1].tokens)
         return taken
 
-    stream, longest = epochs(), min(size, context, LONGEST)
+    stream, longest = epochs(), min(size, context)
     while True:
         group = []
         if rng.random() < LONG_SHARE:

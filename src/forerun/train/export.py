@@ -1,7 +1,9 @@
-"""A drafter as one GGUF file in llama.cpp's `dflash` layout, and back. docs/training.md has the format."""
+"""A drafter as one GGUF file in llama.cpp's `dflash` layout. docs/training.md has the format."""
 
 import json
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,14 +13,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from forerun.contracts.ops import SILU
 from forerun.drafters.dspark.files import VERSION, signature
+from forerun.drafters.tensors import HEAD
 from forerun.models import Architecture
 from forerun.text.tokenizer.folder_vocabulary import read_folder_vocabulary
 from forerun.train.network import Network, NetworkConfig
+from forerun.train.student import NO_TABLES
 from forerun.util.files import replacing
 from forerun.weights import quant
 from forerun.weights.checkpoint import Checkpoint
-from forerun.weights.source import open_checkpoint
+from forerun.weights.stored import ROUNDED_VALUES
 
 _SHAPE_KEYS = {
     "width": "embedding_length",
@@ -48,13 +53,15 @@ class Export(NamedTuple):
     calibration: Calibration
     vocabulary: Tensor | None
     """The ids worth drafting, ascending. None is all."""
+    tables: Mapping[str, Tensor] = NO_TABLES
+    """As `Student` takes them."""
 
 
 def stored_kind(name: str, tensor: Tensor) -> str:
-    if tensor.ndim == 1 or tensor.shape[1] % 32 or name.startswith("conf_proj"):
+    if tensor.ndim != 2 or tensor.shape[1] % 32 or name.startswith("conf_proj"):
         return "F32"
     # The taps' channels differ greatly in size, and so do the columns that read them.
-    return "Q8_0" if name == "fc.weight" else "Q4_0"
+    return "Q4_0" if name.startswith(("blk", "markov_w")) and "conv" not in name else "Q8_0"
 
 
 def round_q4_0(weight: Tensor) -> Tensor:
@@ -71,8 +78,16 @@ def stored_tensors(network: Network) -> dict[str, tuple[str, NDArray[np.uint8]]]
     scale = tensors.pop("tap_scale")
     # A norm follows, so a common factor changes nothing. This one keeps Q8_0's F16 scales normal numbers.
     tensors["fc.weight"] = tensors["fc.weight"] * scale / scale.median().clamp(max=1)
-    kinds = {name: stored_kind(name, tensor) for name, tensor in tensors.items()}
-    return {name: (kind, quant.quantize(kind, tensors[name].numpy())) for name, kind in kinds.items()}
+    return {name: _stored(name, tensor) for name, tensor in tensors.items()}
+
+
+def _stored(name: str, tensor: Tensor) -> tuple[str, NDArray[np.uint8]]:
+    kind, values = stored_kind(name, tensor), tensor.float().numpy()
+    if kind == "F32":
+        return kind, np.ascontiguousarray(values).view(np.uint8)
+    with ThreadPoolExecutor() as pool:
+        pieces = np.array_split(values, max(1, min(len(values), values.size // ROUNDED_VALUES)))
+        return kind, np.concatenate([*pool.map(partial(quant.quantize, kind), pieces)])
 
 
 def load_tensors(network: Network, tensors: Mapping[str, NDArray[np.float32]]) -> None:
@@ -82,9 +97,11 @@ def load_tensors(network: Network, tensors: Mapping[str, NDArray[np.float32]]) -
     network.load_state_dict(state)
 
 
-def round_as_stored(network: Network) -> None:
-    stored = stored_tensors(network)
-    load_tensors(network, {name: quant.dequantize(kind, rows) for name, (kind, rows) in stored.items()})
+def round_as_stored(network: Network, stored: Mapping[str, tuple[str, NDArray[np.uint8]]]) -> None:
+    """`stored` is its `stored_tensors`."""
+    with ThreadPoolExecutor() as pool:
+        values = pool.map(lambda tensor: quant.dequantize(*tensor), stored.values())
+        load_tensors(network, dict(zip(stored, values, strict=True)))
 
 
 def write_export(
@@ -103,7 +120,8 @@ def write_export(
         "dflash.context_length": architecture.max_context,
         # llama.cpp names the layer that a tap enters.
         "dflash.target_layers": [tap + 1 for tap in shape.taps],
-        "dflash.sample_from_anchor": True,
+        "dflash.sample_from_anchor": not shape.first_row,
+        **{f"dflash.{key}": value for key, value in _unusual_keys(shape).items()},
         **_tokenizer_keys(checkpoint, shape.vocab_size),
         "tokenizer.ggml.mask_token_id": shape.mask_token,
         "forerun.drafter.version": VERSION,
@@ -112,8 +130,18 @@ def write_export(
         "forerun.drafter.confidence_temperatures": export.calibration.temperatures.tolist(),
         "forerun.drafter.confidence_biases": export.calibration.biases.tolist(),
     }
-    if export.vocabulary is not None:
-        keys["forerun.drafter.vocabulary"] = export.vocabulary.tolist()
+    tensors = {**tensors, **{name: _stored(name, table) for name, table in export.tables.items()}}
+    if shape.frequencies:
+        plain = shape.theta ** -np.linspace(0, 1, len(shape.frequencies), endpoint=False)
+        divisors = torch.from_numpy(plain / np.maximum(shape.frequencies, 1e-30))
+        tensors["rope_freqs.weight"] = _stored("rope_freqs.weight", divisors)
+    ids = None if export.vocabulary is None else export.vocabulary.cpu().numpy()
+    if ids is not None and HEAD not in tensors:
+        keys["forerun.drafter.vocabulary"] = ids.tolist()
+    elif ids is not None:  # a head of its own keeps only those tokens' rows
+        for name in tensors.keys() & {HEAD, "markov_w2.weight"}:
+            tensors[name] = tensors[name][0], tensors[name][1][ids]
+        tensors["d2t"] = "I64", ids.view(np.uint8)
 
     with replacing(path) as temporary:
         writer = gguf.GGUFWriter(temporary, "dflash")
@@ -130,26 +158,29 @@ def write_export(
             writer.close()
 
 
-def read_export(path: Path) -> Export:
-    """A file that `write_export` wrote, dequantized, on the CPU."""
-    file = open_checkpoint(path)
-    keys = file.metadata
-    vocab_size, rank = file.tensors["markov_w1.weight"].shape
-    network = Network(
-        NetworkConfig(
-            vocab_size=vocab_size,
-            rank=rank,
-            taps=tuple(layer - 1 for layer in keys["dflash.target_layers"]),
-            mask_token=keys["tokenizer.ggml.mask_token_id"],
-            **{field: keys[f"dflash.{key}"] for field, key in _SHAPE_KEYS.items()},
-        )
-    )
-    load_tensors(network, {name: tensor.floats() for name, tensor in file.tensors.items()})
-    calibration = (np.array(keys[f"forerun.drafter.confidence_{name}"]) for name in Calibration._fields)
-    vocabulary = keys.get("forerun.drafter.vocabulary")
-    return Export(
-        network, Calibration(*calibration), None if vocabulary is None else torch.tensor(vocabulary)
-    )
+def _unusual_keys(shape: NetworkConfig) -> dict[str, Any]:
+    keys: dict[str, Any] = {
+        name: float(value)
+        for name in ("embedding_scale", "logit_scale")
+        if (value := getattr(shape, name)) != 1
+    }
+    if spec := shape.dflash2:
+        keys |= {"conv_kernel_size": spec.kernel_size, "conv_group_size": spec.group_size}
+        keys |= {"selector_rank": spec.rank, "selector_top_k": spec.top_k} if spec.top_k else {}
+    if any(shape.windows):
+        keys["attention.sliding_window"] = max(shape.windows)
+        keys["attention.sliding_window_pattern"] = [window > 0 for window in shape.windows]
+    if any(shape.causal):
+        keys["attention.causal"] = all(shape.causal) or [*shape.causal]
+    if shape.attention_scale:
+        keys["attention.scale"] = float(shape.attention_scale)
+    if shape.activation != SILU:
+        keys["hidden_activation"] = "gelu_pytorch_tanh"
+    if shape.frequencies:
+        keys["rope.dimension_count"] = 2 * len(shape.frequencies)
+    if shape.rope_magnitude != 1:  # only YaRN has a key for it; with no factor, YaRN changes nothing else
+        keys |= {"rope.scaling.type": "yarn", "rope.scaling.yarn_attn_factor": float(shape.rope_magnitude)}
+    return keys
 
 
 def _tokenizer_keys(checkpoint: Checkpoint, vocab_size: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The drafter as it trains: its optimisers, their schedule, and one step."""
+"""The drafter as it trains: what it is shown, its optimisers, their schedule, and one step."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,12 +12,14 @@ from torch import Tensor
 from forerun.train.corpus import Batch, on_device
 from forerun.train.export import round_q4_0, stored_kind
 from forerun.train.loss import Blocks, Loss
-from forerun.train.network import Network
 from forerun.train.plan import TrainingPlan
 from forerun.train.process_group import ProcessGroup
-from forerun.train.teacher import Teacher
+from forerun.train.student import Lesson, Student
 
 MUON_RATE, ADAMW_MATRIX_RATE, OTHER_RATE = 2e-3, 1e-3, 5e-3
+TUNED_WIDTH = 960  # Muon's rate falls with the root of the width beyond this, to keep its steps' effect
+CONTINUED_RATE = 0.5  # of those rates, for a drafter that has been trained before
+USUAL_WEIGHT = 0.04  # the size that training gives a matrix's weights
 WARM_UP_STEPS, WARM_UP_SHARE = 100, 0.05  # whichever ends sooner
 DECAY_SHARE = 0.7  # the rate falls to zero over this last part of the run
 ROUNDED_SHARE = 0.2  # this last part of the run sees the weights as the export will round them
@@ -26,93 +28,98 @@ ROUNDED_SHARE = 0.2  # this last part of the run sees the weights as the export 
 class Learner:
     def __init__(
         self,
-        network: Network,
-        teacher: Teacher,
+        student: Student,
         plan: TrainingPlan,
         counts: NDArray[np.int64],
         processes: ProcessGroup,
+        continued: bool = False,
     ) -> None:
         """`counts` ranks the tokens by frequency."""
-        self.network, self.teacher, self.plan, self._processes = (
-            network.to(processes.device),
-            teacher,
-            plan,
-            processes,
-        )
-        self.steps = 0
-        gpu = processes.device.type == "cuda"
-        if gpu:
-            for layer in network.blk:
-                layer.compile(dynamic=False)
+        self.student, self.network, self.plan, self._processes = student, student.network, plan, processes
+        self.steps, self._continued = 0, continued
         frequent = np.zeros(len(counts), np.bool_)
         frequent[np.argsort(-counts)[: plan.columns // 2]] = True
-        self._loss = Loss(network, teacher, on_device(frequent, processes.device), plan.columns)
+        self._loss = Loss(
+            self.network, student.teacher, student.head, on_device(frequent, student.device), plan.columns
+        )
 
-        named = dict(network.named_parameters())
+        named = dict(self.network.named_parameters())
         self._four_bit = [each for name, each in named.items() if stored_kind(name, each) == "Q4_0"]
         matrices = [
             named.pop(name)
             for name in list(named)
-            if name.startswith(("fc", "blk")) and named[name].ndim == 2
+            if name.startswith(("fc", "blk")) and named[name].ndim == 2 and "conv" not in name
         ]
         self._optimizers: dict[str, torch.optim.Optimizer] = {
-            "other": torch.optim.AdamW(named.values(), OTHER_RATE, (0.9, 0.98), weight_decay=0.01, fused=True)
+            "other": torch.optim.AdamW(
+                [each for name, each in named.items() if "conv_proj" not in name],
+                OTHER_RATE,
+                (0.9, 0.98),
+                weight_decay=0.01,
+                fused=True,
+            )
         }
+        # A kernel multiplies its input, so its projection takes smaller steps than other matrices do.
+        if projections := [each for name, each in named.items() if "conv_proj" in name]:
+            rate = 0.25 / self.network.shape.width
+            self._optimizers["kernels"] = torch.optim.AdamW(projections, rate, (0.9, 0.98), fused=True)
         if plan.muon:
+            rate = MUON_RATE * min(1, TUNED_WIDTH / self.network.shape.width) ** 0.5
             self._optimizers["muon"] = torch.optim.Muon(
-                matrices, MUON_RATE, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"
+                matrices, rate, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"
             )
         else:
             self._optimizers["adamw"] = torch.optim.AdamW(
                 matrices, ADAMW_MATRIX_RATE, (0.9, 0.98), fused=True
             )
 
+    @torch.no_grad()
     def start(self, batch: Batch) -> None:
-        """Fit a new network's scales to the teacher's."""
-        network, (taps, _) = self.network, self.teach(batch)
+        """Fit the network's scales to the teacher's. One that has been trained drafts as it did."""
+        network, taps = self.network, self.student.teach(batch).taps
         # A conversation's first tokens carry huge activations, so only replies count.
-        typical = taps[on_device(batch.replies, taps.device)].square().mean(0).sqrt()
+        typical = taps[on_device(batch.replies, taps.device)].float().square().mean(0).sqrt()
         self._processes.average([typical])
         network.tap_scale.copy_(1 / typical.clamp(min=1e-6))
-        with torch.no_grad():
-            network.output_norm.weight.fill_(1 / float(self.teacher.head.float().norm(dim=1).mean()))
+        if self._continued:
+            network.fc.weight /= network.tap_scale
+            factor = USUAL_WEIGHT / network.fc.weight.square().mean().sqrt()
+            network.fc.weight *= factor
+            network.tap_scale /= factor
+        else:
+            norms = torch.linalg.vector_norm(self.student.head, dim=1)
+            network.output_norm.weight.fill_(1 / float(norms.float().mean()))
 
-    def teach(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The teacher's taps and final states."""
-        tokens, positions = (
-            on_device(each, self._processes.device) for each in (batch.tokens, batch.positions)
-        )
-        return self.teacher.forward(tokens, positions, self.network.shape.taps)
+    def lessons(
+        self, batches: Iterator[Batch], rng: np.random.Generator
+    ) -> Iterator[tuple[Lesson, NDArray[np.int64]]]:
+        """Each step's lesson and anchors. Lessons take turns, and each visit has new anchors."""
+        plan = self.plan
+        while True:
+            pool = []
+            for _ in range(plan.lessons):
+                lesson = self.student.teach(next(batches))
+                anchors = np.resize(rng.permutation(lesson.batch.anchors()), (plan.visits, plan.anchors))
+                pool.append((lesson, np.sort(anchors)))
+                yield lesson, pool[-1][1][0]
+            for visit in range(1, plan.visits):
+                yield from ((lesson, anchors[visit]) for lesson, anchors in pool)
 
-    def states(self, batch: Batch, taps: Tensor, anchors: NDArray[np.int64]) -> Tensor:
-        """The drafter's, for a block at each anchor."""
-        inputs = (on_device(each, taps.device) for each in (batch.positions, anchors, batch.tokens[anchors]))
-        with self.autocast():
-            states: Tensor = self.network(taps, *inputs, self.teacher.embedding)
-        return states
-
-    def autocast(self) -> torch.autocast:
-        kind = self._processes.device.type
-        return torch.autocast(kind, torch.bfloat16, enabled=kind == "cuda")
-
-    def step(self, batch: Batch, progress: float, rng: np.random.Generator) -> Tensor:
-        """Learn from one batch, and return its loss. `progress` runs from 0 to 1 over the training."""
-        device, parameters = self._processes.device, list(self.network.parameters())
-        anchors = np.sort(np.resize(rng.permutation(batch.anchors()), self.plan.anchors))
-        rows, valid = (on_device(each, device) for each in batch.blocks(anchors, self.network.shape.block))
-        taps, teacher_states = self.teach(batch)
+    def step(self, lesson: Lesson, anchors: NDArray[np.int64], progress: float) -> Tensor:
+        """Learn from a block at each anchor, and return the loss. `progress` runs from 0 to 1."""
+        student, parameters = self.student, list(self.network.parameters())
+        blocks = lesson.batch.blocks(anchors, self.network.shape.drafts)
+        rows, valid = (on_device(each, student.device) for each in blocks)
         with self._rounded(self._four_bit if progress > 1 - ROUNDED_SHARE else []):
-            states = self.states(batch, taps, anchors)
-            with self.autocast():
-                loss = self._loss(
-                    Blocks(on_device(batch.tokens, device), teacher_states, states, rows, valid)
-                )
+            states = student.states(lesson, anchors)
+            with student.autocast():
+                loss = self._loss(Blocks(lesson.tokens, lesson.teacher_states, states, rows, valid))
             torch.autograd.backward(loss)
 
         self._processes.average([each.grad for each in parameters if each.grad is not None])
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         self.steps += 1
-        factor = min(
+        factor = (CONTINUED_RATE if self._continued else 1) * min(
             1, max(self.steps / WARM_UP_STEPS, progress / WARM_UP_SHARE), (1 - progress) / DECAY_SHARE
         )
         for optimizer in self._optimizers.values():

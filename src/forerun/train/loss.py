@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, linear
+from torch.nn.functional import binary_cross_entropy_with_logits
 
-from forerun.train.layers import fused
+from forerun.train.layers import with_kernel
 from forerun.train.network import Network
 from forerun.train.teacher import Teacher
 
 TEMPERATURE = 0.6  # of both distributions: between greedy decoding and common sampling settings
-CROSS_ENTROPY, DISTANCE, CONFIDENCE = 0.5, 0.5, 0.3
+DISTANCE_SHARE = 0.5  # of a row's loss is the L1 distance, and the rest cross-entropy
+CONFIDENCE = 0.3
 SURVIVAL_FLOOR = 0.3  # keeps the rows after a miss learning
 
 
@@ -21,13 +22,13 @@ class Blocks(NamedTuple):
     tokens: Tensor
     """`[tokens]`"""
     teacher_states: Tensor
-    """`[tokens, width]`"""
+    """A row for each token."""
     states: Tensor
-    """`[anchors, block, width]`"""
+    """`[anchors, drafts, width]`"""
     rows: Tensor
-    """`[anchors, block + 1]`: state `k` follows the token in row `k`, and predicts that in row `k + 1`."""
+    """`[anchors, drafts + 1]`: state `k` follows the token in row `k`, and predicts that in row `k + 1`."""
     valid: Tensor
-    """`[anchors, block]`: whether the predicted token is part of the anchor's reply."""
+    """`[anchors, drafts]`: whether the predicted token is part of the anchor's reply."""
 
 
 def sample_columns(frequent: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -51,54 +52,71 @@ def row_weights(chances: Tensor) -> Tensor:
     return chances.cumprod(1).flip(1).cumsum(1).flip(1) / chances
 
 
-def _teach(logits: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    return (logits.float() / TEMPERATURE + offsets).softmax(-1).to(logits.dtype), logits.argmax(-1)
+@with_kernel
+def compare(
+    logits: Tensor,
+    taught: Tensor,
+    offsets: Tensor,
+    rows: Tensor,
+    actual: Tensor,
+    temperature: float,
+    distance_share: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each row: its loss, its likeliest column, the teacher's, and its probability for the `actual` one.
 
-
-def _compare(
-    base: Tensor, bias: Tensor, offsets: Tensor, taught: Tensor, rows: Tensor, actual: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row: its loss, its likeliest column, and its probability for the `actual` column."""
-    logits = base.float() + bias.float()
-    logprobs = (logits / TEMPERATURE + offsets).log_softmax(-1)
-    probabilities, wanted = logprobs.exp(), taught[rows].float()
-    loss = (DISTANCE * (probabilities - wanted).abs() - CROSS_ENTROPY * wanted * logprobs).sum(-1)
-    is_actual = torch.arange(len(offsets), device=actual.device) == actual[:, None]
-    return loss, logits.argmax(-1), (probabilities.detach() * is_actual).sum(-1)
+    Row `i` of `logits` learns from row `rows[i]` of the teacher's logits, `taught`.
+    """
+    logprobs = (logits.float() / temperature + offsets).log_softmax(-1)
+    probabilities, wanted = logprobs.exp(), (taught / temperature + offsets).softmax(-1)[rows]
+    losses = distance_share * (probabilities - wanted).abs() - (1 - distance_share) * wanted * logprobs
+    chances = probabilities.detach().gather(1, actual[:, None])[:, 0]
+    return losses.sum(-1), logits.argmax(-1), taught.argmax(-1)[rows], chances
 
 
 class Loss:
-    def __init__(self, network: Network, teacher: Teacher, frequent: Tensor, columns: int) -> None:
-        self._network, self._head, self._frequent = network, teacher.head, frequent
+    def __init__(
+        self, network: Network, teacher: Teacher, head: Tensor, frequent: Tensor, columns: int
+    ) -> None:
+        """`head` is the drafter's."""
+        self._network, self._teacher, self._head, self._frequent = network, teacher, head, frequent
         self._columns = min(columns, len(frequent))
-        self._teach, self._compare = fused(_teach, teacher.device), fused(_compare, teacher.device)
 
     def __call__(self, blocks: Blocks) -> Tensor:
-        network, valid = self._network, blocks.valid
+        network, states, valid = self._network, blocks.states, blocks.valid
         columns, offsets = sample_columns(self._frequent, blocks.tokens, self._columns)
         column_of = columns.new_zeros(len(self._frequent))
         column_of[columns] = torch.arange(len(columns), device=columns.device)
         rows, previous = blocks.rows[:, :-1], blocks.tokens[blocks.rows[:, :-1]]
         actual = column_of[blocks.tokens[blocks.rows[:, 1:]]]
 
-        head = self._head[columns]
-        with torch.autocast(head.device.type, enabled=False):
-            taught, best = self._teach(linear(blocks.teacher_states, head), offsets)
-        base = linear(blocks.states.flatten(0, 1), head)
-        bias = linear(network.markov_w1(previous.flatten()), network.markov_w2(columns))
-        results = self._compare(base, bias, offsets, taught, rows.flatten(), actual.flatten())
-        losses, drafted, chances = (each.view_as(valid) for each in results)
-        weights = row_weights(chances.detach()) * valid
+        with torch.autocast(columns.device.type, enabled=False):
+            taught = self._teacher.logits(blocks.teacher_states, columns)
+        logits = network.logits(states, previous, self._head[columns], columns)
+        results = compare(
+            logits.flatten(0, 1),
+            taught,
+            offsets,
+            rows.flatten(),
+            actual.flatten(),
+            TEMPERATURE,
+            DISTANCE_SHARE,
+        )
+        losses, drafted, best, chances = (each.view(valid.shape) for each in results)
+        if network.shape.top_k:
+            scores, candidates = network.selected(states, previous, logits, columns)
+            wanted = (taught[rows[..., None], candidates] / TEMPERATURE).softmax(-1)
+            losses = losses - (wanted * (scores / TEMPERATURE).log_softmax(-1)).sum(-1)
+        loss = _mean(losses, row_weights(chances) * valid)
+        if not network.shape.confident:
+            return loss
 
         # A confidence is the chance of matching the teacher's argmax, given that the earlier drafts passed.
         passed = (drafted == actual).float().cumprod(1)
         reached = torch.cat([torch.ones_like(passed[:, :1]), passed[:, :-1]], 1) * valid
         errors = binary_cross_entropy_with_logits(
-            network.confidence_logits(blocks.states, previous),
-            (drafted == best[rows]).float(),
-            reduction="none",
+            network.confidence_logits(states, previous), (drafted == best).float(), reduction="none"
         )
-        return _mean(losses, weights) + CONFIDENCE * _mean(errors, reached)
+        return loss + CONFIDENCE * _mean(errors, reached)
 
 
 def _mean(values: Tensor, weights: Tensor) -> Tensor:

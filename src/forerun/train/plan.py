@@ -9,31 +9,48 @@ from typing import NamedTuple
 import torch
 
 from forerun.contracts.errors import CapacityError, ModelError
-from forerun.contracts.state import KeyValues, Recurrent
+from forerun.contracts.state import Recurrent
+from forerun.drafters.dspark.config import DFlash2Spec
+from forerun.layers.experts import MixtureSpec
+from forerun.layers.transformer import ModelConfig
 from forerun.models import Architecture
+from forerun.models.common.traffic import weights_read
 from forerun.text import Tokenizer
-from forerun.train.layers import TILE
-from forerun.train.network import NetworkConfig
-from forerun.train.teacher import Teacher
-from forerun.util.memory import available_memory
+from forerun.train.layers import product_dtype
+from forerun.train.network import Network, NetworkConfig
+from forerun.train.teacher.layouts import Stepping
+from forerun.util.memory import available_memory, format_bytes
+from forerun.weights.stored import StoredTensor
 
-WRITING_SHARE = 0.3  # of the time
+WRITING_SHARE = 0.4  # of the time
 TAP_DEPTHS = (0.07, 0.32, 0.58, 0.8, 1.0)
-TYPICAL_CONTEXT = 220  # tokens that a row has behind it while it writes
+CONVOLUTIONS = DFlash2Spec(kernel_size=2, group_size=16, rank=0, top_k=0)
+TYPICAL_CONTEXT = 260  # tokens that a row has behind it while it writes
 PROBE_SECONDS = 0.25  # long enough for an idle GPU to raise its clocks
+
+DRIVER_BYTES = 800 << 20  # of a GPU's memory, which torch does not count
+USABLE_SHARE = 0.88  # of the memory beside the teacher's weights; the allocator wastes some
+UNPACKED_SHARE = 0.3  # of the memory: a teacher that would take more stays quantized
+MOST_VISITS = 4  # after these, a lesson's anchors have all been used
+LESSONS = 4
 
 
 @dataclass(frozen=True)
 class TrainingPlan:
+    quantized: bool
+    """Whether the teacher's matrices stay as the file stores them."""
     rows: int
     """Conversations written at once."""
     length: int
     """The most tokens in a conversation."""
-    scripts: int
     tokens: int
     """In a training batch."""
     anchors: int
-    """Blocks drafted in a training batch."""
+    """Blocks drafted in a step."""
+    visits: int
+    """Steps that learn from one pass of the teacher."""
+    lessons: int
+    """Such passes that are kept, and take turns."""
     columns: int
     """Ids that stand for the vocabulary in a training step."""
     held_out: int
@@ -43,21 +60,30 @@ class TrainingPlan:
 
 
 class Forecast(NamedTuple):
+    """For each second of the phase."""
+
     written_tokens: float
     steps: float
 
 
-def choose_shape(architecture: Architecture, tokenizer: Tokenizer, layers: int) -> NetworkConfig:
+def choose_shape(
+    architecture: Architecture, tokenizer: Tokenizer, layers: int, block: int = 7, convolutions: bool = False
+) -> NetworkConfig:
     config = architecture.config
-    if config.mixture:
-        raise ModelError(f"{tokenizer.name} is a mixture of experts, for which training is not supported")
     if config.depth < 2:
         raise ModelError(f"{tokenizer.name} has only one layer, and a drafter taps those before the last")
-    if not Teacher.computes(config):
+    if convolutions and config.width % CONVOLUTIONS.group_size:
         raise ModelError(
-            f"{tokenizer.name} is a {architecture.name} model, for which training is not supported"
+            f"--convolutions needs a width that {CONVOLUTIONS.group_size} divides, not {config.width}"
         )
-    attention = config.attention[0]
+    if config.attention:
+        heads, kv_heads, head_dim = (
+            getattr(config.attention[0], key) for key in ("heads", "kv_heads", "head_dim")
+        )
+    else:  # latent attention has no heads to copy
+        head_dim = min(128, config.width // 8 * 2)
+        kv_heads = max(1, config.width // (4 * head_dim))
+        heads = 4 * kv_heads
     # The mask only needs an embedding that no anchor is likely to have.
     spare = {token for token in tokenizer.control_ids - tokenizer.stop_ids if token < config.vocab_size}
     return NetworkConfig(
@@ -65,94 +91,157 @@ def choose_shape(architecture: Architecture, tokenizer: Tokenizer, layers: int) 
         width=config.width,
         layers=layers,
         ffn=math.ceil(2 * config.width / 256) * 256,
-        heads=attention.heads,
-        kv_heads=attention.kv_heads,
-        head_dim=attention.head_dim,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
         taps=tuple(
             sorted({min(round(depth * (config.depth - 1)), config.depth - 2) for depth in TAP_DEPTHS})
         ),
         mask_token=max(spare, default=config.vocab_size - 1),
+        block=block,
+        dflash2=CONVOLUTIONS if convolutions else None,
     )
 
 
-def make_plan(architecture: Architecture, shape: NetworkConfig, device: torch.device) -> TrainingPlan:
-    """Call it before the teacher is loaded."""
-    config, gpu = architecture.config, device.type == "cuda"
-    free, value = (torch.cuda.mem_get_info(device)[0], 2) if gpu else (available_memory(), 4)
-    length, columns = min(1024 if gpu else 512, config.max_context), 16384 if gpu else 4096
-    # The drafter has weights, gradients, two moments and a spare copy, all in float32.
-    fixed = value * _teacher_weights(architecture) + 20 * drafter_weights(shape)
-    row = _row_bytes(architecture, length, value) + 4 * value * config.vocab_size  # with its logits
-    # A block row's activations; a batch has about two such rows a token.
-    token = 2 * value * (shape.layers * (16 * shape.width + 4 * shape.ffn) + (6 if gpu else 12) * columns)
-    token = max(token, _delta_bytes(architecture))
-    room, least = 0.8 * free - fixed, 1024 if gpu else 512
-    if room < max(row, least * token):
+def free_memory(device: torch.device, limit: int | None) -> int:
+    """What torch may allocate, if the process is to stay within `limit` bytes."""
+    if device.type != "cuda":
+        return min(available_memory(), limit or 1 << 62)
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return min(free - DRIVER_BYTES // 4, (limit or 1 << 62) - DRIVER_BYTES)
+
+
+def make_plan(
+    architecture: Architecture, shape: NetworkConfig, device: torch.device, free: int
+) -> TrainingPlan:
+    """For `free` bytes of memory, before the teacher is loaded. Writing and training each get them all."""
+    config, gpu, value = architecture.config, device.type == "cuda", product_dtype(device).itemsize
+    length = min(1024 if gpu else 512, config.max_context)
+    columns = min(16384 if gpu else 4096, config.vocab_size)
+    quantized = gpu and _teacher_bytes(architecture, False) > UNPACKED_SHARE * free
+    teacher = (
+        _teacher_bytes(architecture, quantized)
+        if gpu
+        else 4 * sum(map(_count, architecture.weights.values()))
+    )
+    room = USABLE_SHARE * (free - teacher)
+
+    passing = _passing_bytes(config, value)
+    row = Stepping.row_bytes(config.state, length, device) + passing + 12 * config.vocab_size
+    visits = min(MOST_VISITS, math.ceil(2 * _active_weights(architecture) / _step_flops(shape, columns)))
+    lessons = LESSONS if visits > 1 else 1
+    # Weights, gradients, moments, and rounded or narrower copies.
+    drafter = 20 * sum(drafter_weights(shape))
+    lesson = shape.width * (len(shape.taps) * value + 4 * getattr(config, "streams", 1))
+    token = (lessons + 1) * lesson + max(passing + 2 * lesson, _step_bytes(shape, columns, value))
+    if room < (least := max(row, drafter + 512 * token)):
+        needed = teacher + least / USABLE_SHARE + DRIVER_BYTES * gpu
         raise CapacityError(
-            f"training this drafter needs about {(fixed + max(row, least * token)) / 0.8e9:.1f} GB of "
-            f"{'GPU ' if gpu else ''}memory, but {free / 1e9:.1f} GB is free"
+            f"training this drafter needs about {format_bytes(int(needed))} of {'GPU ' * gpu}memory, but "
+            f"only {format_bytes(max(0, free + DRIVER_BYTES * gpu))} is free or allowed"
         )
-    tokens = min(16384 if gpu else 512, int(room / token) // (4 * TILE) * 4 * TILE)
+    rows, tokens = min(2048 if gpu else 32, int(room / row)), int((room - drafter) / token) // 512 * 512
+    tokens = min(16384 if gpu else 512, tokens)
     return TrainingPlan(
-        rows=min(2048 if gpu else 32, int(room / row)),
+        quantized=quantized,
+        rows=rows - rows % 64 if rows > 256 else rows,  # products take rows in tiles
         length=length,
-        scripts=60000 if gpu else 2000,
         tokens=tokens,
         anchors=tokens // 4,
+        visits=visits,
+        lessons=lessons,
         columns=columns,
-        held_out=1500 if gpu else 12,
+        held_out=400 if gpu else 12,
         muon=gpu,
     )
 
 
-def drafter_weights(shape: NetworkConfig) -> int:
-    layer = shape.width * (2 * (shape.heads + shape.kv_heads) * shape.head_dim + 3 * shape.ffn)
-    return shape.layers * layer + len(shape.taps) * shape.width**2 + 2 * shape.vocab_size * shape.rank
+def drafter_weights(shape: NetworkConfig) -> tuple[int, int]:
+    """Those that every row multiplies, and those in tables with a row for each token."""
+    with torch.device("meta"):
+        modules = [*Network(shape).modules()]
+    tables = sum(module.weight.numel() for module in modules if isinstance(module, torch.nn.Embedding))
+    return sum(each.numel() for each in modules[0].parameters()) - tables, tables
 
 
 def forecast(
-    architecture: Architecture, shape: NetworkConfig, plan: TrainingPlan, device: torch.device, seconds: float
+    architecture: Architecture, shape: NetworkConfig, plan: TrainingPlan, device: torch.device
 ) -> Forecast:
     """For one process, from the work to be done and a moment's measurement of the device."""
-    gpu = device.type == "cuda"
-    dtype, side = (torch.bfloat16, 4096) if gpu else (torch.float32, 512)
+    gpu, dtype = device.type == "cuda", product_dtype(device)
+    side = 4096 if gpu else 512
     square = torch.randn(side, side, device=device, dtype=dtype)
     large = torch.ones(1 << (28 if gpu else 24), device=device, dtype=dtype)
-    # Writing and training reach about these shares of a lone product's rate (on an H200, and on one core).
+    # Writing and training reach about these shares of a lone product's rate (on an H100, and on one core).
     flops = 2 * side**3 / _seconds(lambda: square @ square, device)
-    writing_flops, training_flops = (share * flops for share in ((0.45, 0.27) if gpu else (0.6, 0.6)))
+    writing_flops, training_flops = (share * flops for share in ((0.5, 0.45) if gpu else (0.6, 0.6)))
     bandwidth = 0.7 * large.nbytes / _seconds(large.sum, device)
 
-    teacher, columns = _teacher_weights(architecture), min(plan.columns, shape.vocab_size)
-    read = teacher * dtype.itemsize + plan.rows * _row_bytes(architecture, TYPICAL_CONTEXT, dtype.itemsize)
+    teacher, dense = _active_weights(architecture), _teacher_bytes(architecture, False)
+    state = Stepping.row_bytes(architecture.state, TYPICAL_CONTEXT, device)
+    read = dense * (2 if plan.quantized else 1) + plan.rows * state
     writing_step = 2 * teacher * plan.rows / writing_flops + read / bandwidth
-    trunk = drafter_weights(shape) - 2 * shape.vocab_size * shape.rank
-    block_row = 6 * trunk + columns * (4 * shape.width + 6 * shape.rank)
-    training_step = (2 * teacher * plan.tokens + block_row * plan.anchors * shape.block) / training_flops
-    return Forecast(
-        WRITING_SHARE * seconds / writing_step * plan.rows, (1 - WRITING_SHARE) * seconds / training_step
+    training_step = (
+        plan.tokens * (2 * teacher / plan.visits + _step_flops(shape, plan.columns)) / training_flops
     )
+    return Forecast(plan.rows / writing_step, 1 / training_step)
 
 
-def _teacher_weights(architecture: Architecture) -> int:
-    return sum(math.prod(tensor.shape) for tensor in architecture.weights.values())
+def _count(tensor: StoredTensor) -> int:
+    return math.prod(tensor.shape)
 
 
-def _row_bytes(architecture: Architecture, length: int, value: int) -> int:
-    """The state of one conversation of `length` tokens, where a key's number takes `value` bytes."""
-    return sum(
-        4 * (layer.taps * sum(layer.widths) + layer.value_heads * layer.key_dim * layer.value_dim)
-        if isinstance(layer, Recurrent)
-        else value * length * 2 * layer.heads * layer.head_dim
-        for layer in architecture.state
-        if isinstance(layer, Recurrent | KeyValues)
+def _active_weights(architecture: Architecture) -> float:
+    """Those that one token multiplies."""
+    dense, routed = weights_read({name: _count(tensor) for name, tensor in architecture.weights.items()})
+    mixture = architecture.config.mixture
+    return dense + routed * (mixture.touched(1) if mixture else 0)
+
+
+def _teacher_bytes(architecture: Architecture, quantized: bool) -> int:
+    """On a GPU, with room to unpack the largest product's weights if they stay quantized."""
+    total, largest = 0, 0
+    for name, tensor in architecture.weights.items():
+        is_table, unpacked = name.endswith("token_embd.weight") or name == "output.weight", 2 * _count(tensor)
+        if len(tensor.shape) > 1 and not is_table and (quantized or "_exps" in name):
+            total += min(unpacked, round(1.03 * tensor.nbytes))  # packing widens some types' scales
+            largest = max(largest, 2 * unpacked * ("_exps" not in name))  # a gate and its up are one product
+        else:
+            total += unpacked
+    return total + largest
+
+
+def _passing_bytes(config: ModelConfig, value: int) -> int:
+    """What a token takes while it passes through the teacher's widest layer."""
+    widest = 0
+    for layer in config.layers:
+        network, summary = layer.feed_forward, layer.mixer.summary()
+        widest = max(widest, 4 * network.width, 8 * summary.get("heads", 0) * summary.get("head_dim", 0))
+        if isinstance(network, MixtureSpec):
+            widest = max(
+                widest, network.routing.used * (4 * network.width + config.width) + 4 * network.shared_width
+            )
+        for spec in layer.mixer.state:
+            widest = max(widest, 6 * sum(spec.widths) if isinstance(spec, Recurrent) else 0)
+    return value * widest + 24 * config.width * getattr(config, "streams", 1) ** 2
+
+
+def _step_flops(shape: NetworkConfig, columns: int) -> float:
+    """Of a training step, for each token of its batch: that has a block for every four."""
+    fusing = len(shape.taps) * shape.width**2
+    block_row = 6 * (drafter_weights(shape)[0] - fusing) + columns * (4 * shape.width + 6 * shape.rank)
+    return 4 * fusing + 2 * columns * shape.width + shape.block / 4 * block_row
+
+
+def _step_bytes(shape: NetworkConfig, columns: int, value: int) -> float:
+    """As `_step_flops`, of the activations that a step keeps."""
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    layer = 8 * shape.width + value * (
+        (7 if shape.dflash2 else 3) * shape.width + 3 * (queries + keys + shape.ffn)
     )
-
-
-def _delta_bytes(architecture: Architecture) -> int:
-    """What a token takes while it passes through a DeltaNet layer: about 16 float32 copies of its heads."""
-    layers = (layer for layer in architecture.state if isinstance(layer, Recurrent))
-    return max((64 * layer.value_heads * (layer.key_dim + layer.value_dim) for layer in layers), default=0)
+    block_row = (shape.layers + 0.5) * layer + columns * (6 if value == 2 else 48)
+    context = value * (shape.layers * (shape.width + 3 * keys) + 4 * shape.width)
+    return context + 8 * columns + shape.block / 4 * block_row
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from forerun.backends.gpu import obstacle
 from forerun.contracts.errors import BackendError
 
 Item = TypeVar("Item")
@@ -56,6 +57,8 @@ def join_team(device: str) -> Iterator[ProcessGroup]:
     index = int(os.environ.get("LOCAL_RANK", 0))
     if gpu and index >= torch.cuda.device_count():
         raise BackendError(f"training needs GPU {index}, but torch finds {torch.cuda.device_count()} GPUs")
+    if gpu and (problem := obstacle("rocm" if torch.version.hip else "cuda")):
+        raise BackendError(f"training cannot use the GPU: {problem}; --device cpu needs none, but is slow")
     chosen = torch.device("cuda", index) if gpu else torch.device("cpu")
     if gpu:
         torch.cuda.set_device(chosen)

@@ -1,59 +1,48 @@
-"""A training run from end to end: write conversations, train on them, calibrate, export."""
+"""A training run from end to end: write conversations, train on them, and finish the drafter."""
 
+import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
-from numpy.typing import NDArray
+from torch import Tensor
 
-from forerun.contracts.errors import ModelError, PromptError
+from forerun.contracts.errors import CapacityError, ModelError, PromptError
+from forerun.contracts.progress import Progress
 from forerun.drafters.dspark.files import signature
 from forerun.models import read_architecture
 from forerun.text import Tokenizer
-from forerun.train import corpus, export
-from forerun.train.acceptance import calibrate, calibration_error, replay
+from forerun.train import corpus, importing, recorded
+from forerun.train.acceptance import replay
 from forerun.train.corpus import Conversation
+from forerun.train.finishing import Finishing
+from forerun.train.job import Job, Outcome
 from forerun.train.learner import Learner
 from forerun.train.network import Network
-from forerun.train.plan import WRITING_SHARE, choose_shape, drafter_weights, forecast, make_plan
+from forerun.train.plan import WRITING_SHARE, choose_shape, drafter_weights, forecast, free_memory, make_plan
 from forerun.train.process_group import ProcessGroup
 from forerun.train.saved import WEIGHTS, Saved
-from forerun.train.scripts import Material, make_scripts, own_openings, read_turns
+from forerun.train.scripts import Scripts, make_scripts, own_openings, read_turns
+from forerun.train.student import Student
 from forerun.train.teacher import Teacher
 from forerun.train.writer import Writer
+from forerun.util.memory import format_bytes
 from forerun.weights.checkpoint import Checkpoint
+
+__all__ = ["Job", "Run"]
 
 FEWEST_CONVERSATIONS = 16
 USEFUL_STEPS = 1000
-REPORTS = 5  # how many times held-out acceptance is measured along the way
-SHORTLISTS = (8192, 12288, 16384, 24576, 32768)
-VERIFY_COST = 1.4  # a step that verifies a block, in plain steps
-
-
-@dataclass(frozen=True)
-class Job:
-    output: Path
-    minutes: float
-    """For writing and training together, counting the earlier runs that this one resumes."""
-    layers: int = 4
-    material: Material = field(default_factory=Material)
-    seed: int = 0
-    checkpoint_seconds: float = 60
-    keep_checkpoint: bool = False
-
-
-class Outcome(NamedTuple):
-    """Greedy tokens a cycle on the held-out conversations, bonus included."""
-
-    before: float
-    """Of the untrained drafter, or of the checkpoint that the run resumed."""
-    after: float
-    steps: int
+REPORT_SECONDS = 15
+MEASUREMENTS = 5  # of held-out acceptance along the way
+SCRIPT_TOKENS, FEWEST_SCRIPTS, MOST_SCRIPTS = 500, 2000, 100_000  # a script is made for so many tokens
+MOST_REPEATS = 4  # of a recorded conversation, for each time that a written one is seen
+UNFOCUSED_SHARE = 0.1  # of the time is for writing, if no recorded prompt is short enough to vary
 
 
 class Run:
@@ -71,140 +60,237 @@ class Run:
         self.job, self._checkpoint, self._tokenizer, self._processes = job, checkpoint, tokenizer, processes
         self._report, self._clock = report if processes.leads else lambda _: None, clock
         self._architecture = architecture = read_architecture(checkpoint)
-        self.turns = read_turns(tokenizer)
-        self.shape = choose_shape(architecture, tokenizer, job.layers)
-        self.plan = processes.pool([make_plan(architecture, self.shape, processes.device)])[0]
-        self.saved = Saved(
-            job.output,
-            {
-                "model": signature(architecture),
-                "--layers": job.layers,
-                "--prompts or --text": xxhash.xxh3_64_hexdigest(ascii(tuple(job.material)).encode()),
-            },
-        )
+        self._modes = read_turns(tokenizer)
+        self._start = job.start and importing.read_whole(job.start, architecture)
+        if job.start and self._start:
+            self.shape = importing.shape_of(self._start, architecture, job.start.name)
+        else:
+            self.shape = choose_shape(architecture, tokenizer, job.layers, job.block, job.convolutions)
+        self._free = free_memory(processes.device, job.memory)
+        self.plan = processes.pool([make_plan(architecture, self.shape, processes.device, self._free)])[0]
+        self.saved = Saved(job.output, self._identity())
         self._seconds = 60 * job.minutes
+        everything = (
+            recorded.read_conversations(job.recordings, tokenizer, self._report) if job.recordings else []
+        )
+        self._recorded, self._recorded_held_out = recorded.split(everything)
+        varied = any(each.replies.argmax() <= self._room for each in self._recorded)
+        self._writing_share = UNFOCUSED_SHARE if self._recorded and not varied else WRITING_SHARE
 
-    def train(self) -> Outcome | None:
-        """The outcome goes to the leader."""
-        conversations, written_seconds = self.saved.read_conversations()
-        resumed = self.saved.read(WEIGHTS) if conversations else None
-        spent = resumed["seconds"] if resumed else written_seconds
-        own = self._own_openings()
-        self._announce(spent)
-        teacher = Teacher(self._architecture, self._processes.device)
-        if resumed is None:
-            spent = self.write(teacher, own, conversations, spent)
-            torch.cuda.empty_cache()
-        training, held_out = corpus.split(conversations, self.plan.held_out)
-        counts = corpus.token_counts(training, self.shape.vocab_size)
+    def train(self, progress: Progress | None = None) -> Outcome | None:
+        """The outcome goes to the leader. `progress` is for loading the model."""
+        with self._within_memory():
+            conversations, written_seconds = self.saved.read_conversations()
+            resumed = self.saved.read(WEIGHTS) if conversations else None
+            spent = resumed["seconds"] if resumed else written_seconds
+            own, tokens = self._own_openings(), self._announce(spent)
+            teacher = Teacher(self._architecture, self._processes.device, self.plan.quantized, progress)
+            if resumed is None:
+                written_seconds = spent = self._write(teacher, own, tokens, conversations, spent)
+                torch.cuda.empty_cache()
+            training, held_out = corpus.split(conversations, self.plan.held_out)
+            training, judged = self._with_recorded(training, teacher.context)
+            counts = corpus.token_counts(training, self.shape.vocab_size)
 
-        torch.manual_seed(self.job.seed)  # the same first weights in every process
-        learner = Learner(Network(self.shape), teacher, self.plan, counts, self._processes)
-        progress = 0.0
-        if resumed:
-            learner.restore(resumed["learner"])
-            # With more minutes than before, less of the run lies behind, and the learning rate rises again.
-            trained, left = spent - written_seconds, max(0, self._seconds - spent)
-            progress = min(resumed["progress"], trained / (trained + left))
-        before = self._learn(learner, training, held_out, spent, progress)
-        if not self._processes.leads:
-            return None
-        after = self._finish(learner, held_out, counts)
+            network, tables = self._network(teacher, resumed)
+            student, done = Student(network, teacher, tables), 0.0
+            learner = Learner(student, self.plan, counts, self._processes, continued=bool(self._start))
+            if resumed:
+                learner.restore(resumed.pop("learner"))
+                # With more minutes than before, less of the run lies behind, and the rate rises again.
+                trained, left = spent - written_seconds, max(0, self._seconds - spent)
+                done = min(resumed["progress"], trained / (trained + left))
+            before = self._learn(learner, training, judged or held_out[:: MEASUREMENTS - 1], spent, done)
+            steps = learner.steps
+            del learner  # and with it, the optimisers' memory
+            if not self._processes.leads:
+                return None
+            finishing = Finishing(
+                self.job, self._checkpoint, self._architecture, self.plan, held_out, judged, self._report
+            )
+            after, speed_up = finishing.run(student, tables, counts)
         if not self.job.keep_checkpoint:
             self.saved.remove()
-        return Outcome(before, after, learner.steps)
+        return Outcome(before, after, steps, speed_up)
+
+    @property
+    def _room(self) -> int:
+        """For a prompt that the target answers."""
+        return self.plan.length * 3 // 4
+
+    def _identity(self) -> dict[str, Any]:
+        """An option that format 1 lacks is None by default."""
+        job = self.job
+        return {
+            "model": signature(self._architecture),
+            "--from": self._start and _digest(self.shape),
+            "--layers": self.shape.layers,
+            "--block": None if self.shape.block == Job.block else self.shape.block,
+            "--convolutions": job.convolutions or None,
+            "--conversations": bool(job.recordings) or None,
+            "--prompts or --text": _digest(tuple(job.material)),
+        }
+
+    @contextmanager
+    def _within_memory(self) -> Iterator[None]:
+        device = self._processes.device
+        if self.job.memory and device.type == "cuda":
+            torch.cuda.set_per_process_memory_fraction(
+                self._free / torch.cuda.mem_get_info(device)[1], device
+            )
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise CapacityError(
+                f"the GPU ran out of memory, of which {format_bytes(self._free)} was free at the start; "
+                "close other programs on it, or give a smaller --memory; the run will resume"
+            ) from None
 
     def _own_openings(self) -> list[list[int]]:
-        room = self.plan.length * 3 // 4
-        own, too_long = own_openings(self._tokenizer, self.job.material, room)
+        own, too_long = own_openings(self._tokenizer, self.job.material, self._room)
         if too_long and not own:
             raise PromptError(
-                f"every prompt or excerpt given is over the {room} tokens that training has room for"
+                f"every prompt or excerpt given is over the {self._room} tokens that training has room for"
             )
         if too_long:
             self._report(
-                f"Leaving out {too_long} of your prompts and excerpts, which are over {room} tokens."
+                f"Leaving out {too_long} of your prompts and excerpts, which are over {self._room} tokens."
             )
         return own
 
-    def _announce(self, spent: float) -> None:
+    def _announce(self, spent: float) -> float:
+        """Returns the tokens that this process is expected to write."""
         device, size = self._processes.device, self._processes.size
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-        written, steps = forecast(self._architecture, self.shape, self.plan, device, self._seconds)
+        rates = forecast(self._architecture, self.shape, self.plan, device)
+        written = rates.written_tokens * self._writing_share * self._seconds
+        steps = rates.steps * (1 - self._writing_share) * self._seconds
         self._report(
             f"{self.job.minutes:g} minutes on {name}{f' ({size} processes)' if size > 1 else ''} buy about "
             f"{_rough(written * size)} tokens written by {self._checkpoint.name}, "
             f"then {_rough(steps)} steps of {self.plan.anchors * size:,} drafts "
-            f"for a drafter of {drafter_weights(self.shape) / 1e6:.1f}M weights."
+            f"for a drafter of {sum(drafter_weights(self.shape)) / 1e6:.1f}M weights."
         )
-        if steps < USEFUL_STEPS:
+        if steps < USEFUL_STEPS and not self._start:
             self._report(f"Expect a weak drafter: a useful one takes {USEFUL_STEPS:,} steps or more.")
+        if self._recorded:
+            tokens = sum(len(each.tokens) for each in self._recorded)
+            self._report(
+                f"Learning from {len(self._recorded):,} recorded conversations of {tokens:,} tokens, and "
+                f"holding out {len(self._recorded_held_out):,}."
+            )
         if spent:
             self._report(f"Resuming from {self.saved.folder}, {spent / 60:.1f} minutes in.")
+        return written
 
     def _stopwatch(self, spent: float) -> Callable[[], float]:
         origin = self._clock() - spent
         return lambda: self._processes.agree(self._clock() - origin)
 
-    def write(
-        self, teacher: Teacher, own: list[list[int]], conversations: list[Conversation], spent: float
+    def _scripts(self, own: list[list[int]], tokens: float, seed: int) -> Scripts:
+        count = min(max(int(tokens / SCRIPT_TOKENS), FEWEST_SCRIPTS), MOST_SCRIPTS)
+        variants = recorded.variants(self._recorded, self._tokenizer, self._modes, self._room, count, seed)
+        return make_scripts(self._tokenizer, self.shape.vocab_size, own, count, seed, variants)
+
+    def _write(
+        self,
+        teacher: Teacher,
+        own: list[list[int]],
+        tokens: float,
+        conversations: list[Conversation],
+        spent: float,
     ) -> float:
         """Add to `conversations` until writing's share of the time is spent, and return the time spent."""
-        deadline, elapsed = WRITING_SHARE * self._seconds, self._stopwatch(spent)
+        deadline, elapsed = self._writing_share * self._seconds, self._stopwatch(spent)
         if spent >= deadline and _enough(conversations):
             return spent
-        seed = self._seed(len(conversations))
+        seed, plan = self._seed(len(conversations)), self.plan
         torch.manual_seed(seed)
-        scripts = make_scripts(self._tokenizer, self.shape.vocab_size, own, self.plan.scripts, seed)
-        writer = Writer(teacher, scripts, self.plan.rows, self.plan.length)
+        writer = Writer(teacher, self._scripts(own, tokens, seed), plan.rows, plan.length)
         stride, steps = 128 if teacher.device.type == "cuda" else 8, 0
         saved_at, done = spent, False
+        started = reported_at = elapsed()
         while not done:
             conversations += self._processes.pool(writer.write(stride))
             steps, spent = steps + stride, elapsed()
-            if spent < deadline and spent < saved_at + self.job.checkpoint_seconds:
+            due = spent >= saved_at + self.job.checkpoint_seconds
+            if spent < deadline and spent < reported_at + REPORT_SECONDS and not due:
                 continue
             everything = conversations + self._processes.pool(writer.unfinished())
             done = spent >= deadline and _enough(everything)
             if done:
                 conversations[:] = everything
-            elif (
-                spent >= deadline
-                and steps > FEWEST_CONVERSATIONS * 8 * self.plan.length // self.plan.rows + 4096
-            ):
+            elif spent >= deadline and steps > FEWEST_CONVERSATIONS * 8 * plan.length // plan.rows + 4096:
                 raise ModelError(f"{self._checkpoint.name} writes too few replies to train on")
-            if done or spent >= saved_at + self.job.checkpoint_seconds:
+            if done or due:
                 saved_at = spent
                 if self._processes.leads and everything:
                     self.saved.write_conversations(everything, spent)
-                tokens = sum(len(each.tokens) for each in everything)
-                self._report(f"{_time(spent)} wrote {len(everything):,} conversations, {tokens:,} tokens")
+            if done or due or spent >= reported_at + REPORT_SECONDS:
+                reported_at, rate = spent, steps * plan.rows * self._processes.size / (spent - started)
+                self._report(
+                    f"{_time(spent)} wrote {len(everything):,} conversations, "
+                    f"{sum(len(each.tokens) for each in everything):,} tokens, at {rate:,.0f} t/s"
+                )
         return spent
+
+    def _with_recorded(
+        self, written: list[Conversation], context: int
+    ) -> tuple[list[Conversation], list[Conversation]]:
+        """All that is trained on, and the recorded conversations that are held out."""
+        length = min(context, self.plan.tokens)
+        if long := sum(len(each.tokens) > length for each in self._recorded + self._recorded_held_out):
+            self._report(f"Cutting {long:,} recorded conversations into parts of up to {length:,} tokens.")
+        training, held_out = (
+            [part for each in group for part in recorded.cut_to(each, length)]
+            for group in (self._recorded, self._recorded_held_out)
+        )
+        theirs, ours = (sum(len(each.tokens) for each in group) for group in (training, written))
+        return written + training * min(MOST_REPEATS, math.ceil(ours / max(1, theirs))), held_out
+
+    def _network(
+        self, teacher: Teacher, resumed: dict[str, Any] | None
+    ) -> tuple[Network, Mapping[str, Tensor]]:
+        """With the tables that it does not borrow."""
+        if self._start:
+            start = importing.import_drafter(self._start, self._architecture, "")
+            return start.network, start.tables
+        # At unit size, the anchor's embedding is not drowned by what the first layer adds to it.
+        norms = torch.linalg.vector_norm(teacher.embedding, dim=1).float()
+        scale = (
+            resumed.get("embedding_scale", 1.0) if resumed else self.shape.width**0.5 / float(norms.median())
+        )
+        torch.manual_seed(self.job.seed)  # the same first weights in every process
+        with teacher.device:
+            return Network(replace(self.shape, embedding_scale=float(np.float32(scale)))), {}
 
     def _learn(
         self,
         learner: Learner,
         training: list[Conversation],
-        held_out: list[Conversation],
+        sample: list[Conversation],
         spent: float,
         progress: float,
     ) -> float:
         """Train until the time is spent. Returns the tokens a cycle at the start."""
         elapsed, saved_at, seed = self._stopwatch(spent), spent, self._seed(learner.steps)
         torch.manual_seed(seed)
-        rng = np.random.default_rng(seed)
-        batches = corpus.shuffled(training, self.plan.tokens, self._architecture.max_context, self.turns, rng)
-        sample = held_out[:: REPORTS - 1]
+        rng, plan = np.random.default_rng(seed), self.plan
+        batches = corpus.shuffled(training, plan.tokens, learner.student.teacher.context, self._modes[0], rng)
         if not learner.steps:
             learner.start(next(batches))
-        before = replay(learner, sample)[0].tokens_per_cycle
-        self._report(f"{_time(elapsed())} step {learner.steps:,}: {before:.2f} tokens a cycle, held out")
+
+        def measured() -> float:
+            return replay(learner.student, plan, sample)[0].tokens_per_cycle
+
+        before, reported_at = measured(), elapsed()
+        self._report(f"{_time(reported_at)} step {learner.steps:,}: {before:.2f} tokens a cycle, held out")
 
         # Writing may have overrun a short budget; training still gets its share.
-        deadline = max(self._seconds, spent + (1 - WRITING_SHARE) * self._seconds * (not learner.steps))
-        first, losses = True, []
+        deadline = max(self._seconds, spent + (1 - self._writing_share) * self._seconds * (not learner.steps))
+        first, losses, lessons = True, [], learner.lessons(batches, rng)
         while progress < 1:
-            losses.append(learner.step(next(batches), progress, rng))
+            losses.append(learner.step(*next(lessons), progress))
             earlier, (last, spent) = progress, (spent, elapsed())
             if first:  # it compiles, which is no progress
                 first = False
@@ -212,61 +298,25 @@ class Run:
             progress = (
                 1.0 if spent >= deadline else 1 - (1 - progress) * (deadline - spent) / (deadline - last)
             )
-            due = progress < 1 and int(progress * REPORTS) > int(earlier * REPORTS)
-            if not (due or progress == 1 or spent >= saved_at + self.job.checkpoint_seconds):
+            measuring = progress < 1 and int(progress * MEASUREMENTS) > int(earlier * MEASUREMENTS)
+            saving = progress == 1 or spent >= saved_at + self.job.checkpoint_seconds
+            if not (measuring or saving or spent >= reported_at + REPORT_SECONDS):
                 continue
-            loss, losses, saved_at = float(torch.stack(losses).mean()), [], spent
-            if not np.isfinite(loss):
+            if not np.isfinite(loss := float(torch.stack(losses).mean())):
                 raise ModelError(f"training diverged by step {learner.steps:,}; the last checkpoint is kept")
+            rate = len(losses) * self._processes.size * plan.tokens / plan.visits / (spent - reported_at)
+            losses, reported_at, saved_at = [], spent, spent if saving else saved_at
             if self._processes.leads:
-                self.saved.write(
-                    WEIGHTS, {"seconds": spent, "progress": progress, "learner": learner.state()}
+                if saving:
+                    scale = learner.network.shape.embedding_scale
+                    content = {"seconds": spent, "progress": progress, "embedding_scale": scale}
+                    self.saved.write(WEIGHTS, content | {"learner": learner.state()})
+                held = f", {measured():.2f} tokens a cycle, held out" if measuring else ""
+                self._report(
+                    f"{_time(spent)} step {learner.steps:,} ({progress:.0%}): {rate:,.0f} t/s, "
+                    f"loss {loss:.3f}{held}"
                 )
-                held = (
-                    f", {replay(learner, sample)[0].tokens_per_cycle:.2f} tokens a cycle, held out"
-                    if due
-                    else ""
-                )
-                self._report(f"{_time(spent)} step {learner.steps:,} ({progress:.0%}): loss {loss:.3f}{held}")
         return before
-
-    def _finish(self, learner: Learner, held_out: list[Conversation], counts: NDArray[np.int64]) -> float:
-        """Round the weights, choose a shortlist, calibrate and export. Returns the tokens a cycle."""
-        network, tensors = learner.network, export.stored_tensors(learner.network)
-        export.round_as_stored(network)
-        # Ties go to the lower id, which in most vocabularies is the commoner token.
-        ranked = np.argsort(-counts, kind="stable")
-        sizes = [size for size in SHORTLISTS if size < self.shape.vocab_size]
-        lists = [
-            *(torch.from_numpy(np.sort(ranked[:size])).to(self._processes.device) for size in sizes),
-            None,
-        ]
-        sizes.append(self.shape.vocab_size)
-        results = replay(learner, held_out, lists)
-        for size, cycles in zip(sizes, results, strict=True):
-            self._report(
-                f"Rounded, drafting from {size:,} tokens: {cycles.tokens_per_cycle:.3f} tokens a cycle"
-            )
-
-        best = max(range(len(sizes)), key=lambda i: results[i].tokens_per_cycle / self._cycle_cost(sizes[i]))
-        cycles = results[best]
-        half = len(cycles.gained) // 2
-        error = calibration_error(cycles.part(slice(half, None)), calibrate(cycles.part(slice(half))))
-        result = export.Export(network, calibrate(cycles), lists[best])
-        export.write_export(self.job.output, result, tensors, self._checkpoint, self._architecture)
-        self._report(
-            f"Wrote {self.job.output} ({self.job.output.stat().st_size / 2**20:.1f} MiB), which drafts from "
-            f"{sizes[best]:,} tokens: {cycles.tokens_per_cycle:.2f} tokens a cycle and a calibration error "
-            f"of {error:.3f} on {len(held_out):,} held-out conversations."
-        )
-        return cycles.tokens_per_cycle
-
-    def _cycle_cost(self, vocabulary: int) -> float:
-        """The weights that one cycle reads, counting the drafter's four-bit ones as halves."""
-        shape = self.shape
-        target = sum(tensor.rows * tensor.columns for tensor in self._architecture.weights.values())
-        trunk = drafter_weights(shape) - 2 * shape.vocab_size * shape.rank
-        return VERIFY_COST * target + trunk / 2 + vocabulary * (shape.width + shape.block * shape.rank / 2)
 
     def _seed(self, done: int) -> int:
         """Differs between processes, and after a resumption."""
@@ -276,6 +326,10 @@ class Run:
 def _enough(conversations: list[Conversation]) -> bool:
     conversations = corpus.distinct(conversations)
     return len(conversations) >= FEWEST_CONVERSATIONS and any(each.greedy for each in conversations)
+
+
+def _digest(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(ascii(value).encode())
 
 
 def _rough(number: float) -> str:

@@ -13,7 +13,8 @@ from forerun.contracts.errors import SettingsError
 from forerun.train.corpus import Conversation
 from forerun.util.files import replacing
 
-VERSION = 1
+VERSION = 2
+"""Format 1 lacks the drafter's `embedding_scale`, which was 1, and the options that its identity lacks."""
 CONVERSATIONS, WEIGHTS = "conversations.pt", "weights.pt"
 
 
@@ -38,9 +39,9 @@ class Saved:
             version, identity, content = file["version"], dict(file["identity"]), dict(file["content"])
         except Exception:  # torch raises many kinds, depending on where the damage is
             raise SettingsError(f"{path} is damaged; delete it to train without it") from None
-        if version != VERSION:
+        if version not in range(1, VERSION + 1):
             raise SettingsError(
-                f"{path} has format {version}, and this Forerun reads {VERSION}; choose another -o"
+                f"{path} has format {version}, and this Forerun reads up to {VERSION}; choose another -o"
             )
         for key, value in self._identity.items():
             if identity.get(key) != value:

@@ -39,7 +39,11 @@ ORDERS = {name: -1 - index for index, name in enumerate(SPANS)}
 REPLY, END = ORDERS["reply"], np.iinfo(np.int64).max
 
 OWN_SHARE = 0.4  # of the scripts start from the user's material, if there is any
+RECORDED_SHARE = 0.8  # likewise, with recorded conversations; the rest keep what the drafter knew
+USUAL_MODE_SHARE = 0.7  # of the scripts think or not as the template does by default
 SYSTEM_SHARE = 0.08
+LONG_OPENING, LONG_OPENING_SHARE = 128, 0.25
+"""A default system prompt of more tokens would take much of the time, so most scripts have a short one."""
 FOLLOW_UP_SHARE = 0.2
 EXCERPT_CHARACTERS = 1200
 
@@ -55,12 +59,12 @@ class Material(NamedTuple):
 
 
 class Turns(NamedTuple):
-    """What the chat template puts around the messages."""
+    """What the chat template puts around the messages, with thinking either on or off."""
 
     opening: tuple[int, ...]
     """Up to the user's first words, with the default system prompt."""
-    to_replies: tuple[tuple[int, ...], ...]
-    """From the user's last words to a reply's first: two ways, if the template can turn thinking off."""
+    to_reply: tuple[int, ...]
+    """From the user's last words to a reply's first."""
     to_user: tuple[int, ...]
     """Starts with the token that closes a reply."""
     around_system: tuple[tuple[int, ...], ...]
@@ -79,7 +83,8 @@ class Scripts(NamedTuple):
     """`[vocabulary]`: whether a token starts with a line break."""
 
 
-def read_turns(tokenizer: Tokenizer) -> Turns:
+def read_turns(tokenizer: Tokenizer) -> list[Turns]:
+    """As the template has them by default; and then the other way, if it can turn thinking on or off."""
     template, mark = tokenizer.chat_template, "\u2063message\u2063"
     if template is None:
         raise ModelError(f"{tokenizer.name} has no chat template, so it cannot write its own conversations")
@@ -93,12 +98,15 @@ def read_turns(tokenizer: Tokenizer) -> Turns:
             )
         return [tuple(tokenizer.encode(part, bos=False)) for part in parts]
 
-    try:
-        around_system = tuple(around("system", "user")[:2])
-    except PromptError:
-        around_system = ()
-    to_replies = tuple(dict.fromkeys(around("user", enable_thinking=each)[1] for each in (True, False)))
-    return Turns(around("user")[0], to_replies, around("user", "assistant", "user")[2], around_system)
+    def turns(**variables: bool) -> Turns:
+        try:
+            around_system = tuple(around("system", "user", **variables)[:2])
+        except PromptError:
+            around_system = ()
+        opening, to_reply = around("user", **variables)
+        return Turns(opening, to_reply, around("user", "assistant", "user", **variables)[2], around_system)
+
+    return [*dict.fromkeys([turns(), turns(enable_thinking=True), turns(enable_thinking=False)])]
 
 
 def own_openings(tokenizer: Tokenizer, material: Material, room: int) -> tuple[list[list[int]], int]:
@@ -116,9 +124,15 @@ def own_openings(tokenizer: Tokenizer, material: Material, room: int) -> tuple[l
 
 
 def make_scripts(
-    tokenizer: Tokenizer, vocab_size: int, own: Sequence[list[int]], count: int, seed: int
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    own: Sequence[list[int]],
+    count: int,
+    seed: int,
+    recorded: Sequence[list[int]] = (),
 ) -> Scripts:
-    rng, turns = random.Random(seed), read_turns(tokenizer)
+    """`own` and `recorded` are whole prompts, which may have spans."""
+    rng, modes = random.Random(seed), read_turns(tokenizer)
     openers = tomllib.loads(files("forerun.train").joinpath("openers.toml").read_text("utf-8"))
     families = list(openers["families"].values())
     pieces = [tokenizer.piece(token) for token in range(vocab_size)]
@@ -141,21 +155,29 @@ def make_scripts(
         parts = enumerate(_SPAN.split(fill(rng.choice(choices))))
         return [entry for index, part in parts for entry in ([ORDERS[part]] if index % 2 else encode(part))]
 
+    def opening(turns: Turns) -> Sequence[int]:
+        if turns.around_system and rng.random() < SYSTEM_SHARE:
+            systems = openers["systems"]
+        elif turns.around_system and len(turns.opening) > LONG_OPENING and rng.random() > LONG_OPENING_SHARE:
+            systems = openers["short_systems"]
+        else:
+            return turns.opening
+        return [*turns.around_system[0], *message(systems), *turns.around_system[1]]
+
     program: list[int] = []
     starts = []
     for family in rng.choices(families, [family["weight"] for family in families], k=count):
         starts.append(len(program))
-        to_reply = rng.choice(turns.to_replies)
+        turns = modes[0] if rng.random() < USUAL_MODE_SHARE else rng.choice(modes[1:] or modes)
+        if recorded and rng.random() < RECORDED_SHARE:
+            program += [*rng.choice(recorded), REPLY, turns.to_user[0], END]
+            continue
         if own and rng.random() < OWN_SHARE:
             program += rng.choice(own)
         else:
-            if turns.around_system and rng.random() < SYSTEM_SHARE:
-                program += [*turns.around_system[0], *message(openers["systems"]), *turns.around_system[1]]
-            else:
-                program += turns.opening
-            program += [*message(family["openers"]), *to_reply]
+            program += [*opening(turns), *message(family["openers"]), *turns.to_reply]
         while rng.random() < FOLLOW_UP_SHARE:
-            program += [REPLY, *turns.to_user, *message(openers["follow_ups"]), *to_reply]
+            program += [REPLY, *turns.to_user, *message(openers["follow_ups"]), *turns.to_reply]
         program += [REPLY, turns.to_user[0], END]
 
     patterns = [re.compile(span.until) for span in SPANS.values()]

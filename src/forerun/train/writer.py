@@ -3,15 +3,13 @@
 Every row follows a script, and all of a step is tensor arithmetic, so a GPU replays it as one graph.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.train.corpus import Conversation
-from forerun.train.layers import fused
+from forerun.train.layers import with_kernel
 from forerun.train.scripts import END, REPLY, SPANS, Scripts
 from forerun.train.teacher import Teacher
 
@@ -23,9 +21,10 @@ LOG_MIN_P = -4.5  # keeps a small model's questions coherent
 IS_REPLY, IS_FIRST, IS_GREEDY, FLAGS = 1, 2, 4, 8
 
 
-def _draw(logits: Tensor, temperatures: Tensor) -> Tensor:
-    logits, temperatures = logits.float(), temperatures[:, None]
-    likely = logits >= logits.amax(1, True) + LOG_MIN_P * temperatures
+@with_kernel
+def draw(logits: Tensor, temperatures: Tensor, log_min_p: float) -> Tensor:
+    temperatures = temperatures[:, None]
+    likely = logits >= logits.amax(1, True) + log_min_p * temperatures
     gumbel = -(-torch.rand_like(logits).clamp(1e-10, 1 - 1e-7).log()).log()
     return torch.where(likely, logits + temperatures * gumbel, -torch.inf).argmax(1)
 
@@ -43,7 +42,6 @@ class Writer:
         self._least = torch.tensor([span.least for span in SPANS.values()], device=device)
         self._most = torch.tensor([span.most for span in SPANS.values()], device=device)
         self._choices = torch.tensor(REPLY_TEMPERATURES, device=device)
-        self._draw = fused(_draw, device)
 
         self._cache = teacher.new_cache(rows, length)
         self._token, self._position, self._written, self._record = (
@@ -52,13 +50,13 @@ class Writer:
         self._pointer = torch.full_like(self._token, len(scripts.program) - 1)  # at an END
         self._temperature = torch.zeros(rows, device=device)
         self._open: list[NDArray[np.int64]] = [np.empty(0, np.int64)] * rows
-        self._run: Callable[[], None] = self._capture() if device.type == "cuda" else self._step
+        self._graph = self._capture() if device.type == "cuda" else None
 
     def write(self, steps: int) -> list[Conversation]:
         """Add `steps` tokens to every row, and return the conversations that this finished."""
         tape = self._record.new_empty(steps, len(self._record))
         for line in tape:
-            self._run()
+            (self._graph.replay if self._graph else self._step)()
             line.copy_(self._record)
         finished = []
         for row, records in enumerate(tape.T.cpu().numpy()):
@@ -83,7 +81,7 @@ class Writer:
 
         order = self._program[pointer]
         free, replying, span = order < 0, order == REPLY, (-1 - order).clamp(min=0)
-        drawn = self._draw(logits, torch.where(replying, self._temperature, USER_TEMPERATURE))
+        drawn = draw(logits, torch.where(replying, self._temperature, USER_TEMPERATURE), LOG_MIN_P)
         written = self._written + 1
         # The script's next token takes the place of one that ends the turn, or ends a span with a new line.
         broke = (written >= self._least[span]) & self._breaks[span, drawn]
@@ -98,13 +96,14 @@ class Writer:
     def _any_of(self, values: Tensor) -> Tensor:
         return values[torch.randint_like(self._token, len(values))]
 
-    def _capture(self) -> Callable[[], None]:
+    def _capture(self) -> torch.cuda.CUDAGraph:
         self._step()  # compiles
+        torch.cuda.empty_cache()  # the graph gets memory of its own
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             self._step()
         self._pointer.fill_(len(self._program) - 1)
-        return graph.replay
+        return graph
 
 
 def _conversations(tapes: list[NDArray[np.int64]]) -> list[Conversation]:

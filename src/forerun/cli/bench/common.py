@@ -42,7 +42,10 @@ def with_bench_settings(*groups: Group) -> Callable[[Callable[..., None]], Calla
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         @wraps(function)
         def command(settings: Settings, **arguments: Any) -> None:
-            function(replace(settings, kv_disk_dir=None, profile=False, verbose=False, **FRESH), **arguments)
+            function(
+                replace(settings, kv_disk_dir=None, record=None, profile=False, verbose=False, **FRESH),
+                **arguments,
+            )
 
         return with_settings(*groups, model_argument=True)(command)
 

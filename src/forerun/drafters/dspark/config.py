@@ -24,17 +24,18 @@ class DFlash2Spec(NamedTuple):
     """Columns that share the part of a kernel that depends on the input."""
     rank: int
     top_k: int
+    """0, as is the rank, for the convolutions alone. `forerun train` adds them to DSpark."""
 
     @classmethod
-    def read(cls, fields: Fields, width: int) -> "DFlash2Spec":
+    def read(cls, fields: Fields, width: int, selector: bool = True) -> "DFlash2Spec":
         group_size = fields.integer("conv_group_size", 1, width)
         if width % group_size:
             raise fields.bad("conv_group_size", f"a divisor of the width, {width}")
         return cls(
             fields.integer("conv_kernel_size", 1, MAX_DRAFT + 1),
             group_size,
-            fields.integer("selector_rank", 1, MAX_WIDTH),
-            fields.integer("selector_top_k", 1, MAX_TOP_LOGPROBS),
+            fields.integer("selector_rank", 1, MAX_WIDTH) if selector else 0,
+            fields.integer("selector_top_k", 1, MAX_TOP_LOGPROBS) if selector else 0,
         )
 
     def tensors(self, trunk: ModelConfig, vocab_size: int) -> Listing:
@@ -44,6 +45,7 @@ class DFlash2Spec(NamedTuple):
         ]
         for name, role in zip(CODEBOOKS, ("predecessor", "successor"), strict=True):
             listing.append(Entry(name, f"{selector}.{role}_codebook", (vocab_size, self.rank)))
+        listing = listing if self.top_k else []
         base, projection = (
             (2, self.kernel_size, width),
             (2 * self.kernel_size * width // self.group_size, width),
@@ -96,6 +98,10 @@ class DSparkConfig:
     calibration: tuple[tuple[float, float], ...]
     """For each draft, what its confidence logit is divided by, and what is then added."""
     dflash2: DFlash2Spec | None = None
+
+    @property
+    def has_selector(self) -> bool:
+        return bool(self.dflash2 and self.dflash2.top_k)
 
 
 def block_size(fields: Fields) -> int:

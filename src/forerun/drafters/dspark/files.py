@@ -100,7 +100,7 @@ def read_dspark(checkpoint: Checkpoint, target: Architecture) -> DSparkFile:
     _take_trunk(tensors, layout, len(taps), size, columns)
     markov, rank = take_markov(tensors, size, columns, width)
     reads_markov, weights = take_confidence(tensors, width, rank), tensors.finish()
-    if layout.dflash2 and (rank or "conf_proj.weight" in weights):
+    if layout.dflash2 and layout.dflash2.top_k and (rank or "conf_proj.weight" in weights):
         raise keys.error("a drafter with both DFlash2's selector and DSpark's heads is not supported")
 
     if own_mask := _mask_embedding(checkpoint, layout, weights.get(TABLE), target):

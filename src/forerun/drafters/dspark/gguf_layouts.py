@@ -29,8 +29,9 @@ def layout_from_gguf(checkpoint: Checkpoint) -> Layout:
     own = replace(keys, prefix=f"{family}.")
     trunk, value_scale = _trunk(own, checkpoint), optional_scale(own, "attention.value_scale")
     if family == "dflash":
-        markov, selector = (
-            name in checkpoint.tensors for name in ("markov_w1.weight", "selector_hidden.weight")
+        markov, selector, convolved = (
+            name in checkpoint.tensors
+            for name in ("markov_w1.weight", "selector_hidden.weight", "blk.0.attn_conv_base")
         )
         return Layout(
             name="llama.cpp",
@@ -41,9 +42,9 @@ def layout_from_gguf(checkpoint: Checkpoint) -> Layout:
             block=block_size(own),
             mask_token=keys.integer("tokenizer.ggml.mask_token_id", 0, MAX_VOCABULARY),
             first_row=not own.flag("sample_from_anchor", markov),
-            causal=(own.flag("attention.causal"),) * trunk.depth,
+            causal=_causal(own, trunk.depth),
             value_scale=value_scale,
-            dflash2=DFlash2Spec.read(own, trunk.width) if selector else None,
+            dflash2=DFlash2Spec.read(own, trunk.width, selector) if selector or convolved else None,
         )
     causal = tuple(own.flag("attention.causal", layer.window > 0) for layer in trunk.attention)
     own, names = replace(keys, prefix=f"{family}.dflash."), _lucebox_names(checkpoint, trunk.depth)
@@ -64,6 +65,13 @@ def layout_from_gguf(checkpoint: Checkpoint) -> Layout:
         value_scale=value_scale,
         dflash2=None,
     )
+
+
+def _causal(keys: Fields, depth: int) -> tuple[bool, ...]:
+    """`forerun train` writes a list for a published drafter whose layers differ."""
+    if isinstance(keys.get("attention.causal"), list):
+        return tuple(keys.per_layer("attention.causal", depth, True, False) or ())
+    return (keys.flag("attention.causal"),) * depth
 
 
 def _lucebox_names(checkpoint: Checkpoint, depth: int) -> dict[str, str]:

@@ -98,7 +98,7 @@ class DSpark:
         self.head = DrafterHead(own, "output", target, vocabulary)
         self.markov = None if config.markov == "none" else Markov(own, config)
         self.confidence = Projections(own, "conf_proj") if config.confident else None
-        self.selector = own.matrix("selector_hidden") if config.dflash2 else None
+        self.selector = own.matrix("selector_hidden") if config.has_selector else None
         self.codebooks = [weights[name] for name in CODEBOOKS if name in weights]
         """The selector's tables, which stay on the host."""
         self.needs_offsets = bool(config.dflash2 or self.mask_embedding)

@@ -8,10 +8,12 @@ from typing import Any, Self
 
 from forerun.contracts.backend import Backend
 from forerun.contracts.drafter import Drafter
+from forerun.contracts.errors import ModelError
 from forerun.drafters.dspark.drafter import BlockDrafter
 from forerun.drafters.dspark.files import DSparkFile, made_for, read_dspark
 from forerun.drafters.dspark.folder_layouts import layout_from_json
 from forerun.drafters.dspark.selector import SelectingDrafter
+from forerun.drafters.dspark.trained import trained_for
 from forerun.drafters.source import DrafterSource, Footprint, check_vocabulary, step_size
 from forerun.layers.transformer import Transformer
 from forerun.models.source import Source
@@ -33,6 +35,7 @@ class BlockSource(DrafterSource):
 
     def __init__(self, checkpoint: Checkpoint, target: Source) -> None:
         self.file: DSparkFile = read_dspark(checkpoint, target.architecture)
+        self.checkpoint = checkpoint
         self.file_name, self.rates_drafts = checkpoint.name, self.file.config.confident
 
     @classmethod
@@ -52,12 +55,18 @@ class BlockSource(DrafterSource):
 
     @classmethod
     def at_hand(cls, target: Source) -> Self | None:
+        """One that the user has trained, or else one that comes with Forerun."""
+        for checkpoint in trained_for(target.architecture):
+            try:
+                return cls(checkpoint, target)
+            except ModelError as error:
+                _log.warning("the drafter %s is not used: %s", checkpoint.path, error)
         checkpoints = map(open_checkpoint, sorted(SHIPPED.glob("*.dspark.gguf")))
         return next((cls(each, target) for each in checkpoints if made_for(each, target.architecture)), None)
 
     def describe(self) -> str:
         config = self.file.config
-        head = "DFlash2's selector" if config.dflash2 else f"Markov head: {config.markov}"
+        head = "DFlash2's selector" if config.has_selector else f"Markov head: {config.markov}"
         return (
             f"drafter {self.file_name}: {config.block - config.first_row} drafts a block; "
             f"{head}; confidence: {'yes' if config.confident else 'no'}"
@@ -85,5 +94,5 @@ class BlockSource(DrafterSource):
         self, backend: Backend, target: Transformer, context: int, sequences: int
     ) -> Callable[[], Drafter]:
         network = self.file.build(backend, target, context)
-        kind = SelectingDrafter if network.config.dflash2 else BlockDrafter
+        kind = SelectingDrafter if network.config.has_selector else BlockDrafter
         return partial(kind, backend, network, context=context, sequences=sequences)

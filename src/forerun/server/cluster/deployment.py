@@ -105,8 +105,8 @@ def _for_replicas(settings: Settings, cores: int) -> Settings:
     """The guards' settings stay with the front, and paths do not depend on a worker's folder."""
     paths: dict[str, Any] = {
         name: str(Path(path).absolute())
-        for name in ("model", "draft_model", "kv_disk_dir")
-        if (path := getattr(settings, name)) and (name == "kv_disk_dir" or Path(path).exists())
+        for name in ("model", "draft_model", "kv_disk_dir", "record")
+        if (path := getattr(settings, name)) and (name in ("kv_disk_dir", "record") or Path(path).exists())
     }
     return replace(settings, api_key=None, allow_origin=(), threads=cores or settings.threads, **paths)
 
