@@ -59,8 +59,15 @@ def _dot(builder, a, b, sums, *_):
     """As a tensor core does it: 16 terms at a time. F64 keeps BLAS's own order out of the result."""
     left, right, total = a.data.astype(np.float64), b.data.astype(np.float64), sums.data
     for start in range(0, len(right), 16):
-        total = (total + left[:, start : start + 16] @ right[start : start + 16]).astype(np.float32)
+        total = (total + left[:, start : start + 16] @ right[start : start + 16]).astype(total.dtype)
     return interpreter.TensorHandle(total, sums.dtype.scalar)
+
+
+def _fma(builder, x, y, z):
+    """With one rounding that counts."""
+    return interpreter.TensorHandle(
+        (np.float64(x.data) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
+    )
 
 
 def _mend_interpreter():
@@ -73,6 +80,8 @@ def _mend_interpreter():
 
     if interpreter.InterpreterBuilder.create_dot is not _dot:
         interpreter.InterpreterBuilder.create_dot = _dot
+        interpreter.InterpreterBuilder.create_fma = _fma
+        triton.language.constexpr.__rmod__ = lambda self, other: other % self.value  # loops count in ints
         interpreter._patch_lang_tensor = patched
         interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(
             *args, **kwargs

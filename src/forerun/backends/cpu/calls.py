@@ -204,6 +204,7 @@ class Sort(NamedTuple):
     """Of pairs by expert; see `kernels/experts.py`. It also sets the lengths of `pairs` and `groups`."""
 
     experts: Ints
+    """A negative one makes no pair."""
     places: Ints
     """`[rows, used]`: where each pair went."""
     pairs: Ints
@@ -227,6 +228,12 @@ class GroupProduct(NamedTuple):
     groups: Ints
     tiles: int
     """Of one expert."""
+
+
+class Unsort(NamedTuple):
+    out: Floats
+    results: Floats
+    places: Ints
 
 
 class Combine(NamedTuple):

@@ -42,21 +42,44 @@ class ExpertRecorder(Recorder):
         activation: Activation = SILU,
         affines: Sequence[Affine] = NO_AFFINES,
     ) -> Tensor:
+        results, places = self._pairs(x, bank, choice.experts, activation, affines)
+        out = Tensor.new(x.length, results.width)
+        self._rowwise(
+            "experts.combine",
+            x.length,
+            calls.Combine(out.view, results.view, places.view, choice.shares.view),
+        )
+        return out
+
+    def each_expert(
+        self,
+        x: Tensor,
+        bank: PackedBank,
+        chosen: Tensor,
+        activation: Activation = SILU,
+        affines: Sequence[Affine] = NO_AFFINES,
+    ) -> Tensor:
+        """Not one of `Ops`: a row's results side by side, each in whole tiles. A negative expert is skipped."""
+        results, places = self._pairs(x, bank, chosen, activation, affines)
+        out = Tensor.new(x.length, chosen.width * round_up(results.width, TILE))
+        self._rowwise("experts.unsort", x.length, calls.Unsort(out.view, results.view, places.view))
+        return out
+
+    def _pairs(
+        self, x: Tensor, bank: PackedBank, chosen: Tensor, activation: Activation, affines: Sequence[Affine]
+    ) -> tuple[Tensor, Tensor]:
+        """Each pair's result, and `calls.Sort.places`."""
         order = _Sorted(
-            Tensor.new(x.length, choice.experts.width, np.int32),
-            Tensor.new(Length(x.length.capacity * choice.experts.width), 4, np.int32),
+            Tensor.new(x.length, chosen.width, np.int32),
+            Tensor.new(Length(x.length.capacity * chosen.width), 4, np.int32),
             Tensor.new(Length(bank.size), 3, np.int32),
         )
         self._need_scratch(bank.size)
         places, pairs, groups = (tensor.view for tensor in order)
-        self._alone("experts.sort", calls.Sort(choice.experts.view, places, pairs, groups, bank.size))
+        self._alone("experts.sort", calls.Sort(chosen.view, places, pairs, groups, bank.size))
         gate, up = self._products(x, bank.inputs, order, affines[:2])
         (results,) = self._products(self.glu(gate, up, activation), bank.down, order, affines[2:])
-        out = Tensor.new(x.length, results.width)
-        self._rowwise(
-            "experts.combine", x.length, calls.Combine(out.view, results.view, places, choice.shares.view)
-        )
-        return out
+        return results, order.places
 
     def _products(
         self, x: Tensor, matrix: PackedExperts, order: _Sorted, affines: Sequence[Affine]

@@ -6,6 +6,7 @@ Kernels read the true counts from memory. A bucket only sizes their grids and th
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -15,11 +16,11 @@ from numpy.typing import NDArray
 
 from forerun.backends.common import pytree
 from forerun.backends.common.memory import overlay
-from forerun.backends.gpu.device import Device, Launch
+from forerun.backends.gpu.device import Device, Launch, Start
 from forerun.backends.gpu.memory import ALIGNMENT, Buffer, Place, share_out, total_bytes
-from forerun.backends.gpu.meter import Given, Meter
+from forerun.backends.gpu.meter import Given
 from forerun.backends.gpu.ops import GpuOps
-from forerun.backends.gpu.schedule import Call, buffers_of
+from forerun.backends.gpu.schedule import Beside, Call, buffers_of
 from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.contracts.ops import Ops
 from forerun.contracts.profile import OpCost, Timing
@@ -76,6 +77,20 @@ def _large(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x for x in tensors if x.node.at.buffer.nbytes > SMALL_BYTES]
 
 
+def _in_turn(first: Start, second: Start) -> None:
+    first()
+    second()
+
+
+def _weave_in(besides: Sequence[tuple[Beside, Start]], starts: list[Start], numbers: Sequence[int]) -> None:
+    """`starts` are those of the calls with these `numbers`. Some first fork a call off, or wait for one."""
+    for beside, start in reversed(besides):
+        fork, join = beside.queue(start)
+        for number, action in (beside.before, join), (beside.after + 1, fork):
+            place = bisect_left(numbers, number)
+            starts[place] = partial(_in_turn, action, starts[place])
+
+
 class RecordedProgram:
     def __init__(
         self, step: Callable[[Ops, Any], Any], largest: Any, device: Device, progress: Progress | None = None
@@ -102,11 +117,15 @@ class RecordedProgram:
         self._large_inputs, self._large_results = _large(self._inputs), _large(results)
         self._gridded = {length for call in schedule.calls for length in call.lengths}
         self._buckets = buckets(max(length.capacity for length in self._gridded))
-        self._meters: dict[int, list[Meter]] = {bucket: [] for bucket in self._buckets}
-        self.launches = self._bind(schedule.calls)
+        bound = self._bind(schedule.calls)
+        self._meters = {bucket: [schedule.calls[i].meter for i in each] for bucket, each in bound.items()}
+        self.launches = {bucket: [*each.values()] for bucket, each in bound.items()}
         """For each bucket. They keep every buffer alive."""
         starts = iter(device.prepare([*chain.from_iterable(self.launches.values())], progress))
         self._starts = {bucket: [next(starts) for _ in each] for bucket, each in self.launches.items()}
+        for bucket, aside in self._bind([each.call for each in schedule.besides]).items():
+            forked = zip(schedule.besides, device.prepare([*aside.values()]), strict=True)
+            _weave_in([*forked], self._starts[bucket], [*bound[bucket]])
         self._graphs = {bucket: device.capture(starts) for bucket, starts in self._starts.items()}
         device.warm(self._graphs.values())  # every count is still zero
         self._timed_graphs: dict[int, Callable[[], list[float]]] = {}
@@ -119,16 +138,16 @@ class RecordedProgram:
             buffer.memory = memory[offset : offset + buffer.nbytes]
         return len(memory)
 
-    def _bind(self, calls: Sequence[Call]) -> dict[int, list[Launch]]:
-        launches: dict[int, list[Launch]] = {bucket: [] for bucket in self._buckets}
-        for kernel, arguments, lengths, shape, meter in calls:
+    def _bind(self, calls: Sequence[Call]) -> dict[int, dict[int, Launch]]:
+        """For each bucket, by the numbers of the calls that it makes."""
+        launches: dict[int, dict[int, Launch]] = {bucket: {} for bucket in self._buckets}
+        for number, (kernel, arguments, lengths, shape, _) in enumerate(calls):
             bound = pytree.apply(lambda leaf: leaf.tensor() if isinstance(leaf, Place) else leaf, arguments)
             capacity = max(1, *(length.capacity for length in lengths))
             for bucket, listed in launches.items():
                 grid, options = shape(min(bucket, capacity))
                 if grid:
-                    listed.append(Launch(kernel, grid, bound, self._device.options | options))
-                    self._meters[bucket].append(meter)
+                    listed[number] = Launch(kernel, grid, bound, self._device.options | options)
         return launches
 
     def __call__(self, inputs: Any) -> Any:

@@ -56,6 +56,17 @@ class Call(NamedTuple):
     meter: Meter
 
 
+class Beside(NamedTuple):
+    """A call on a second queue. It names no temporaries, and runs between two of the step's calls."""
+
+    call: Call
+    after: int
+    """-1 for the start of the step."""
+    before: int
+    queue: Callable[[Any], tuple[Any, Any]]
+    """Turns the call's start into one that forks it off, and one that waits for it."""
+
+
 def buffers_of(records: Any) -> list[Buffer]:
     return [leaf.buffer for leaf in pytree.leaves(records) if isinstance(leaf, Place)]
 
@@ -107,6 +118,7 @@ class _Batch(NamedTuple):
 class Schedule:
     def __init__(self) -> None:
         self.calls: list[Call] = []
+        self.besides: list[Beside] = []
         self._waiting = self._last = _Batch()
         self._last_index = -1
         self._writing: set[Buffer] = set()

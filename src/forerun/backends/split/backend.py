@@ -134,6 +134,8 @@ class SplitBackend:
     def _run(self, forms: Sequence[SplitProgram], inputs: Any) -> Any:
         arrays, started = pytree.leaves(inputs), time.perf_counter()
         results = (forms[0] if len(forms) == 1 or forms[0].takes(arrays) else forms[1])(arrays)
+        for each in self.experts:
+            each.stepped()
         if self._watch:
             finished, costs, self._costs = time.perf_counter(), self._costs, []
             rest = finished - started - sum(cost.seconds for cost in costs)
@@ -154,5 +156,7 @@ class SplitBackend:
         self._watch, self._costs = watch, []
 
     def close(self) -> None:
+        for each in self.experts:
+            each.close()
         for backend in self.backends:
             backend.close()

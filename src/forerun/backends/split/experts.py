@@ -41,3 +41,9 @@ class HostExperts:
         affines = pytree.apply(lambda table: None if table is None else table.on(crossing.link.host), affines)
         summed = crossing.host.experts(x, bank, Choice(*chosen), activation, affines)
         return lambda: crossing.to_card(summed)[0]
+
+    def stepped(self) -> None:
+        """Called after each step."""
+
+    def close(self) -> None:
+        """Called before the devices close."""

@@ -10,7 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from forerun.backends.cpu.calls import SCORES, STEP_BYTES, Combine, GroupProduct, GroupStage, Route, Sort
+from forerun.backends.cpu.calls import (
+    SCORES,
+    STEP_BYTES,
+    Combine,
+    GroupProduct,
+    GroupStage,
+    Route,
+    Sort,
+    Unsort,
+)
 from forerun.backends.cpu.kernels.language import Pointer, helper, kernel
 from forerun.backends.cpu.kernels.products import BAND, TASK_BYTES, multiplier, row_stager
 from forerun.backends.cpu.kernels.target import ISA
@@ -106,7 +115,8 @@ def sort(a: Sort, _task: int, scratch: Pointer) -> None:
         cursors[expert] = 0
     for number in range(rows):
         for place in range(used):
-            cursors[row(a.experts, number)[place]] += 1
+            if row(a.experts, number)[place] >= 0:
+                cursors[row(a.experts, number)[place]] += 1
     groups = first = 0
     for expert in range(a.bank_size):
         size = cursors[expert]
@@ -121,10 +131,11 @@ def sort(a: Sort, _task: int, scratch: Pointer) -> None:
     for number in range(rows):
         for place in range(used):
             expert = row(a.experts, number)[place]
-            row(a.places, number)[place] = cursors[expert]
-            row(a.pairs, cursors[expert])[0] = number
-            cursors[expert] += 1
-    a.groups.length[0], a.pairs.length[0] = groups, rows * used
+            row(a.places, number)[place] = cursors[expert] if expert >= 0 else -1
+            if expert >= 0:
+                row(a.pairs, cursors[expert])[0] = number
+                cursors[expert] += 1
+    a.groups.length[0], a.pairs.length[0] = groups, first
 
 
 def stage(staging: str) -> Callable[[], Any]:
@@ -164,6 +175,15 @@ def product(kind: str) -> Callable[[], Any]:
                 multiply(out, a.out.stride, band, min(BAND, end - first), a.weights, expert * a.tiles + tile)
 
     return run
+
+
+@kernel(Unsort)
+def unsort(a: Unsort, task: int, _scratch: Pointer) -> None:
+    out, places, pitch = row(a.out, task), row(a.places, task), a.out.width // a.places.width
+    for place in range(a.places.width):
+        if places[place] >= 0:
+            for i in range(0, a.results.width, LANES):
+                store(out, place * pitch + i, load(row(a.results, places[place]), i))
 
 
 @kernel(Combine)

@@ -1,0 +1,96 @@
+"""The way from the host's memory to the card: pages that kernels may read, and a second queue to read them on."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Callable, Sequence
+
+import torch
+
+from forerun.backends.cpu.memory import Buffer, allocate
+from forerun.backends.gpu.device import Start
+from forerun.contracts.errors import CapacityError
+from forerun.util.memory import available_memory, format_bytes
+
+_PORTABLE_AND_MAPPED, _READ_ONLY = 3, 8
+
+
+def _page_runs(buffers: Sequence[Buffer]) -> list[tuple[int, int, list[Buffer]]]:
+    """Where each starts and ends, and its buffers. The driver locks no page twice."""
+    runs: list[tuple[int, int, list[Buffer]]] = []
+    for buffer in sorted(buffers, key=lambda each: each.bytes.ctypes.data):
+        first = buffer.bytes.ctypes.data
+        start, end = (
+            first - first % mmap.PAGESIZE,
+            first + buffer.nbytes + -(first + buffer.nbytes) % mmap.PAGESIZE,
+        )
+        if runs and start <= runs[-1][1]:
+            runs[-1] = runs[-1][0], max(end, runs[-1][1]), [*runs[-1][2], buffer]
+        else:
+            runs.append((start, end, [buffer]))
+    return runs
+
+
+class Bus:
+    """Of the current NVIDIA card. It calls the driver itself, since torch cannot recover from a refusal."""
+
+    def __init__(self) -> None:
+        self._driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        self._stream = torch.cuda.Stream(priority=-1)
+        self._locked: list[tuple[int, list[Buffer]]] = []
+
+    def lock(self, buffers: Sequence[Buffer]) -> dict[Buffer, int]:
+        """Each one's address on the card. A mapped file that the system will not lock is copied to memory."""
+        addresses: dict[Buffer, int] = {}
+        for start, end, members in _page_runs(buffers):
+            if not self._register(start, end - start, _READ_ONLY):
+                start, end = self._move(members)
+                if not self._register(start, end - start, 0):
+                    raise CapacityError(f"the system refused to lock {format_bytes(end - start)} of memory")
+            self._locked.append((start, members))
+            mapped = ctypes.c_uint64()
+            self._driver.cuMemHostGetDevicePointer_v2(ctypes.byref(mapped), ctypes.c_void_p(start), 0)
+            addresses |= {each: mapped.value + each.bytes.ctypes.data - start for each in members}
+        return addresses
+
+    def _register(self, start: int, nbytes: int, flags: int) -> bool:
+        span = ctypes.c_void_p(start), ctypes.c_size_t(nbytes)
+        return not self._driver.cuMemHostRegister_v2(*span, _PORTABLE_AND_MAPPED | flags)
+
+    @staticmethod
+    def _move(buffers: Sequence[Buffer]) -> tuple[int, int]:
+        size = sum(buffer.nbytes for buffer in buffers)
+        if size > (free := available_memory()):
+            raise CapacityError(
+                f"{format_bytes(size)} of experts do not fit in {format_bytes(free)} of memory"
+            )
+        memory, offset = allocate(size + 2 * mmap.PAGESIZE), 0
+        memory = memory[-memory.ctypes.data % mmap.PAGESIZE :]
+        for buffer in buffers:
+            target = memory[offset : offset + buffer.nbytes]
+            target[:] = buffer.bytes
+            buffer.memory, offset = target, offset + buffer.nbytes
+        return memory.ctypes.data, memory.ctypes.data + size
+
+    def unlock(self) -> None:
+        self._stream.synchronize()
+        while self._locked:
+            self._driver.cuMemHostUnregister(ctypes.c_void_p(self._locked.pop()[0]))
+
+    def beside(self, start: Start) -> tuple[Start, Start]:
+        """One call starts it once the queue's work so far is done. After the other, the queue waits for it."""
+        ended = torch.cuda.Event()
+
+        def fork() -> None:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                start()
+                ended.record()
+
+        return fork, ended.wait
+
+    def mark(self, beside: bool = False) -> Callable[[], bool]:
+        """Tells whether the work that is on the queue now, or on the second one, has been done."""
+        event = torch.cuda.Event()
+        event.record(self._stream if beside else None)
+        return event.query

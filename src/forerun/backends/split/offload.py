@@ -1,0 +1,88 @@
+"""Experts on the CPU that the card may also compute, with the same bits.
+
+The card keeps the busiest ones, and the CPU computes the others at the same time. For a long prompt the card
+fetches those others too, a layer ahead of its own work.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from forerun.backends.common import pytree
+from forerun.backends.gpu.backend import GpuBackend
+from forerun.backends.gpu.offload.bus import Bus
+from forerun.backends.gpu.offload.cache import ExpertCache
+from forerun.backends.gpu.offload.layers import HostLayer, streaming_bytes
+from forerun.backends.gpu.offload.ops import OffloadRecorder
+from forerun.backends.split.experts import HostExperts
+from forerun.contracts.errors import CapacityError
+from forerun.contracts.ops import NO_AFFINES, SILU, Activation, Affine, Bank, Choice
+
+if TYPE_CHECKING:
+    from forerun.backends.split.link import Crossing
+
+FEW_ROWS = 128
+"""Up to so many, the CPU is done with its experts sooner than the bus could carry them all."""
+
+_log = logging.getLogger(__name__)
+
+
+class OffloadedExperts(HostExperts):
+    few_rows = FEW_ROWS
+
+    def __init__(self, card: GpuBackend, room: int, bus: Callable[[], Bus] = Bus) -> None:
+        """`room` is the card's bytes for streaming and for the cache. It goes to the first load's banks."""
+        self._card, self._room, self._bus = card, room, bus
+        self._layers: dict[Bank, HostLayer] = {}
+        self._recorders: WeakKeyDictionary[Any, OffloadRecorder] = WeakKeyDictionary()
+        self.cache: ExpertCache | None = None
+
+    def load(self, banks: Sequence[Bank]) -> None:
+        layers = {bank: HostLayer.of(bank.inputs, bank.down) for bank in banks}
+        layers = {bank: layer for bank, layer in layers.items() if layer.supported}
+        if self.cache or not layers or (room := self._room - streaming_bytes([*layers.values()])) < 0:
+            return
+        bus = self._bus()
+        try:
+            self.cache, self._layers = ExpertCache(self._card.device, bus, [*layers.values()], room), layers
+        except CapacityError as error:
+            bus.unlock()
+            _log.warning("The CPU computes all of its experts itself, which is slower: %s", error)
+
+    def record(
+        self,
+        crossing: "Crossing",
+        x: Any,
+        bank: Bank,
+        choice: Choice[Any],
+        activation: Activation = SILU,
+        affines: Sequence[Affine] = NO_AFFINES,
+        *,
+        many: bool,
+    ) -> Callable[[], Any]:
+        if not self.cache or bank not in self._layers:
+            return super().record(crossing, x, bank, choice, activation, affines, many=many)
+        layer, schedule = self._layers[bank], crossing.card.schedule
+        fresh = OffloadRecorder(schedule, self.cache, self._card.device.tuning.ptx)
+        card, x = self._recorders.setdefault(crossing.link, fresh), schedule.stored(x)
+
+        def placed(backend: Any) -> Any:
+            return pytree.apply(lambda table: None if table is None else table.on(backend), affines)
+
+        if many:
+            return partial(card.streamed, x, layer, choice, activation, placed(self._card))
+        misses = card.misses(layer, choice.experts)
+        rows, missed = crossing.to_host(x, misses)
+        theirs = crossing.host.each_expert(rows, bank, missed, activation, placed(crossing.link.host))
+        ours = card.cached_experts(x, layer, choice.experts, activation, placed(self._card))
+        return lambda: card.combine(layer, choice.shares, ours, misses, *crossing.to_card(theirs))
+
+    def stepped(self) -> None:
+        if self.cache:
+            self.cache.tend()
+
+    def close(self) -> None:
+        if self.cache:
+            self.cache.close()

@@ -1,0 +1,120 @@
+"""Offloaded layers on the GPU backend, beside the CPU backend that holds their weights."""
+
+import os
+from contextlib import contextmanager
+
+import numpy as np
+
+from forerun.backends.cpu import CpuBackend
+from forerun.backends.gpu.offload.bus import Bus
+from forerun.backends.gpu.offload.cache import ExpertCache
+from forerun.backends.gpu.offload.layers import HostLayer
+from forerun.backends.gpu.offload.ops import OffloadRecorder
+from forerun.contracts.ops import NO_AFFINES, SILU, Affine, Choice
+from tests.support.engines import new_backend
+
+
+class HostBus:
+    """For Triton's interpreter. A call beside the step runs as early as it may, or else as late."""
+
+    def __init__(self, early=True):
+        self._early, self._forked = early, []
+
+    def lock(self, buffers):
+        return {buffer: buffer.bytes.ctypes.data for buffer in buffers}
+
+    def unlock(self):
+        pass
+
+    def beside(self, start):
+        def join():
+            while start in self._forked:
+                self._forked.pop(0)()
+
+        return start if self._early else lambda: self._forked.append(start), join
+
+    def mark(self, beside=False):
+        def done():
+            while beside and self._forked:
+                self._forked.pop(0)()
+            return True
+
+        return done
+
+
+class Offloaded:
+    """`stacks` has a gate, an up and a down for each layer, and `tables` the arrays of their affines."""
+
+    def __init__(self, cpu, stacks, share, activation=SILU, tables=NO_AFFINES, early=True):
+        self.cpu, self.gpu, self.activation = cpu, new_backend("gpu"), activation
+        self.banks = [
+            cpu.bank(*each) if len(each[0].shape) == 3 else (1, cpu.matrix(*each[:2]), cpu.matrix(each[2]))
+            for each in stacks
+        ]
+        cpu.load()
+        self.layers = [HostLayer.of(*bank[1:]) for bank in self.banks]
+        room = int(share * sum(layer.experts * layer.expert_bytes for layer in self.layers))
+        bus = HostBus(early) if os.environ.get("TRITON_INTERPRET") else Bus()
+        self.cache = ExpertCache(self.gpu.device, bus, self.layers, room)
+        self.affines = {
+            side: [Affine(*(None if x is None else side.constant(x) for x in each)) for each in tables]
+            for side in (cpu, self.gpu)
+        }
+
+    def _run(self, side, step, *inputs):
+        return [np.array(x) for x in side.compile(lambda ops, given: step(ops, *given), inputs)(inputs)]
+
+    def recorder(self, ops):
+        return OffloadRecorder(ops.schedule, self.cache, self.gpu.device.tuning.ptx)
+
+    def on_cpu(self, x, *choice):
+        def step(ops, x, *choice):
+            if not choice:
+                return tuple(
+                    ops.linear(ops.glu(*ops.linears(x, inputs), self.activation), down)
+                    for _, inputs, down in self.banks
+                )
+            options = self.activation, self.affines[self.cpu]
+            return tuple(ops.experts(x, bank, Choice(*choice), *options) for bank in self.banks)
+
+        return self._run(self.cpu, step, x, *choice)
+
+    def streamed(self, x, *choice):
+        def step(ops, x, *choice):
+            recorder, options = self.recorder(ops), (self.activation, self.affines[self.gpu])
+            chosen = Choice(*choice) if choice else None
+            return tuple(recorder.streamed(x, layer, chosen, *options) for layer in self.layers)
+
+        return self._run(self.gpu, step, x, *choice)
+
+    def shared(self, x, chosen, shares):
+        """Each layer's result, with the CPU computing what the cache lacks; and each layer's misses."""
+
+        def find(ops, chosen):
+            return tuple(self.recorder(ops).misses(layer, chosen) for layer in self.layers)
+
+        def compute(ops, x, *misses):
+            options = self.activation, self.affines[self.cpu]
+            return tuple(ops.each_expert(x, *each, *options) for each in zip(self.banks, misses, strict=True))
+
+        def finish(ops, x, chosen, shares, misses, theirs):
+            recorder, options = self.recorder(ops), (self.activation, self.affines[self.gpu])
+            return tuple(
+                recorder.combine(layer, shares, recorder.cached_experts(x, layer, chosen, *options), *others)
+                for layer, *others in zip(self.layers, misses, theirs, strict=True)
+            )
+
+        misses = tuple(self._run(self.gpu, find, chosen))
+        theirs = tuple(self._run(self.cpu, compute, x, *misses))
+        return self._run(self.gpu, finish, x, chosen, shares, misses, theirs), misses
+
+
+@contextmanager
+def offloaded(*arguments, **options):
+    cpu = CpuBackend(2)
+    try:
+        pair = Offloaded(cpu, *arguments, **options)
+        yield pair
+        pair.cache.close()
+    finally:
+        cpu.close()
