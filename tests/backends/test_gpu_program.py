@@ -1,6 +1,7 @@
 """Calling a recorded step: starting it apart from waiting for it, and running out of memory."""
 
 from contextlib import closing
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -18,14 +19,14 @@ def program():
         yield backend.compile(lambda ops, inputs: [ops.tanh(inputs[0])], (normal(5, 9),))
 
 
-def test_the_host_works_between_the_start_and_the_wait(program, monkeypatch):
-    events, wait, x = [], program._device.wait, normal(3, 9)
-    monkeypatch.setattr(program._device, "wait", lambda: (events.append("wait"), wait()))
-    program.start((x,))
-    events.append("work")
-    [result] = program.finish()
-    assert events == ["work", "wait"]
-    np.testing.assert_allclose(result, np.tanh(x), atol=1e-3)
+def test_a_second_call_may_start_before_the_first_is_finished(program):
+    inputs = [normal(rows, 9) * rows for rows in (3, 5, 2, 4)]
+    program.start((inputs[0],))
+    for x, following in pairwise(inputs):
+        program.start((following,))
+        np.testing.assert_allclose(program.finish()[0], np.tanh(x), atol=1e-3)
+        assert program.seconds > 0
+    np.testing.assert_allclose(program.finish()[0], np.tanh(inputs[-1]), atol=1e-3)
 
 
 @pytest.mark.parametrize(("words", "error"), [("out of memory", CapacityError), ("misaligned", RuntimeError)])

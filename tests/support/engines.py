@@ -1,6 +1,7 @@
 """Engines around tiny or scripted models, and drafters whose guesses a test decides."""
 
 import os
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,6 +27,10 @@ GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 def new_backend(name):
     if name == "reference":
         return ReferenceBackend()
+    if name == "ahead":  # the reference, with the engine running a step behind it
+        backend = ReferenceBackend()
+        backend.capabilities = replace(backend.capabilities, asynchronous=True)
+        return backend
     if name == "metal":
         pytest.importorskip("mlx.core")
         from forerun.backends.metal.backend import MetalBackend

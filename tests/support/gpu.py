@@ -3,7 +3,7 @@
 Triton fixes which of the two it does when it is imported, so one process cannot do both.
 """
 
-from timeit import timeit
+from timeit import default_timer, timeit
 
 import numpy as np
 import torch
@@ -29,9 +29,21 @@ CARDS = {
 }
 
 
+class HostStopwatch:
+    def start(self):
+        self.seconds = -default_timer()
+
+    def stop(self):
+        self.seconds += default_timer()
+
+    def wait(self):
+        return self.seconds
+
+
 class HostDevice(Device):
     where = torch.device("cpu")
     free = 1 << 33
+    stopwatch = HostStopwatch
 
     def available(self):
         return self.free

@@ -81,6 +81,14 @@ class RecurrentPool(PagePool):
         track.source, track.settled, track.kept = track.target, slot.length + sure, 0
         return run
 
+    def states(self, slot: Slot, ahead: bool) -> Run:
+        """For rows that the device counts itself, and that `run` is told of later.
+
+        `ahead`: it has not yet been told of the last step's.
+        """
+        track = self._tracks[slot]
+        return Run(0, 0, 0, track.target if ahead else track.source, track.target, track.log, 0)
+
     def commit(self, slot: Slot, tokens: Sequence[int], length: int) -> None:
         """Accepted drafts that the log is not to bring in are left uncommitted, and so are fed again."""
         track = self._tracks[slot]

@@ -134,6 +134,9 @@ class Settings(ServerSettings, ForeignSettings):
     tree_nodes: int = setting(
         31, "Speculation", parsers.whole(0, 31), "--tree-nodes N",
         "The most guesses that the cost scheduler verifies in one tree; 0 keeps drafts to chains.")
+    device_loop: bool = setting(
+        True, "Speculation", parsers.switch, "--device-loop/--no-device-loop",
+        "Whether a GPU drafts, verifies and accepts by itself, without waiting for Python between steps.")
 
     sequences: int = setting(
         8, "Batching", parsers.whole(1, 256), "--sequences N",
@@ -235,6 +238,7 @@ class Settings(ServerSettings, ForeignSettings):
             scheduler="threshold" if threshold else "cost",
             rules=DEFAULT_RULES[backend]._replace(**self.given_rules),
             tree_nodes=self.tree_nodes,
+            device_loop=self.device_loop and not self.profile,  # a profile times each step on its own
             trace=self.verbose,
         )
 

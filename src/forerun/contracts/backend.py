@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """All that callers may know of how backends differ. Every backend has every op."""
+    """All that callers may know of how backends differ. Every backend has every one of `Ops`."""
 
     weight_types: frozenset[str]
     """By GGUF's names."""
@@ -32,6 +32,12 @@ class Capabilities:
     """Enough rows in a step for reading the weights to be a small part of it."""
     trees: bool = False
     """Its attention and recurrent layers take `Rows.paths`."""
+    loop: bool = False
+    """It has `LoopOps`, and its programs are `LoopProgram`s. That is of use only if it is `asynchronous`."""
+
+    @property
+    def runs_ahead(self) -> bool:
+        return self.loop and self.asynchronous
 
     def lacking(self, weights: Iterable["StoredTensor"]) -> list[str]:
         """The types among these weights that it cannot multiply."""
@@ -64,6 +70,16 @@ class Program(Protocol):
 
     def __call__(self, inputs: Any) -> Any:
         """Both at once."""
+
+
+class LoopProgram(Program, Protocol):
+    """Two calls may be under way. `finish` waits for the older, whose results last until the next start."""
+
+    seconds: float
+    """The device's time for the call that was last finished."""
+
+    def start(self, inputs: Any, times: int = 1) -> None:
+        """Run the step so many times on end."""
 
 
 class Backend(Protocol):

@@ -6,9 +6,11 @@ It cannot change one. A guess is accepted only when it equals what the target dr
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Generic, Literal, NamedTuple, Protocol
+from typing import Any, Generic, Literal, NamedTuple, Protocol
 
-from forerun.contracts.batch import TREE_DRAFTS, Rows, T, Tensor
+from forerun.contracts.backend import LoopProgram
+from forerun.contracts.batch import PAGE, TREE_DRAFTS, Rows, T, Tensor
+from forerun.contracts.loop import Memory, Orders
 from forerun.contracts.ops import Ops
 from forerun.contracts.policy import Policy
 from forerun.contracts.sampling import Sampling
@@ -40,6 +42,8 @@ class Decoding:
     """Which of the last step's draws gave the anchor."""
     branches: bool = field(default=False, kw_only=True)
     """Whether its drafts may be trees."""
+    in_loop: bool = field(default=False, kw_only=True)
+    """Whether the device drafts for it and accepts by itself: see `contracts/loop.py`."""
 
 
 class Draft(NamedTuple):
@@ -139,12 +143,30 @@ class HiddenStateConsumer(Protocol):
         """Store what these rows add. `hidden_states` has a tensor for each of `taps`."""
 
 
+class DraftJob(NamedTuple):
+    """Sequences for which a drafter is to guess in the device's loop. The arrays have a line for each."""
+
+    sequences: Sequence[Decoding]
+    orders: Orders[Any]
+    pages: Any
+    window_pages: Any
+    """`()`, unless the model keeps its windows apart."""
+    depth: int
+    """The most guesses on end, for a drafter that takes time for each."""
+    unseen: int
+    """A bound on the tokens, of all sequences together, that a step under way is adding to them."""
+
+
 class Drafter(ABC):
     name: str
     pace: Literal["free", "token", "block"]
     """What `propose` costs beside a step: nothing, something for each token, or the same for any length."""
     reach: int = 0
     """Cells, from the anchor's on, that `propose` wants in the sequence's pages."""
+    loops: bool = False
+    """Whether it can be part of the device's loop. If it is `free`, that loop's lookup stands in for it."""
+    replies: int = 0
+    """For such a one: the tokens of earlier replies to draw on."""
 
     @property
     def consumer(self) -> HiddenStateConsumer | None:
@@ -161,6 +183,17 @@ class Drafter(ABC):
         Nor is a token whose chance of being accepted is below `floor` worth any work. A sequence that
         `branches` may get a tree, with the likeliest guesses first.
         """
+
+    def attach(self, memory: Memory[Tensor]) -> None:  # noqa: B027
+        """Get ready for `start`. Called once, after the consumer is bound, if it `loops` and the backend does."""
+
+    def prepare(self, sequence: Decoding, length: int) -> bool:
+        """Whether it can guess in the loop, if the sequence may have grown to this length."""
+        return length + self.reach - 1 <= len(sequence.pages) * PAGE
+
+    def start(self, job: DraftJob) -> LoopProgram:
+        """Queue the work that leaves its guesses in the device's memory. The caller finishes the program."""
+        raise NotImplementedError
 
     def hint(self, sequence: Decoding) -> Hint | None:
         """A free drafter's guess after the anchor, with which others' drafts are checked and continued."""

@@ -84,5 +84,9 @@ class Policy:
     rules: Rules = DEFAULT_RULES["reference"]
     tree_nodes: int = 31
     """The most guesses in a tree. With 0, drafts are chains, as the threshold scheduler's always are."""
+    device_loop: bool = True
+    """Where the backend can, it drafts, verifies and accepts by itself, while the host runs a step behind."""
+    verifies_all: bool = False
+    """For measurements: that loop asks its drafter in every cycle, and fills the tree whatever it costs."""
     trace: bool = False
     """Keep a record of every cycle."""

@@ -17,6 +17,9 @@ from forerun.contracts.errors import SettingsError
 MIX_FACTORS = (0x21F0AAAD, 0x735A2D97)
 """The multipliers of the 32-bit hash, from Chris Wellons's hash-prospector (public domain)."""
 
+KEY_STEP, KEY_FACTORS = 0x9E3779B97F4A7C15, (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+"""SplitMix64's constants."""
+
 MIN_TEMPERATURE = 1e-5
 """Lower temperatures are greedy: dividing by them would only overflow."""
 
@@ -90,14 +93,22 @@ class Sampling:
 
 def _mix64(value: int) -> int:
     """SplitMix64's output function."""
-    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK64
-    value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK64
+    value = (value ^ value >> 30) * KEY_FACTORS[0] & _MASK64
+    value = (value ^ value >> 27) * KEY_FACTORS[1] & _MASK64
     return value ^ value >> 31
+
+
+def seed_key(seed: int) -> int:
+    return _mix64(int(seed))
+
+
+def position_key(key: int, position: int) -> int:
+    return _mix64(key + (position + 1) * KEY_STEP & _MASK64)
 
 
 def noise_key(seed: int, position: int) -> int:
     """The 64-bit key for drawing the token that will stand at `position`."""
-    return _mix64(_mix64(int(seed)) + (position + 1) * 0x9E3779B97F4A7C15 & _MASK64)
+    return position_key(seed_key(seed), position)
 
 
 def _mix32(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:

@@ -50,7 +50,7 @@ class Assistant:
 
 
 class AssistantDrafter(ChainDrafter):
-    name = "mtp"
+    name, _kind = "mtp", "anchored"
 
     def bind(self, caches: Sequence[Cache], draws: int, model_caches: Sequence[Cache]) -> None:
         super().bind(model_caches, draws, model_caches)

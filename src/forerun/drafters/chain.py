@@ -2,22 +2,25 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, Literal, Protocol, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.cache.pages import Slot, pool_pages
-from forerun.contracts.backend import Backend, Program
+from forerun.contracts.backend import Backend, LoopProgram, Program
 from forerun.contracts.batch import PAGE, Drawn, Draws, Rows, Tensor
-from forerun.contracts.drafter import Decoding, Draft, Drafter, NextTokens
+from forerun.contracts.drafter import Decoding, Draft, Drafter, DraftJob, NextTokens
+from forerun.contracts.loop import DraftLayout, DraftRows, LoopOps, Memory, Orders
 from forerun.contracts.ops import Buffer, Ops
 from forerun.contracts.sampling import largest_draws, plan_draws
 from forerun.contracts.state import Cache, StateSpec
+from forerun.drafters.looping import room_for, without_rows
 from forerun.drafters.model import LONGEST, Chain, next_draw
 from forerun.drafters.shortlist import ShortHead
 from forerun.engine.runner import Span, largest_rows, plan_rows
 from forerun.layers.drafter_head import DrafterHead
+from forerun.models.common.config import MAX_VOCABULARY
 
 HostRows = Rows[NDArray[np.int32]]
 
@@ -67,6 +70,26 @@ def _step(
     return ops.sample(logits, how, head.ids)
 
 
+def _looping_step(
+    network: ChainNetwork,
+    head: DrafterHead,
+    buffer: Buffer,
+    caches: Sequence[Cache],
+    memory: Memory[Tensor],
+    layout: DraftLayout,
+    given_ops: Ops,
+    inputs: tuple[Orders[Tensor], DraftRows[Tensor], Tensor],
+) -> tuple[()]:
+    """One more guess for each sequence. The last input has the buffer's rows to write."""
+    ops, (orders, given, targets) = cast(LoopOps, given_ops), inputs
+    rows, _, _, sources = ops.draft_rows(memory, orders, given, layout)
+    states, normed = network.forward(ops, rows, ops.gather(buffer, sources), caches)
+    logits = head(ops, normed)
+    ops.scatter(buffer, states, ops.take(targets, rows.slots))
+    ops.branch(memory, orders, logits, head.ids)
+    return ()
+
+
 class ChainDrafter(Drafter):
     """The target's steps fill its K/V, from their true hidden states, which never leave the device.
 
@@ -75,6 +98,8 @@ class ChainDrafter(Drafter):
 
     pace = "token"
     reach = LONGEST
+    loops = True
+    _kind: Literal["shifted", "anchored"] = "shifted"
 
     def __init__(
         self,
@@ -107,6 +132,32 @@ class ChainDrafter(Drafter):
             for head in filter(None, (self._network.head, self._short_head))
         }
 
+    def attach(self, memory: Memory[Tensor]) -> None:
+        count, layout = (
+            self._sequences,
+            DraftLayout(self._kind, MAX_VOCABULARY, first_state=self._first_draft),
+        )
+        self._targets = np.arange(self._first_draft, self._first_draft + count, dtype=np.int32)
+        largest = Orders.blank(count), room_for(self._largest_rows(), count), self._targets
+        self._looping = {
+            head: self._backend.compile(
+                partial(_looping_step, self._network, head, self._states, self._caches, memory, layout),
+                largest,
+            )
+            for head in self._programs
+        }
+
+    def prepare(self, sequence: Decoding, length: int) -> bool:
+        return length + self.reach - 1 <= self._context and super().prepare(sequence, length)
+
+    def start(self, job: DraftJob) -> LoopProgram:
+        count, program = len(job.sequences), cast(LoopProgram, self._looping[self._head_for(job.sequences)])
+        rows = without_rows(job.pages)
+        if self._kind == "anchored":
+            rows = rows._replace(window_pages=job.window_pages if len(job.window_pages) else job.pages)
+        program.start((job.orders, room_for(rows, count), self._targets[:count]), job.depth)
+        return program
+
     def consume(
         self, ops: Ops, rows: Rows[Tensor], hidden_states: Sequence[Tensor], next_tokens: NextTokens[Tensor]
     ) -> None:
@@ -129,7 +180,7 @@ class ChainDrafter(Drafter):
         tokens = {sequence: chain.tokens for sequence, chain in chains.items()}
         sources = {sequence: sequence.draw for sequence in sequences}
         targets = {sequence: row for row, sequence in enumerate(sequences, self._first_draft)}
-        program = self._program_for(sequences)
+        program = self._programs[self._head_for(sequences)]
         while sources:
             drawn = self._advance(program, sources, targets, tokens)
             for row, sequence in enumerate(list(sources)):
@@ -139,10 +190,10 @@ class ChainDrafter(Drafter):
                     del sources[sequence]
         return [chain.draft(self.name, floor) for chain in chains.values()]
 
-    def _program_for(self, sequences: Sequence[Decoding]) -> Program:
+    def _head_for(self, sequences: Sequence[Decoding]) -> DrafterHead:
         short = self._short_head
         suited = short and all(short.suits(sequence.tokens) for sequence in sequences)
-        return self._programs[short if short and suited else self._network.head]
+        return short if short and suited else self._network.head
 
     def _advance(
         self,

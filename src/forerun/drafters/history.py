@@ -21,7 +21,7 @@ class History:
     """
 
     def __init__(self, size: int) -> None:
-        self._size = size
+        self.size = size
         self.tokens = np.zeros(size + 1, np.int32).data
         self.tokens[-1] = END  # a match that reaches the ring's seam ends there, and is found anew beyond it
         # Positions count every token ever added, from 1, so that an overwritten one is known by its age.
@@ -31,7 +31,7 @@ class History:
 
     def add(self, text: Sequence[int], start: int) -> None:
         """Keep a reply, which is `text` from `start` on. The tokens just before it lead to its beginning."""
-        size, first, second, third = self._size, END, END, END
+        size, first, second, third = self.size, END, END, END
         if size <= CONTEXT:
             return
         for token in (*text[max(0, start - CONTEXT) :][-size:], END):
@@ -45,7 +45,7 @@ class History:
 
     def places(self, context: tuple[int, int, int]) -> list[int]:
         """Of the tokens that have followed `context`, the latest first."""
-        size, tokens, found = self._size, self.tokens, []
+        size, tokens, found = self.size, self.tokens, []
         position, overwritten = self._newest[hash(context) % size], max(0, self.added - size) + CONTEXT
         for _ in range(CANDIDATES):
             if position <= overwritten:

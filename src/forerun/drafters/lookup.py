@@ -174,6 +174,7 @@ class _Hint:
 class LookupDrafter(Drafter):
     name = "lookup"
     pace = "free"
+    loops = True
 
     def __init__(self, history: int = 0) -> None:
         self.history = History(history)
@@ -181,13 +182,18 @@ class LookupDrafter(Drafter):
         self._record = _Record()
         self._indexes: dict[Decoding, _Index] = {}
 
+    @property
+    def replies(self) -> int:  # type: ignore[override]
+        return self.history.size
+
     def observe(self, sequence: Decoding) -> None:
         if sequence not in self._indexes:
             self._indexes[sequence] = _Index(sequence, self._record, self.history)
 
     def run_deferred(self) -> None:
-        for index in self._indexes.values():
-            index.hint()
+        for sequence, index in self._indexes.items():
+            if not sequence.in_loop:
+                index.hint()
 
     def propose(self, sequences: Sequence[Decoding], limits: Sequence[int], floor: float) -> list[Draft]:
         drafts = []

@@ -37,6 +37,12 @@ class Admission:
         self._stuck = False
         """Whether those that wait were refused pages, and no request has come or gone since."""
 
+    @property
+    def may_admit(self) -> bool:
+        return (
+            bool(self.waiting) and len(self.running) < self._sequences and not (self._stuck and self.running)
+        )
+
     def add(self, request: Request) -> None:
         request.number, request.arrival_step = next(self._numbers), self._steps
         self.waiting[request] = None
@@ -53,7 +59,7 @@ class Admission:
         reading: dict[Request, Slot] = {}
         for request, slot in running.items():
             (decoding if request.observed and self._unread(request) == 1 else reading)[request] = slot
-        if self.waiting and len(running) < self._sequences and not (self._stuck and running):
+        if self.may_admit:
             self._admit(reading)
             self._stuck = not reading
         return Batch(decoding, reading, len(self.waiting))

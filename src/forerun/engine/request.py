@@ -174,6 +174,15 @@ class Request(Decoding):
                 break
         return Taken(self.tokens[start:], accepted)
 
+    def take_path(self, path: list[int], drawn: Drawn[NDArray[Any]], row: int, vocab_size: int) -> Taken:
+        """As `accept`, for guesses that the device has accepted."""
+        start = len(self.tokens)
+        for guess in ANCHOR, *path:
+            self._take(drawn, row + 1 + guess, vocab_size)
+            if self.finish_reason:
+                break
+        return Taken(self.tokens[start:], path[: len(self.tokens) - start])
+
     def _score(self, rows: range, drawn: Drawn[NDArray[Any]], vocab_size: int) -> None:
         count = min(self.sampling.logprobs or 0, vocab_size)
         for row in rows:

@@ -1,8 +1,10 @@
 """A model with its pages and its compiled step: feeds spans of tokens, and draws what follows them."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +13,11 @@ from forerun.cache.pages import PagePool, Slot, pool_pages
 from forerun.cache.recurrent import RecurrentPool
 from forerun.cache.sequences import SequenceCache
 from forerun.cache.windows import PoolSize, WindowPool
-from forerun.contracts.backend import Backend
-from forerun.contracts.batch import Drawn, Draws, Rows, Run, T, Tensor
+from forerun.contracts.backend import Backend, LoopProgram, Program
+from forerun.contracts.batch import Drawn, Rows, Run, T, Tensor
 from forerun.contracts.drafter import MAX_DRAFT, HiddenStateConsumer, NextTokens
+from forerun.contracts.errors import CapacityError
+from forerun.contracts.loop import HEAD, NODES, Fed, LoopOps, Memory, Order, Orders, Trees
 from forerun.contracts.model import Model
 from forerun.contracts.ops import Ops
 from forerun.contracts.policy import DEFAULT_ROLLBACK, Rollback
@@ -21,6 +25,9 @@ from forerun.contracts.sampling import Path, largest_draws, plan_draws
 from forerun.contracts.state import Cache
 
 Ints = NDArray[np.int32]
+
+MAX_REPLIES = 1 << 18
+"""The most tokens of earlier replies that the device's lookup draws on. It reads them all in every cycle."""
 
 
 class Span(NamedTuple):
@@ -46,13 +53,25 @@ class Span(NamedTuple):
         return max(0, len(self.tokens) - len(self.path.draft)) if self.path else len(self.tokens)
 
 
-class Inputs(NamedTuple, Generic[T]):
-    """Of the step. `NextTokens` describes the two in the middle."""
+class Looped(NamedTuple):
+    """The sequences whose rows the device adds to the spans' own: see `contracts/loop.py`."""
 
-    rows: Rows[T]
-    following: T
-    wanted: T
-    draws: Draws[T]
+    orders: Orders[NDArray[Any]]
+    """As if there were no spans."""
+    tables: Rows[Ints]
+    """From `Runner.tables`."""
+    biases: Sequence[float]
+    rows: int
+    """A bound."""
+
+
+class Results(NamedTuple, Generic[T]):
+    """Of a step that the device's loop takes part in."""
+
+    drawn: Drawn[T]
+    results: T
+    """A `loop.Result` for each looped sequence."""
+    trees: Trees[T] | tuple[()]
 
 
 def plan_rows(spans: Sequence[Span], table_width: int) -> Rows[Ints]:
@@ -105,9 +124,11 @@ class Runner:
         consumers: Sequence[HiddenStateConsumer] = (),
         rollback: Rollback = DEFAULT_ROLLBACK,
         pool_tokens: int | None = None,
-        trees: bool = False,
+        drafts: bool = False,
+        loop: bool = False,
     ) -> None:
-        self.context, self.vocab_size = context, model.vocab_size
+        """`drafts` and `loop` ask for trees and for the device's loop, as far as the backend has them."""
+        self.context, self.vocab_size, able = context, model.vocab_size, backend.capabilities
         self.cache = SequenceCache(
             backend,
             model.state,
@@ -118,47 +139,104 @@ class Runner:
         self.pool, self.state, self.rollback = self.cache.pool, self.cache.state, self.cache.rollback
         self.wants_marks = type(self.pool) is not PagePool
         """Whether the prefix cache can resume only at certain lengths, and so should hear of likely ones."""
-        self.overlaps = backend.capabilities.asynchronous
-        """Whether the host is free while a step runs. `run` then calls `meanwhile`."""
-        self.trees = trees and self.cache.takes_trees
+        self.overlaps = able.asynchronous
+        """Whether the host is free between `start` and `finish`."""
+        self.trees = drafts and self.cache.takes_trees
         """Whether a span's draft may be a tree."""
+        self.memory: Memory[Tensor] | None = None
+        """Of the device's loop, if there is one. Only a journal can be rolled back without the host."""
+        self.texts = range(0)
+        """Where each line's text starts in that memory."""
+        if loop and able.runs_ahead and (not self.rollback or rollback.mode == "journal"):
+            first, line = 2 * HEAD + (MAX_REPLIES + NODES) * drafts, HEAD + context + NODES
+            self.texts = range(first, first + sequences * line, line)
+            self.memory = Memory._make(
+                map(backend.constant, Memory.blank(self.texts.stop, sequences if drafts else 1))
+            )
 
         unclaimed = iter(self.cache.drafter_caches)
         for consumer in consumers:
             consumer.bind([next(unclaimed) for _ in consumer.state], draws, self.cache.model_caches)
-        fed = largest_rows(rows, sequences, context)
-        largest: Inputs[Any] = Inputs(
-            fed._replace(
-                runs=np.zeros((sequences, len(Run._fields)), np.int32) if self.rollback else (),
-                window_pages=fed.pages if isinstance(self.pool, WindowPool) else (),
-                paths=fed.tokens if self.trees else (),
-            ),
+        fed = self.largest_rows(rows, sequences)
+        largest: Fed[Any] = Fed(
+            fed,
             fed.tokens,
             np.zeros(draws, np.int32),
             largest_draws(draws, sequences * (context + MAX_DRAFT), masked_tokens=model.vocab_size),
         )
-        self._step = backend.compile(partial(_step, model, self.cache.model_caches, consumers), largest)
+        step = partial(_step, model, self.cache.model_caches, consumers)
+        self._step: Program
+        if self.memory:
+            looping = partial(_looping_step, step, self.cache, self.memory, drafts)
+            self._step = backend.compile(looping, (largest, Orders.blank(sequences)))
+        else:
+            self._step = backend.compile(step, largest)
         if self.trees:
-            ends = np.zeros(sequences, np.int32)
-            self._keep = backend.compile(partial(_keep, self.cache), (largest.rows, ends))
+            self._keep = backend.compile(partial(_keep, self.cache), (fed, np.zeros(sequences, np.int32)))
+        self._no_spans, self._no_orders = self._inputs(()), Orders.blank(0)
+        self._started: deque[Any] = deque()  # for each call, its results, if the backend has made us wait
 
-    def run(self, spans: Sequence[Span], meanwhile: Callable[[], None] | None = None) -> Drawn[NDArray[Any]]:
+    def largest_rows(self, rows: int, sequences: int) -> Rows[Ints]:
+        """With all the fields that this model's state calls for."""
+        fed = largest_rows(rows, sequences, self.context)
+        return fed._replace(
+            runs=np.zeros((sequences, len(Run._fields)), np.int32) if self.rollback else (),
+            window_pages=fed.pages if isinstance(self.pool, WindowPool) else (),
+            paths=fed.tokens if self.trees else (),
+        )
+
+    def tables(self, slots: Sequence[Slot], cells: Sequence[int], ahead: bool) -> Rows[Ints]:
+        """No rows, but the slots' pages as far as so many cells, and their recurrent states."""
+        pages, pool = np.zeros((len(slots), pool_pages(self.context)), np.int32), self.pool
+        for line, slot in zip(pages, slots, strict=True):
+            line[: len(slot.pages)] = slot.pages
+        rows = self._no_spans.rows._replace(pages=pages)
+        if isinstance(pool, RecurrentPool):
+            return rows._replace(runs=np.array([pool.states(slot, ahead) for slot in slots], np.int32))
+        return rows._replace(window_pages=self._window_table(slots, cells))
+
+    def run(self, spans: Sequence[Span]) -> Drawn[NDArray[Any]]:
         """One forward pass, which commits nothing. Draws follow the spans' order, and last until the next.
 
         Recurrent layers do move past a span's sure rows, so the caller commits at least those.
         """
-        inputs = self._inputs(spans)
+        self.start(spans)
+        return self.finish().drawn
+
+    def start(self, spans: Sequence[Span], looped: Looped | None = None) -> None:
+        """`run`, without the wait. With a `memory`, a step without spans may start before the last is finished."""
+        inputs: Any = self._inputs(spans) if spans else self._no_spans
         self._fed = inputs.rows
+        if self.memory:
+            inputs = _joined(inputs, looped) if looped else (inputs, self._no_orders)
         try:
-            drawn: Drawn[NDArray[Any]] = (
-                self._run_beside(inputs, meanwhile) if meanwhile and self.overlaps else self._step(inputs)
-            )
+            self._started.append(self._step.start(inputs) if self.overlaps else self._step(inputs))
         except BaseException:
-            if isinstance(self.pool, RecurrentPool):
-                for span in spans:
-                    self.pool.spoil(span.slot)
+            self.spoil(span.slot for span in spans)
             raise
-        return drawn
+
+    def finish(self) -> Results[NDArray[Any]]:
+        """Of the oldest step that is under way."""
+        results = self._started.popleft()
+        results = self._step.finish() if self.overlaps else results
+        return results if self.memory else Results(results, np.zeros(0), ())
+
+    @property
+    def seconds(self) -> float:
+        """With a `memory`: the device's time for the step that was last finished."""
+        return cast(LoopProgram, self._step).seconds
+
+    def abandon(self) -> None:
+        """Drop the results of the steps that are under way."""
+        while self._started:
+            with suppress(MemoryError, CapacityError):
+                self.finish()
+
+    def spoil(self, slots: Iterable[Slot]) -> None:
+        """A step has fed them rows that will not be committed."""
+        if isinstance(self.pool, RecurrentPool):
+            for slot in slots:
+                self.pool.spoil(slot)
 
     def keep_paths(self, spans: Sequence[Span], paths: Sequence[Sequence[int]]) -> None:
         """After `run` and before committing: move each span's accepted guesses to their positions."""
@@ -170,15 +248,16 @@ class Runner:
         if ends:
             self._keep((self._fed, np.array(ends, np.int32)))
 
-    def _run_beside(self, inputs: Inputs[Any], meanwhile: Callable[[], None]) -> Any:
-        self._step.start(inputs)
-        try:
-            meanwhile()
-        finally:
-            results = self._step.finish()
-        return results
+    def _window_table(self, slots: Sequence[Slot], cells: Sequence[int]) -> Ints | tuple[()]:
+        if not isinstance(self.pool, WindowPool):
+            return ()
+        table = np.zeros((len(slots), pool_pages(self.context)), np.int32)
+        for line, slot, end in zip(table, slots, cells, strict=True):
+            first, pages = self.pool.window_pages(slot, end)
+            line[first : first + len(pages)] = pages
+        return table
 
-    def _inputs(self, spans: Sequence[Span]) -> Inputs[Any]:
+    def _inputs(self, spans: Sequence[Span]) -> Fed[Any]:
         following: list[int] = []
         wanted: list[int] = []
         runs, pool = [], self.pool
@@ -194,14 +273,53 @@ class Runner:
         assert self.trees or not any(span.path and span.path.paths for span in spans), "only chains fit"
         if self.rollback:
             rows = rows._replace(runs=np.array(runs, np.int32).reshape(-1, len(Run._fields)))
-        elif isinstance(pool, WindowPool):
-            table = np.zeros_like(rows.pages)
-            for line, span in zip(table, spans, strict=True):
-                first, pages = pool.window_pages(span.slot, span.end)
-                line[first : first + len(pages)] = pages
-            rows = rows._replace(window_pages=table)
+        windows = self._window_table([span.slot for span in spans], [span.end for span in spans])
+        rows = rows._replace(window_pages=windows)
         draws = plan_draws([span.path for span in spans if span.path])
-        return Inputs(rows, np.array(following, np.int32), np.array(wanted, np.int32), draws)
+        return Fed(rows, np.array(following, np.int32), np.array(wanted, np.int32), draws)
+
+
+_AFTER_SPANS = [
+    *map(
+        Order._fields.index,
+        ("host_rows", "host_draws", "host_slots", "history", "biases_start", "biases_end"),
+    )
+]
+
+
+def _joined(fed: Fed[Any], looped: Looped) -> tuple[Fed[Any], Orders[Any]]:
+    """The looped sequences come after the spans, in every array."""
+    (rows, following, wanted, draws), (orders, tables, biases, bound) = fed, looped
+    if len(rows.pages):
+        counts = orders.counts.copy()
+        counts[:, _AFTER_SPANS] += [
+            *map(len, (following, wanted, rows.pages, draws.history, draws.biases, draws.biases))
+        ]
+        orders, names = orders._replace(counts=counts), ("pages", "runs", "window_pages")
+        pairs = {name: (getattr(rows, name), getattr(tables, name)) for name in names}
+        tables = rows._replace(**{name: np.concatenate(pair) for name, pair in pairs.items() if len(pair[0])})
+    if biases:
+        draws = draws._replace(biases=np.concatenate([draws.biases, np.array(biases, np.float32)]))
+    room = np.zeros(bound, np.int32)
+    return Fed(tables, np.concatenate([following, room]), np.concatenate([wanted, room]), draws), orders
+
+
+def _looping_step(
+    step: Callable[[Ops, Fed[Tensor]], Drawn[Tensor]],
+    cache: SequenceCache,
+    memory: Memory[Tensor],
+    drafts: bool,
+    given_ops: Ops,
+    inputs: tuple[Fed[Tensor], Orders[Tensor]],
+) -> Results[Tensor]:
+    ops, (given, orders) = cast(LoopOps, given_ops), inputs
+    trees = ops.grow_trees(memory, orders) if drafts else None
+    fed, results = ops.lay_out(memory, orders, trees, given)
+    drawn = step(ops, fed)
+    results, ends = ops.accept(memory, orders, trees, results, drawn.tokens)
+    if drafts and cache.takes_trees:
+        cache.keep_path(ops, fed.rows, ends)
+    return Results(drawn, results, trees or ())
 
 
 def _keep(cache: SequenceCache, ops: Ops, inputs: tuple[Rows[Tensor], Tensor]) -> tuple[()]:
@@ -214,7 +332,7 @@ def _step(
     caches: Sequence[Cache],
     consumers: Sequence[HiddenStateConsumer],
     ops: Ops,
-    inputs: Inputs[Tensor],
+    inputs: Fed[Tensor],
 ) -> Drawn[Tensor]:
     hidden, tapped = model.forward(ops, inputs.rows, caches, [tap for each in consumers for tap in each.taps])
     drawn = ops.sample(model.logits(ops, ops.take(hidden, inputs.wanted)), inputs.draws)

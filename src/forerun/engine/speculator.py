@@ -53,17 +53,14 @@ class Speculator:
         return [self.drafters[name] for name in names]
 
     def propose(
-        self, decoding: Mapping[Request, Slot], prompts: Mapping[Request, Span]
+        self, decoding: Mapping[Request, Slot], prompts: Mapping[Request, Span], looped: int
     ) -> dict[Request, Proposal]:
-        """A proposal for each decoding request, in a step that also feeds the `prompts`."""
+        """A proposal for each decoding request, in a step that also has the `prompts` and `looped` more anchors."""
         proposals = dict.fromkeys(decoding, NOTHING)
-        if not self.drafters:
+        if not self.drafters or not decoding:
             return proposals
-        rows, spare = len(decoding), self._draft_rows
-        for request, span in prompts.items():
-            rows += len(span.tokens)
-            if request.unscored and span.path:
-                spare -= span.path.draws
+        rows, spare = self.room(prompts)
+        rows += len(decoding) + looped
         guessing: dict[str, list[Request]] = {name: [] for name in self._schedulers}
         for request, slot in decoding.items():
             if not request.drafters:
@@ -78,11 +75,19 @@ class Speculator:
         for name, scheduler in self._schedulers.items():
             if (own := guessing[name]) and not scheduler.rests():
                 limits = [self._make_room(request, decoding[request]) for request in own]
-                room = Room(limits, rows, len(decoding), spare, self._replayed)
+                room = Room(limits, rows, len(decoding) + looped, spare, self._replayed)
                 for request, proposal in zip(own, scheduler.plan(own, room), strict=True):
                     proposals[request] = proposal
                     rows, spare = rows + proposal.length, spare - proposal.length
         return proposals
+
+    def room(self, spans: Mapping[Request, Span]) -> tuple[int, int]:
+        """The rows of these spans, and the guesses that fit beside them."""
+        rows, spare = 0, self._draft_rows
+        for request, span in spans.items():
+            rows += len(span.tokens)
+            spare -= span.path.draws - (not request.unscored) if span.path else 0
+        return rows, spare
 
     def _make_room(self, request: Request, slot: Slot) -> int:
         """The longest draft. A cycle yields a token more than it accepts; drafts get only spare pages."""
@@ -108,16 +113,17 @@ class Speculator:
     def review(self, step: Step) -> None:
         if not self.drafters:
             return
-        tokens = 0
+        tokens, planned = 0, False
         for outcome in step.outcomes:
             request, _, _, verdict = outcome
             if verdict:
                 tokens += 1 + verdict.accepted
-                if request.drafters and FORCED not in verdict.proposal.draft.sources:
+                planned |= not request.in_loop
+                if request.drafters and not request.in_loop and FORCED not in verdict.proposal.draft.sources:
                     self._schedulers[request.policy.scheduler].review(request, verdict)
             elif outcome.is_prefill:
                 self.curve.unsettle()
-        if not step.prefill_rows:
+        if planned and not step.prefill_rows:
             # Taking a token costs the same however it came, so only the anchors' share is the step's.
             taking = (self._clock() - step.times.forwarded) * len(step.outcomes) / tokens
             self.curve.record(step.rows, step.times.forwarded - step.times.drafted + taking)

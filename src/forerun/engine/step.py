@@ -1,13 +1,11 @@
 """The record of one step: what each request got, and how long the phases took."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
-from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from forerun.contracts.policy import Rollback
 from forerun.contracts.scheduler import Proposal, Verdict
 from forerun.engine.request import Cycle, Request, Taken
-from forerun.engine.runner import Span
 from forerun.scheduling.curve import CostCurve
 
 
@@ -19,38 +17,11 @@ class Times(NamedTuple):
     scheduled: float = 0.0
     forwarded: float = 0.0
 
-
-class Stopwatch:
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self.clock = clock
-        self.laps: list[float] = []
-
-    def start(self) -> None:
-        self.laps = [self.clock()]
-
-    def times(self) -> Times:
-        return Times(*self.laps)
-
-
-class _Timed(Protocol):
-    stopwatch: Stopwatch
-
-
-Owner = TypeVar("Owner", bound=_Timed)
-Given = ParamSpec("Given")
-Result = TypeVar("Result")
-
-
-def lap(phase: Callable[Concatenate[Owner, Given], Result]) -> Callable[Concatenate[Owner, Given], Result]:
-    """Makes a method note on its owner's stopwatch when it ends."""
-
-    @wraps(phase)
-    def timed(owner: Owner, /, *arguments: Given.args, **options: Given.kwargs) -> Result:
-        result = phase(owner, *arguments, **options)
-        owner.stopwatch.laps.append(owner.stopwatch.clock())
-        return result
-
-    return timed
+    def after(self, earlier: float, drafting: float) -> "Times":
+        """For a step that could not begin before the `earlier` one was read, and drafted on the device."""
+        started, drafted, scheduled = (max(reading, earlier) for reading in self[:3])
+        drafting = min(drafting, self.forwarded - scheduled)
+        return Times(started, drafted + drafting, scheduled + drafting, self.forwarded)
 
 
 class Outcome(NamedTuple):
@@ -75,23 +46,24 @@ class Step(NamedTuple):
     @classmethod
     def of(
         cls,
-        spans: Mapping[Request, Span],
+        fed: Mapping[Request, int],
         proposals: Mapping[Request, Proposal],
         taken: Sequence[Taken],
         times: Times,
         curve: CostCurve,
     ) -> "Step":
-        rows = sum([len(span.tokens) for span in spans.values()])
+        """`fed` has each request's rows."""
+        rows = sum(fed.values())
         plain_rows = rows - sum([proposal.length for proposal in proposals.values()])
         proposing, verifying = times.scheduled - times.started, times.forwarded - times.scheduled
         plain = verifying if plain_rows == rows else verifying * curve.steps(plain_rows) / curve.steps(rows)
         outcomes = []
-        for (request, span), (tokens, path) in zip(spans.items(), taken, strict=True):
+        for (request, count), (tokens, path) in zip(fed.items(), taken, strict=True):
             verdict = None
             if request in proposals:
                 own = proposing if request.drafters else 0.0
                 verdict = Verdict(proposals[request], path, own, verifying, plain)
-            outcomes.append(Outcome(request, len(span.tokens), tokens, verdict))
+            outcomes.append(Outcome(request, count, tokens, verdict))
         return cls(outcomes, times, rows, plain_rows - len(proposals))
 
     def tally(self, rollback: Rollback | None) -> None:

@@ -2,12 +2,12 @@
 
 import hashlib
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from forerun.loading.plan import Loaded, LoadPlan
 from forerun.scheduling import learnt
-from forerun.scheduling.cost import CostScheduler
 from forerun.util import checksummed
 from forerun.weights.local import weight_paths
 from forerun.weights.model_cache import ModelCache
@@ -21,11 +21,12 @@ SAVE_SECONDS = 60.0
 class SchedulerCache:
     """A file that is missing, damaged or unwritable only means that the scheduler learns it all again."""
 
-    def __init__(self, path: Path, scheduler: CostScheduler) -> None:
-        self._path, self._scheduler = path, scheduler
+    def __init__(self, schedulers: Mapping[Path, learnt.Learner]) -> None:
+        self._schedulers = schedulers
         self._due = time.monotonic() + SAVE_SECONDS
-        if data := checksummed.load(path, MAX_BYTES):
-            learnt.restore(scheduler, data)
+        for path, scheduler in schedulers.items():
+            if data := checksummed.load(path, MAX_BYTES):
+                learnt.restore(scheduler, data)
 
     @classmethod
     def open(cls, plan: LoadPlan, loaded: Loaded) -> "SchedulerCache | None":
@@ -43,8 +44,11 @@ class SchedulerCache:
         cache = ModelCache(weight_paths(checkpoint.path)[0])
         with suppress(OSError):
             cache.create()
-        name = f"scheduler-{hashlib.sha256(ascii(setup).encode()).hexdigest()[:16]}.learnt"
-        return cls(cache.folder / name, loaded.engine.speculator.cost_scheduler)
+        name, engine = hashlib.sha256(ascii(setup).encode()).hexdigest()[:16], loaded.engine
+        schedulers: dict[str, learnt.Learner] = {"scheduler": engine.speculator.cost_scheduler}
+        if engine.device_loop:
+            schedulers["scheduler-loop"] = engine.device_loop.scheduler
+        return cls({cache.folder / f"{kind}-{name}.learnt": each for kind, each in schedulers.items()})
 
     def save_if_due(self) -> None:
         if time.monotonic() >= self._due:
@@ -54,5 +58,6 @@ class SchedulerCache:
         """Not if nothing has been measured, nor once the model's caches have been removed."""
         self._due = time.monotonic() + SAVE_SECONDS
         with suppress(OSError):
-            if self._scheduler.curve.measured and self._path.parent.exists():
-                checksummed.save(self._path, learnt.dump(self._scheduler))
+            for path, scheduler in self._schedulers.items():
+                if scheduler.curve.measured and path.parent.exists():
+                    checksummed.save(path, learnt.dump(scheduler))

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from forerun.contracts.drafter import MAX_DRAFT, Decoding, Draft, Drafter
 from forerun.contracts.scheduler import Proposal, Room, Verdict
 from forerun.scheduling.blend import blend
-from forerun.scheduling.calibration import Calibrations
-from forerun.scheduling.credit import Account, BatchCosts, DrafterCosts, Mean
+from forerun.scheduling.credit import Account, BatchCosts, DrafterCosts
 from forerun.scheduling.curve import CostCurve
+from forerun.scheduling.learnt import Learner
 from forerun.scheduling.priority import FEW, Priorities
 from forerun.scheduling.rows import (
     LEAST_SURVIVAL,
@@ -80,13 +80,9 @@ class _Choice:
         return (gained - (self.allotment.steps - other.steps) - asking) / other.steps
 
 
-class CostScheduler:
+class CostScheduler(Learner):
     def __init__(self, curve: CostCurve, clock: Callable[[], float]) -> None:
-        self.curve, self.calibrations = curve, Calibrations()
-        self.batches: dict[int, BatchCosts] = defaultdict(BatchCosts)
-        """For 1 sequence, 2, up to 4, up to 8, and so on."""
-        self.catching_up: dict[str, Mean] = defaultdict(lambda: Mean(0.03, 1))
-        """The steps that each drafter takes for a token that it has missed."""
+        super().__init__(curve)
         self._clock, self._priorities = clock, Priorities()
         self._cycles = self._rest = 0
         self._asked: dict[Decoding, list[Draft]] = {}  # this cycle's drafts, verified or not

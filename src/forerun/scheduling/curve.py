@@ -7,7 +7,7 @@ rise between each pair of knots.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,6 @@ STEEPNESS_SPREAD = 0.3  # of the exponent in `rows ** exponent`: machines differ
 WIDE = 32
 """Beyond this many rows a processor pays for each in full, while a graphics card may hardly notice them."""
 
-WIDE_EXPONENT = 0.6
 WIDE_SPREAD = 0.15
 RISE_DRIFT = 0.002
 LEVEL_DRIFT = 0.015
@@ -39,13 +38,26 @@ _IS_WIDE = np.array([False, *(knot >= WIDE for knot in KNOTS[:-1])])
 _DRIFT = np.diag([LEVEL_DRIFT**2] + [RISE_DRIFT**2] * (len(KNOTS) - 1))
 
 
+class Prior(NamedTuple):
+    """The curve before any step has been timed, in one-row steps."""
+
+    a_row: float = 0.035
+    """Beside the reading of the weights."""
+    arithmetic: float = 0.09
+    """The least that a row takes."""
+    wide_exponent: float = 0.6
+
+
 class CostCurve:
-    def __init__(self, traffic: Callable[[int], float] | None = None) -> None:
+    def __init__(self, traffic: Callable[[int], float] | None = None, prior: Prior | None = None) -> None:
         """`traffic(rows)` is the bytes that a step reads: more rows may touch more experts."""
         # A flat start errs towards trying wide steps, which is how their cost is found out.
         reads = [traffic(rows) / traffic(1) if traffic else 1 for rows in KNOTS]
-        costs = [max(read + 0.035 * (rows - 1), 0.09 * rows) for rows, read in zip(KNOTS, reads, strict=True)]
-        self._mean = np.where(_IS_WIDE, WIDE_EXPONENT * _WIDTHS, [0.0, *np.diff(np.log(costs))])
+        a_row, arithmetic, wide_exponent = prior or Prior()
+        costs = [
+            max(read + a_row * (rows - 1), arithmetic * rows) for rows, read in zip(KNOTS, reads, strict=True)
+        ]
+        self._mean = np.where(_IS_WIDE, wide_exponent * _WIDTHS, [0.0, *np.diff(np.log(costs))])
         spreads = [STAIR_SPREAD if knot in (4, 8, 12, 16) else RISE_SPREAD for knot in KNOTS[:-1]]
         self._covariance = np.diag(np.where(_IS_WIDE, WIDE_SPREAD, [LEVEL_SPREAD, *spreads])) ** 2
         self._covariance += STEEPNESS_SPREAD**2 * np.outer(_WIDTHS, _WIDTHS)

@@ -5,15 +5,28 @@ good drafter at the start of the next.
 """
 
 import json
+from collections import defaultdict
 from typing import Any
 
-from forerun.scheduling.cost import CostScheduler
+from forerun.scheduling.calibration import Calibrations
 from forerun.scheduling.credit import BatchCosts, DrafterCosts, Mean
+from forerun.scheduling.curve import CostCurve
 
 VERSION = 1
 
 
-def dump(scheduler: CostScheduler) -> bytes:
+class Learner:
+    """What a scheduler measures and keeps."""
+
+    def __init__(self, curve: CostCurve) -> None:
+        self.curve, self.calibrations = curve, Calibrations()
+        self.batches: dict[int, BatchCosts] = defaultdict(BatchCosts)
+        """For 1 sequence, 2, up to 4, up to 8, and so on."""
+        self.catching_up: dict[str, Mean] = defaultdict(lambda: Mean(0.03, 1))
+        """The steps that each drafter takes for a token that it has missed."""
+
+
+def dump(scheduler: Learner) -> bytes:
     batches = {
         size: {
             "plain_cycles": batch.plain_cycles,
@@ -32,7 +45,7 @@ def dump(scheduler: CostScheduler) -> bytes:
     return json.dumps(learnt).encode()
 
 
-def restore(scheduler: CostScheduler, data: bytes) -> None:
+def restore(scheduler: Learner, data: bytes) -> None:
     """`data` is whole, and from `dump`. That of another version is ignored."""
     learnt = json.loads(data)
     if learnt["version"] != VERSION:

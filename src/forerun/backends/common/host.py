@@ -1,6 +1,8 @@
 """What the backends share that compute in the host's memory, while the host waits."""
 
+import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -15,16 +17,20 @@ class BlockingProgram:
     """A `Program` whose work is done by the time that `start` returns."""
 
     def __init__(self, run: Callable[[Any], Any]) -> None:
-        self._run = run
+        self._run, self.seconds = run, 0.0
+        self._started: deque[tuple[Any, float]] = deque()
 
     def __call__(self, inputs: Any) -> Any:
         return self._run(inputs)
 
-    def start(self, inputs: Any) -> None:
-        self._results = self._run(inputs)
+    def start(self, inputs: Any, times: int = 1) -> None:
+        started = time.perf_counter()
+        results = [self._run(inputs) for _ in range(times)]
+        self._started.append((results[-1], time.perf_counter() - started))
 
     def finish(self) -> Any:
-        return self._results
+        results, self.seconds = self._started.popleft()
+        return results
 
 
 class HostBackend(ABC):

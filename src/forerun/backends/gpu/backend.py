@@ -30,7 +30,10 @@ _EXTRA_TYPES = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 MXFP4
 
 class GpuBackend:
     capabilities = Capabilities(
-        weight_types=frozenset([*BASIC_TYPES, *_EXTRA_TYPES]), own_memory=True, asynchronous=True, trees=True
+        weight_types=frozenset([*BASIC_TYPES, *_EXTRA_TYPES]),
+        own_memory=True,
+        asynchronous=True,
+        trees=True,
     )
 
     def __init__(self, device: Device | None = None) -> None:

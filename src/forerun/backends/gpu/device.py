@@ -75,6 +75,25 @@ class _Running(NamedTuple):
             ) from error
 
 
+class Stopwatch:
+    """Times the work that is queued between its start and its stop."""
+
+    def __init__(self) -> None:
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+
+    def start(self) -> None:
+        self._stream = torch.cuda.current_stream()
+        self._events[0].record(self._stream)
+
+    def stop(self) -> None:
+        self._events[1].record(self._stream)
+
+    def wait(self) -> float:
+        """For that work, and not for any that was queued later. Returns its seconds."""
+        self._events[1].synchronize()
+        return float(self._events[0].elapsed_time(self._events[1])) / 1000
+
+
 class Device:
     where = torch.device("cuda")
 
@@ -177,6 +196,9 @@ class Device:
             return [before.elapsed_time(after) / 1000 for before, after in pairwise(clocks)]
 
         return seconds
+
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch()
 
     def wait(self) -> None:
         torch.cuda.current_stream().synchronize()

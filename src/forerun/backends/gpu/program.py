@@ -5,6 +5,7 @@ Kernels read the true counts from memory. A bucket only sizes their grids and th
 
 import time
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 
 from forerun.backends.common import pytree
 from forerun.backends.common.memory import overlay
-from forerun.backends.gpu.device import Device, Launch, Start
+from forerun.backends.gpu.device import Device, Launch, Start, Stopwatch
 from forerun.backends.gpu.memory import ALIGNMENT, Buffer, Place, share_out, total_bytes
 from forerun.backends.gpu.meter import Given
 from forerun.backends.gpu.ops import GpuOps
@@ -39,15 +40,19 @@ def buckets(capacity: int) -> list[int]:
 
 
 class _Exchange:
-    """Buffers on the card, each with a twin on the host."""
+    """A twin on the host for each of these buffers. Those on the card are given their memory if they lack it."""
 
-    def __init__(self, device: Device, buffers: Sequence[Buffer]) -> None:
-        buffers = sorted(dict.fromkeys(buffers), key=lambda buffer: buffer.nbytes)
-        card, host = device.zeros(total_bytes(buffers)), device.pinned(total_bytes(buffers))
-        share_out(card, buffers)
+    def __init__(self, device: Device, buffers: Sequence[Buffer], card: torch.Tensor | None = None) -> None:
+        self.buffers = buffers = sorted(dict.fromkeys(buffers), key=lambda buffer: buffer.nbytes)
+        self.card = device.zeros(total_bytes(buffers)) if card is None else card
+        host = device.pinned(total_bytes(buffers))
+        share_out(self.card, buffers)
         self._twins = dict(zip(buffers, host.split([buffer.nbytes for buffer in buffers]), strict=True))
         small = total_bytes(buffer for buffer in buffers if buffer.nbytes <= SMALL_BYTES)
-        self._small = host[:small], card[:small]
+        self._small = [(host[:small], self.card[:small])] if small else []
+
+    def twin(self, device: Device) -> "_Exchange":
+        return _Exchange(device, self.buffers, self.card)
 
     def array(self, place: Place, shape: tuple[int, ...], stride: int = 1) -> NDArray[Any]:
         dtype = np.float32 if place.dtype == torch.float32 else np.int32
@@ -65,7 +70,7 @@ class _Exchange:
         self, large: Sequence[Tensor], counts: dict[Length, int]
     ) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """What a call has to copy: on the host, and on the card."""
-        spans = [self._small]
+        spans = [*self._small]
         for x in large:
             if used := 4 * x.node.stride * counts[x.length]:
                 buffer = x.node.at.buffer
@@ -91,6 +96,23 @@ def _weave_in(besides: Sequence[tuple[Beside, Start]], starts: list[Start], numb
             starts[place] = partial(_in_turn, action, starts[place])
 
 
+class _Call:
+    """The host's side of one call. A program has two, so that it can be started again before it is finished."""
+
+    def __init__(
+        self,
+        sending: _Exchange,
+        receiving: _Exchange,
+        inputs: Sequence[Tensor],
+        results: Sequence[Tensor],
+        stopwatch: Stopwatch,
+    ) -> None:
+        self.sending, self.receiving, self.stopwatch = sending, receiving, stopwatch
+        self.targets = [(sending.rows(x), sending.array(x.length.place, (1,))) for x in inputs]
+        self.arrays = {x: receiving.rows(x) for x in results}
+        self.results: Any = None
+
+
 class RecordedProgram:
     def __init__(
         self, step: Callable[[Ops, Any], Any], largest: Any, device: Device, progress: Progress | None = None
@@ -109,11 +131,11 @@ class RecordedProgram:
         self._receiving = _Exchange(device, [x.node.at.buffer for x in results])
         self.scratch_bytes = self._place_temporaries(schedule.calls)
 
-        self._arrays = {x: self._receiving.rows(x) for x in results}
+        sides = (self._sending, self._receiving), (self._sending.twin(device), self._receiving.twin(device))
+        self._idle = deque(_Call(*each, self._inputs, results, device.stopwatch()) for each in sides)
+        self._started: deque[_Call] = deque()
+        self.seconds = 0.0
         self._lengths = [x.length for x in self._inputs]
-        self._targets = [
-            (self._sending.rows(x), self._sending.array(x.length.place, (1,))) for x in self._inputs
-        ]
         self._large_inputs, self._large_results = _large(self._inputs), _large(results)
         self._gridded = {length for call in schedule.calls for length in call.lengths}
         self._buckets = buckets(max(length.capacity for length in self._gridded))
@@ -154,30 +176,35 @@ class RecordedProgram:
         self.start(inputs)
         return self.finish()
 
-    def start(self, inputs: Any) -> None:
-        leaves = pytree.leaves(inputs)
+    def start(self, inputs: Any, times: int = 1) -> None:
+        leaves, call = pytree.leaves(inputs), self._idle[0]
         sizes = tuple(map(len, leaves))
-        for (array, count), values, size in zip(self._targets, leaves, sizes, strict=True):
+        for (array, count), values, size in zip(call.targets, leaves, sizes, strict=True):
             count[0] = size
             if size:
                 array[:size] = values
         counts = dict(zip(self._lengths, sizes, strict=True))
         bucket = self._buckets[bisect_left(self._buckets, max(map(counts.__getitem__, self._gridded)))]
         with self._device.running():
-            for host, card in self._sending.spans(self._large_inputs, counts):
+            call.stopwatch.start()
+            for host, card in call.sending.spans(self._large_inputs, counts):
                 card.copy_(host, non_blocking=True)
-            if watch := self._device.watch:
-                watch(self._timed(bucket, Given(dict(zip(self._inputs, leaves, strict=True)), counts)))
-            else:
-                self._graphs[bucket]()
-            for host, card in self._receiving.spans(self._large_results, counts):
+            for _ in range(times):
+                if watch := self._device.watch:
+                    watch(self._timed(bucket, Given(dict(zip(self._inputs, leaves, strict=True)), counts)))
+                else:
+                    self._graphs[bucket]()
+            for host, card in call.receiving.spans(self._large_results, counts):
                 host.copy_(card, non_blocking=True)
-        self._pending = pytree.apply(lambda x: self._arrays[x][: counts[x.length]], self._results)
+            call.stopwatch.stop()
+        call.results = pytree.apply(lambda x: call.arrays[x][: counts[x.length]], self._results)
+        self._started.append(self._idle.popleft())
 
     def finish(self) -> Any:
+        self._idle.append(call := self._started.popleft())
         with self._device.running():
-            self._device.wait()
-        return self._pending
+            self.seconds = call.stopwatch.wait()
+        return call.results
 
     def _timed(self, bucket: int, given: Given) -> Timing:
         if bucket not in self._timed_graphs:

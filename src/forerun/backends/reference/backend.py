@@ -63,7 +63,7 @@ class ReferenceBackend(HostBackend):
     """A `Backend` that holds weights dequantized, and runs a step anew at each call."""
 
     name = "reference"
-    capabilities = replace(HostBackend.capabilities, trees=True)
+    capabilities = replace(HostBackend.capabilities, trees=True, loop=True)
 
     def __init__(self) -> None:
         self._matrices: list[Weights] = []

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from forerun.backends.reference.arrays import Floats, Ints, gated, log_softmax, stack
 from forerun.backends.reference.experts import ExpertOps
 from forerun.backends.reference.latent.ops import ReferenceLatentOps
+from forerun.backends.reference.loop import ReferenceLoopOps
 from forerun.backends.reference.sampling import sample
 from forerun.backends.reference.storage import PagedCache, RecurrentCache, Storage
 from forerun.contracts.batch import PAGE, Delta, Rows, Run, drafts_on
@@ -35,7 +36,7 @@ def _lineage(number: int, path: int) -> list[int]:
     return [*range(first_draft), *(first_draft + draft for draft in drafts_on(path))]
 
 
-class ReferenceOps(ExpertOps, ReferenceLatentOps):
+class ReferenceOps(ExpertOps, ReferenceLatentOps, ReferenceLoopOps):
     """`contracts.ops.Ops` on NumPy arrays, computed at once."""
 
     def embed(self, table: Weights, ids: Ints) -> Floats:

@@ -3,20 +3,22 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import repeat
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.cache.pages import pool_pages
-from forerun.contracts.backend import Backend
+from forerun.contracts.backend import Backend, LoopProgram
 from forerun.contracts.batch import PAGE, Draws, Rows, Tensor
-from forerun.contracts.drafter import Decoding, Draft, Drafter, NextTokens
+from forerun.contracts.drafter import Decoding, Draft, Drafter, DraftJob, NextTokens
+from forerun.contracts.loop import BEAM, DraftLayout, LoopOps, Memory, Orders
 from forerun.contracts.ops import Ops
 from forerun.contracts.sampling import Path, Sampling, largest_draws, plan_draws
 from forerun.contracts.state import Cache
 from forerun.drafters.dspark.network import Blocks, DSpark, Guess
 from forerun.drafters.dspark.trunk import InBlock
+from forerun.drafters.looping import room_for, without_rows
 from forerun.drafters.siblings import top_logprobs, with_siblings
 from forerun.engine.runner import largest_rows
 from forerun.scheduling.odds import LEAST, MOST, chance_of, log_odds
@@ -50,6 +52,7 @@ class BlockDrafter(Drafter):
 
     name = "dspark"
     pace = "block"
+    loops = True
 
     def __init__(self, backend: Backend, network: DSpark, *, context: int, sequences: int) -> None:
         self.taps, self.state, self.reach = (
@@ -89,6 +92,33 @@ class BlockDrafter(Drafter):
 
         return step
 
+    def attach(self, memory: Memory[Tensor]) -> None:
+        network, caches, config, count = self._network, self._caches, self._config, self._sequences
+        layout = DraftLayout("block", config.trunk.vocab_size, config.mask_token, self.reach)
+
+        def step(given_ops: Ops, inputs: Any) -> tuple[()]:
+            ops, (orders, given, (in_block, places, draws)) = cast(LoopOps, given_ops), inputs
+            blocks = Blocks(ops.draft_rows(memory, orders, given, layout).rows, in_block)
+            network.branch(ops, blocks, caches, places, draws, memory, orders)
+            return ()
+
+        self._fixed_inputs = [*map(self._inputs_for, range(count + 1))]
+        given = room_for(largest_rows(count * self.reach, count, self._context), count * self.reach)
+        largest = Orders.blank(count), given, self._fixed_inputs[count]
+        self._looping = cast(LoopProgram, self._backend.compile(step, largest))
+
+    def _inputs_for(self, count: int) -> tuple[Any, ...]:
+        """Those of the loop's program that depend only on the number of sequences."""
+        firsts, dflash2 = np.arange(count, dtype=np.int32).repeat(BEAM) * self.reach, self._config.dflash2
+        draws = greedy_draws(count * self.reach, dflash2.top_k) if dflash2 and dflash2.top_k else ()
+        return self._in_block(count * self.reach), [firsts + row for row in range(self.reach)], draws
+
+    def start(self, job: DraftJob) -> LoopProgram:
+        count = len(job.sequences)
+        given = room_for(without_rows(job.pages), count * self.reach)
+        self._looping.start((job.orders, given, self._fixed_inputs[count]))
+        return self._looping
+
     def consume(
         self, ops: Ops, rows: Rows[Tensor], hidden_states: Sequence[Tensor], next_tokens: NextTokens[Tensor]
     ) -> None:
@@ -104,10 +134,12 @@ class BlockDrafter(Drafter):
         return list(drafts.values())
 
     def _blocks(self, rows: Rows[NDArray[np.int32]]) -> Blocks[NDArray[np.int32]]:
+        return Blocks(rows, self._in_block(len(rows.tokens)))
+
+    def _in_block(self, rows: int) -> InBlock[NDArray[np.int32]] | tuple[()]:
         if not self._network.needs_offsets:
-            return Blocks(rows, ())
-        offsets = self._offsets[: len(rows.tokens)]
-        return Blocks(rows, InBlock(offsets, np.arange(len(offsets), dtype=np.int32) - np.sign(offsets)))
+            return ()
+        return InBlock(self._offsets[:rows], np.arange(rows, dtype=np.int32) - np.sign(self._offsets[:rows]))
 
     def _anchor(self, sequence: Decoding) -> int:
         """The target's vocabulary may be padded further than the drafter's."""

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from forerun.contracts.backend import Backend
 from forerun.contracts.batch import Draws, Rows, T, Tensor
+from forerun.contracts.loop import LoopOps, Memory, Orders
 from forerun.contracts.ops import Ops
 from forerun.contracts.state import Cache
 from forerun.drafters.dspark.config import CODEBOOKS, DSparkConfig
@@ -100,7 +101,9 @@ class DSpark:
         self.confidence = Projections(own, "conf_proj") if config.confident else None
         self.selector = own.matrix("selector_hidden") if config.has_selector else None
         self.codebooks = [weights[name] for name in CODEBOOKS if name in weights]
-        """The selector's tables, which stay on the host."""
+        """The selector's tables, as the host reads them."""
+        self.tables = [backend.table(each) for each in self.codebooks if backend.capabilities.runs_ahead]
+        """The same, for the device's loop."""
         self.needs_offsets = bool(config.dflash2 or self.mask_embedding)
 
     def inject(self, ops: Ops, rows: Rows[Tensor], taps: Sequence[Tensor], caches: Sequence[Cache]) -> None:
@@ -138,6 +141,39 @@ class DSpark:
             guesses.append(Guess(*drawn, tuple(confidence)))
             previous = drawn.tokens
         return tuple(guesses)
+
+    def branch(
+        self,
+        ops: LoopOps,
+        blocks: Blocks[Tensor],
+        caches: Sequence[Cache],
+        places: Sequence[Tensor],
+        draws: Draws[Tensor] | tuple[()],
+        memory: Memory[Tensor],
+        orders: Orders[Tensor],
+    ) -> None:
+        """A beam search along each block, in which every guess is conditioned on its own last token.
+
+        `places[k]` lists each block's row `k`, once for each place in the beam. `draws` is as for `candidates`.
+        """
+        config, state = self.config, None
+        states, logits = self._forward(ops, blocks, caches)
+        previous = ops.take(blocks.rows.tokens, places[0])
+        if draws and config.dflash2:
+            drawn, gates = ops.sample(logits, draws, self.head.ids), ops.linear(states, self.selector)
+            for place in places[config.first_row :]:
+                queries = ops.multiply(ops.embed(self.tables[0], previous), ops.take(gates, place))
+                among = drawn, config.dflash2.top_k, place, queries, self.tables[1]
+                previous = ops.branch_among(memory, orders, *among).tokens
+            return
+        for place in places[config.first_row :]:
+            bias = None
+            if self.markov:
+                h = None if self.markov.kind == "vanilla" else ops.take(states, place)
+                low_rank, state = self.markov(ops, h, ops.embed(self.markov.w1, previous), state)
+                bias = ops.linear(low_rank, self.markov.w2)
+            previous, parents = ops.branch(memory, orders, logits, self.head.ids, place, bias)
+            state = None if state is None else ops.take(state, parents)
 
     def candidates(
         self, ops: Ops, blocks: Blocks[Tensor], caches: Sequence[Cache], draws: Draws[Tensor]

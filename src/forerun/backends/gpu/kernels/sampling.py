@@ -54,27 +54,27 @@ class Sampler(NamedTuple):
 
 
 @triton.jit
-def _ranks(scores: Tile, columns: Tile, real: Tile) -> Tile:
+def ranks_of(scores: Tile, columns: Tile, real: Tile) -> Tile:
     bits = tl.where(scores == 0.0, 0, scores.to(tl.int32, bitcast=True))
     ordered = (bits ^ bits >> 31 & 0x7FFFFFFF).to(tl.int64)
     return tl.where(real, (ordered << COLUMN_BITS) + (columns ^ LAST_COLUMN), NO_RANK)
 
 
 @triton.jit
-def _score(rank: Tile) -> Tile:
+def score_of(rank: Tile) -> Tile:
     ordered = (rank >> COLUMN_BITS).to(tl.int32)
     return (ordered ^ ordered >> 31 & 0x7FFFFFFF).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _column(rank: Tile) -> Tile:
+def column_of(rank: Tile) -> Tile:
     return (rank & LAST_COLUMN).to(tl.int32) ^ LAST_COLUMN
 
 
 @triton.jit
 def _below(scores: Tile, best: Tile) -> Tile:
     """Relative to the score of rank `best`. If that is infinite, its equals share everything."""
-    peak = _score(best)
+    peak = score_of(best)
     return tl.where(scores == peak, 0.0, scores - peak)
 
 
@@ -97,12 +97,18 @@ def _mix(bits: Tile) -> Tile:
 
 
 @triton.jit
-def _noisy(sampler: Sampler, keys: Read, row: Tile, ranks: Tile, real: Tile) -> Tile:
-    """The ranks once `contracts.sampling.gumbel` is added."""
-    low, high = field(keys, row, 0).to(tl.uint32), field(keys, row, 1).to(tl.uint32)
-    bits = _mix(_mix(_tokens(sampler, _column(ranks), real).to(tl.uint32) ^ low) + high)
+def gumbel(low: Tile, high: Tile, tokens: Tile) -> Tile:
+    """`contracts.sampling.gumbel`, from a key's unsigned halves."""
+    bits = _mix(_mix(tokens.to(tl.uint32) ^ low) + high)
     uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1.0 - 2.0**-24)
-    return _ranks(_score(ranks) - tl.log(-log1p(-uniform)), _column(ranks), real)
+    return -tl.log(-log1p(-uniform))
+
+
+@triton.jit
+def _noisy(sampler: Sampler, keys: Read, row: Tile, ranks: Tile, real: Tile) -> Tile:
+    low, high = field(keys, row, 0).to(tl.uint32), field(keys, row, 1).to(tl.uint32)
+    noise = gumbel(low, high, _tokens(sampler, column_of(ranks), real))
+    return ranks_of(score_of(ranks) + noise, column_of(ranks), real)
 
 
 @triton.jit
@@ -130,7 +136,7 @@ def _penalised(sampler: Sampler, draws: Draws, row: Tile, scores: Tile, tokens: 
 
 @triton.jit
 def _summarise(sampler: Sampler, line: Tile, scores: Tile, columns: Tile, real: Tile) -> None:
-    best, at = tl.max(_ranks(scores, columns, real)), line * sampler.chunks + tl.program_id(1)
+    best, at = tl.max(ranks_of(scores, columns, real)), line * sampler.chunks + tl.program_id(1)
     tl.store(sampler.bests + at, best)
     tl.store(sampler.masses + at, tl.sum(tl.where(real, tl.exp(_below(scores, best)), 0.0)))
 
@@ -142,7 +148,7 @@ def _summary(sampler: Sampler, line: Tile) -> tuple[Tile, Tile, Tile]:
     real, at = chunks * sampler.chunk < sampler.width, line * sampler.chunks + chunks
     bests = tl.load(sampler.bests + at, real, NO_RANK)
     best = tl.max(bests)
-    masses = tl.load(sampler.masses + at, real, 0) * tl.exp(_below(_score(bests), best))
+    masses = tl.load(sampler.masses + at, real, 0) * tl.exp(_below(score_of(bests), best))
     return bests, best, tl.sum(tl.where(real, masses, 0.0))
 
 
@@ -186,7 +192,7 @@ def sift(sampler: Sampler, draws: Draws, CHAINED: tl.constexpr) -> None:
         bests, best, total = _summary(sampler, 2 * row)
         floor = tl.full((), HOPELESS, tl.float32)
         if limited:  # if k chunks reach a level, k tokens do
-            peaks, step = tl.where(bests == NO_RANK, -INFINITY, _below(_score(bests), best)), -floor
+            peaks, step = tl.where(bests == NO_RANK, -INFINITY, _below(score_of(bests), best)), -floor
             for _ in range(10):
                 step *= 0.5
                 floor += tl.where(tl.sum((peaks >= floor + step).to(tl.int32)) >= top_k, step, 0.0)
@@ -196,7 +202,7 @@ def sift(sampler: Sampler, draws: Draws, CHAINED: tl.constexpr) -> None:
         columns = tl.program_id(1) * sampler.chunk + tl.arange(0, sampler.chunk)
         real = columns < sampler.width
         scores = tl.load(sampler.scores.at + row * sampler.scores.stride + columns, real, 0)
-        ranks, kept = _ranks(scores, columns, real), real & (_below(scores, best) >= floor)
+        ranks, kept = ranks_of(scores, columns, real), real & (_below(scores, best) >= floor)
         if (top_p >= 1) & ~limited:  # the floor is the only filter, so the chunk's winner will do
             noisy = _noisy(sampler, draws.keys, row, ranks, kept)
             kept &= noisy == tl.max(noisy)
@@ -225,7 +231,9 @@ def _divide(
         ranks = _batch(candidates, start, count)
         above = ranks >= pivot
         if WEIGHED:
-            amounts += (tl.where(above, tl.exp(_below(_score(ranks), best)), 0.0) * UNIT_WEIGHT).to(tl.int64)
+            amounts += (tl.where(above, tl.exp(_below(score_of(ranks), best)), 0.0) * UNIT_WEIGHT).to(
+                tl.int64
+            )
         else:
             amounts += above.to(tl.int64)
         over = tl.where(above, tl.minimum(over, ranks), over)
@@ -262,7 +270,7 @@ def _filtered_winner(sampler: Sampler, draws: Draws, row: Tile, best: Tile, tota
     floor, winners = tl.log(field(draws.shaping, row, 2)), tl.full((BATCH,), NO_RANK, tl.int64)
     for start in range(0, count, BATCH):
         ranks = _batch(candidates, start, count)
-        kept = (ranks >= lowest) & (_below(_score(ranks), best) >= floor)
+        kept = (ranks >= lowest) & (_below(score_of(ranks), best) >= floor)
         winners = tl.maximum(winners, _noisy(sampler, draws.keys, row, ranks, kept))
     return tl.max(winners)
 
@@ -274,10 +282,10 @@ def _report(sampler: Sampler, drawn: Drawn, row: Tile, column: Tile, alternative
     tl.store(logprobs, _below(_logits(sampler, row, column), best) - tl.log(total))
     for place in range(tl.minimum(alternatives, sampler.width)):
         rank = tl.max(bests)
-        tl.store(logprobs + 1 + place, _below(_score(rank), best) - tl.log(total))
-        tl.store(drawn.top.at + row * drawn.top.stride + place, _tokens(sampler, _column(rank), True))
-        columns = _column(rank) // sampler.chunk * sampler.chunk + tl.arange(0, sampler.chunk)
-        ranks = _ranks(_logits(sampler, row, columns), columns, columns < sampler.width)
+        tl.store(logprobs + 1 + place, _below(score_of(rank), best) - tl.log(total))
+        tl.store(drawn.top.at + row * drawn.top.stride + place, _tokens(sampler, column_of(rank), True))
+        columns = column_of(rank) // sampler.chunk * sampler.chunk + tl.arange(0, sampler.chunk)
+        ranks = ranks_of(_logits(sampler, row, columns), columns, columns < sampler.width)
         bests = tl.where(bests == rank, tl.max(tl.where(ranks < rank, ranks, NO_RANK)), bests)
 
 
@@ -290,7 +298,7 @@ def draw(sampler: Sampler, draws: Draws, drawn: Drawn, CHAINED: tl.constexpr) ->
         _, winner, total = _summary(sampler, 2 * row)
         if field(draws.shaping, row, 0) > 0:
             winner = _filtered_winner(sampler, draws, row, winner, total)
-        tl.store(drawn.tokens.at + row, _tokens(sampler, _column(winner), True))
+        tl.store(drawn.tokens.at + row, _tokens(sampler, column_of(winner), True))
         alternatives = field(draws.counts, row, 1)
         if alternatives >= 0:
-            _report(sampler, drawn, row, _column(winner), alternatives)
+            _report(sampler, drawn, row, column_of(winner), alternatives)
