@@ -1,5 +1,8 @@
 """The card computes the CPU's experts with the CPU's bits, so the CPU backend is the reference here."""
 
+from contextlib import closing
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,13 +12,16 @@ from forerun.backends.cpu import isa
 from forerun.contracts.ops import Activation
 from forerun.weights.quant import TYPES
 from forerun.weights.stored import StoredTensor
+from tests.support.engines import random_tokens
+from tests.support.logits import model_logits
 from tests.support.ops import assert_same_bits, ints, normal, random_weights
+from tests.support.split import converted
 
 pytest.importorskip("triton")
 
 from forerun.backends.gpu.offload import policy
 from forerun.backends.gpu.offload.cache import CALM_STEPS
-from tests.support.offload import offloaded
+from tests.support.offload import INTERPRETING, offloaded, offloaded_model
 
 pytestmark = pytest.mark.skipif(
     isa.choose(None).portable, reason="the portable path has no fused multiply-add"
@@ -153,3 +159,21 @@ def test_the_cache_follows_a_change_of_subject_and_rests_when_choices_are_even()
     follow(popularity, cached, random.multinomial(256, np.ones(256) / 256, 100))
     missed, moved = follow(popularity, cached, random.multinomial(256, np.ones(256) / 256, 100))
     assert moved < 0.02 * 256 * sum(missed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["granitemoe", "gpt-oss", "qwen35moe"])
+def test_a_split_models_logits_depend_neither_on_the_cache_nor_on_streaming(family):
+    architecture, tokens = converted(family), random_tokens(5 if INTERPRETING else 40, vocabulary=200)
+    rounded = {name: x.quantized("Q8_0") for name, x in architecture.weights.items() if len(x.shape) == 3}
+    architecture = replace(architecture, weights=architecture.weights | rounded)
+
+    def logits(share, chunk):
+        backend, model = offloaded_model(architecture, share)
+        with closing(backend):
+            assert share is None or 0 < backend.experts[0].cache.cached.mean() <= share
+            return model_logits(backend, model, tokens, chunk=chunk)
+
+    expected = logits(None, 8)
+    for share, chunk in (0.5, 1), (0.5, 4), (1, 2):
+        assert_same_bits(logits(share, chunk), expected)

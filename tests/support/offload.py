@@ -8,10 +8,14 @@ import numpy as np
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.gpu.offload.bus import Bus
 from forerun.backends.gpu.offload.cache import ExpertCache
-from forerun.backends.gpu.offload.layers import HostLayer
+from forerun.backends.gpu.offload.layers import HostLayer, streaming_bytes
 from forerun.backends.gpu.offload.ops import OffloadRecorder
+from forerun.backends.split.offload import OffloadedExperts
 from forerun.contracts.ops import NO_AFFINES, SILU, Affine, Choice
 from tests.support.engines import new_backend
+from tests.support.split import split_model
+
+INTERPRETING = bool(os.environ.get("TRITON_INTERPRET"))
 
 
 class HostBus:
@@ -42,6 +46,31 @@ class HostBus:
         return done
 
 
+def new_bus(early=True):
+    return HostBus(early) if INTERPRETING else Bus()
+
+
+class _Share(OffloadedExperts):
+    """Its cache holds this share of the experts, and it streams steps of more than two rows."""
+
+    few_rows = 2
+
+    def __init__(self, card, share):
+        self._arguments = card, share
+
+    def load(self, banks):
+        (card, share), layers = self._arguments, [HostLayer.of(*bank[1:]) for bank in banks]
+        room = int(share * sum(layer.experts * layer.expert_bytes for layer in layers))
+        super().__init__(card, streaming_bytes(layers) + room, new_bus)
+        super().load(banks)
+
+
+def offloaded_model(architecture, share):
+    """As `split_model`. With no `share`, the CPU computes all its experts."""
+    experts = None if share is None else lambda card: _Share(card, share)
+    return split_model(architecture, "feed-forward", "gpu", new_experts=experts)
+
+
 class Offloaded:
     """`stacks` has a gate, an up and a down for each layer, and `tables` the arrays of their affines."""
 
@@ -54,7 +83,7 @@ class Offloaded:
         cpu.load()
         self.layers = [HostLayer.of(*bank[1:]) for bank in self.banks]
         room = int(share * sum(layer.experts * layer.expert_bytes for layer in self.layers))
-        bus = HostBus(early) if os.environ.get("TRITON_INTERPRET") else Bus()
+        bus = new_bus(early)
         self.cache = ExpertCache(self.gpu.device, bus, self.layers, room)
         self.affines = {
             side: [Affine(*(None if x is None else side.constant(x) for x in each)) for each in tables]

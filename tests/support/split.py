@@ -19,10 +19,11 @@ def converted(name):
     return read_architecture(open_checkpoint(converted_path(name)))
 
 
-def split_model(architecture, placed, card="cpu", host="cpu", context=512, **options):
+def split_model(architecture, placed, card="cpu", host="cpu", context=512, new_experts=None, **options):
     """The backend, and the model on it, already loaded."""
     placement = PLACEMENTS[placed](architecture.config.depth)
     backends = [*map(new_backend, [card] * placement.cards + [host] * placement.uses_host)]
+    options |= {"experts": [new_experts(backends[0])]} if new_experts else {}
     backend = SplitBackend(backends, placement.sites(architecture.weights), **options)
     model = architecture.build(backend, context)
     model.state = placement.state(architecture.config)

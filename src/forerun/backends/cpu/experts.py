@@ -59,7 +59,7 @@ class ExpertRecorder(Recorder):
         activation: Activation = SILU,
         affines: Sequence[Affine] = NO_AFFINES,
     ) -> Tensor:
-        """Not one of `Ops`: a row's results side by side, each in whole tiles. A negative expert is skipped."""
+        """Not one of `Ops`: a row's results side by side, in whole tiles. Negative experts are skipped."""
         results, places = self._pairs(x, bank, chosen, activation, affines)
         out = Tensor.new(x.length, chosen.width * round_up(results.width, TILE))
         self._rowwise("experts.unsort", x.length, calls.Unsort(out.view, results.view, places.view))

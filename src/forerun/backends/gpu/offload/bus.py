@@ -1,4 +1,4 @@
-"""The way from the host's memory to the card: pages that kernels may read, and a second queue to read them on."""
+"""The way from the host's memory to the card: pages that kernels may read, and a second queue."""
 
 import ctypes
 import mmap
@@ -78,7 +78,7 @@ class Bus:
             self._driver.cuMemHostUnregister(ctypes.c_void_p(self._locked.pop()[0]))
 
     def beside(self, start: Start) -> tuple[Start, Start]:
-        """One call starts it once the queue's work so far is done. After the other, the queue waits for it."""
+        """The first starts it once the queue's work so far is done. The second makes the queue wait."""
         ended = torch.cuda.Event()
 
         def fork() -> None:

@@ -1,4 +1,4 @@
-"""The card's memory for offloaded layers: room to stream one layer through, and then slots for single experts.
+"""The card's memory for offloaded layers: room to stream one layer through, and then slots for experts.
 
 The table of slots changes only between steps, in the queue's order. An expert is struck from it before its
 slot is overwritten, and its successor is entered once it has arrived.
@@ -34,7 +34,7 @@ SWAP_BYTES = 1 << 28
 
 class ExpertCache:
     def __init__(self, device: Device, bus: Bus, layers: Sequence[HostLayer], room: int) -> None:
-        """It takes `streaming_bytes(layers)`, and up to `room` for slots. The CPU must have loaded `layers`."""
+        """It takes `streaming_bytes(layers)`, and up to `room` for slots. The CPU has loaded them."""
         self.bus, self._device, self._layers = bus, device, layers
         counts = [layer.experts for layer in layers]
         self._firsts = dict(zip(layers, accumulate(counts, initial=0), strict=False))
@@ -66,7 +66,7 @@ class ExpertCache:
         return self._upload(np.array(sources, np.int64), torch.int64)
 
     def _order_templates(self) -> NDArray[np.int32]:
-        """`[layers, 3 slabs, 3]`, to which an expert's number and line are added. -1 marks a slab too many."""
+        """`[layers, 3 slabs, 3]`, to which an expert's number and line are added. -1 marks no slab."""
         templates = np.full((len(self._layers), 3, 3), -1, np.int32)
         for rows, layer in zip(templates, self._layers, strict=True):
             for row, slab in zip(rows, layer.slabs, strict=False):

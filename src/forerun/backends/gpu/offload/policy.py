@@ -14,7 +14,7 @@ MARGIN = 1.5
 
 
 class Pool(NamedTuple):
-    """Experts of one size, by their numbers through all layers, and how many of them the card has room for."""
+    """Experts of one size, by their numbers through all layers, and how many the card has room for."""
 
     experts: NDArray[np.intp]
     nbytes: int

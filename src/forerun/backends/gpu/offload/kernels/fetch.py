@@ -50,7 +50,7 @@ def _copy(memory: Pointer, source: Pointer, expert: Tile, line: Tile, piece: Til
 
 @triton.jit(do_not_specialize=["count", "pieces"])
 def fetch_experts(memory: Pointer, sources: Pointer, orders: Pointer, count: int, pieces: int) -> None:
-    """`orders` is `[count, 3]`: a source, an expert, and the line to copy it to. Any one-axis grid will do."""
+    """`orders` is `[count, 3]`: a source, an expert, and the line to copy it to. The grid has any size."""
     for task in range(tl.program_id(0), count * pieces, tl.num_programs(0)):
         order = orders + task // pieces * 3
         source = sources + tl.load(order) * SOURCE_FIELDS
@@ -61,7 +61,7 @@ def fetch_experts(memory: Pointer, sources: Pointer, orders: Pointer, count: int
 def stream_slab(
     slab: Slab, source: Pointer, length: Pointer, EXPERTS: tl.constexpr, CHAINED: tl.constexpr
 ) -> None:
-    """Fetch this slab of each expert that the cache lacks, if the step has rows. Any one-axis grid will do."""
+    """Fetch this slab of each expert that the cache lacks, if the step has rows. The grid has any size."""
     PIECES: tl.constexpr = (slab.lines * (LANES // 4) - 1) // PIECE + 1
     for task in range(
         tl.program_id(0), tl.minimum(tl.load(length), 1) * EXPERTS * PIECES, tl.num_programs(0)
