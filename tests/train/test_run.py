@@ -8,8 +8,11 @@ import torch
 
 import forerun
 from forerun.contracts.errors import ModelError, SettingsError
+from forerun.drafters.dspark.files import read_dspark
+from forerun.drafters.dspark.source import BlockSource
+from forerun.drafters.dspark.trained import store_trained
 from forerun.models.source import Source
-from forerun.train import corpus
+from forerun.train import corpus, finishing, recorded, verdict
 from forerun.train.acceptance import replay
 from forerun.train.process_group import ProcessGroup
 from forerun.train.run import Job, Run
@@ -17,23 +20,19 @@ from forerun.train.saved import WEIGHTS
 from forerun.train.scripts import Material
 from forerun.train.student import Student
 from forerun.train.teacher import Teacher
+from forerun.weights.source import open_checkpoint
 from tests.support.converted import converted_path
 from tests.support.tiny import tiny_folder
 from tests.support.training import read_drafter
 
 GROUP = ProcessGroup(torch.device("cpu"))
+SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3, "max_position_embeddings": 256}
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    small = {
-        "hidden_size": 64,
-        "intermediate_size": 64,
-        "num_hidden_layers": 3,
-        "max_position_embeddings": 256,
-    }
-    return Source(str(tiny_folder("qwen2", folder, **small)), "none")
+    return Source(str(tiny_folder("qwen2", folder, **SMALL)), "none")
 
 
 def make_run(source, output, report=lambda line: None, minutes=3, **options):
@@ -107,6 +106,69 @@ def test_a_hybrid_models_drafter_learns_and_drafts_in_the_engine(tmp_path):
         anchor += len(cycle.tokens)
 
 
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setattr("forerun.drafters.dspark.trained.trained_folder", lambda: tmp_path / "store")
+    monkeypatch.setattr(finishing, "USEFUL", 0)  # no drafter pays on a model of three layers
+    return tmp_path / "store"
+
+
+def test_recorded_conversations_improve_a_drafter_that_its_model_then_finds(source, trained, store, tmp_path):
+    """The recorded prompts have no chat template, so they are of a kind that the drafter has not seen."""
+    model, kept, lines = source.checkpoint.path, tmp_path / "kept", []
+    with forerun.load(model, backend="reference", record=kept, temp=0, tokens=12, ignore_eos=True) as llm:
+        assert "dspark" not in llm.drafters
+        llm.generate_many([[1, 200 + number, 250, 251] for number in range(10)])
+    start = open_checkpoint(trained[0].job.output)
+    options = {"start": start, "recordings": (kept,), "store": True}
+    incumbent = read_dspark(start, source.architecture)
+    outcome = make_run(source, tmp_path / "d.gguf", lines.append, 1, incumbent=incumbent, **options).train()
+    own = recorded.split(recorded.read_conversations([kept], source.tokenizer, 288, print))[0]
+    students = (
+        Student(read_drafter(path, source).network, Teacher(source.architecture, GROUP.device))
+        for path in (start.path, tmp_path / "d.gguf")
+    )
+    before, after = (replay(student, trained[0].plan, own)[0].tokens_per_cycle for student in students)
+    assert after > 1.05 * before
+    assert "On 1 recorded conversations that were held out" in lines[-4]
+    assert f"had gives {outcome.before:.2f} tokens a cycle" in lines[-3]
+    assert "now finds it with no flag" in lines[-2]
+    assert f"Expect about {outcome.speed_up:.1f} times" in lines[-1]
+
+    [stored] = store.iterdir()
+    assert stored.read_bytes() == (tmp_path / "d.gguf").read_bytes()
+    assert BlockSource.at_hand(Source(str(model), "q4_0")).checkpoint.path == stored
+    relative = tiny_folder("qwen2", tmp_path / "relative", seed=1, **SMALL)
+    assert not BlockSource.at_hand(Source(str(relative)))
+
+
+def test_a_useless_drafter_is_called_so_and_not_stored(source, trained, store, tmp_path, monkeypatch):
+    monkeypatch.setattr(finishing, "USEFUL", verdict.USEFUL)
+    lines = []
+    run = make_run(source, tmp_path / "d.gguf", lines.append, 0.05, store=True)
+    run.saved.write_conversations(trained[0].saved.read_conversations()[0], 1)
+    assert run.train().speed_up < 1
+    assert "This drafter is useless" in lines[-1]
+    assert not store.exists()
+
+
+def test_a_model_keeps_the_better_drafter(source, trained, store, tmp_path):
+    lines, better = [], read_dspark(open_checkpoint(trained[0].job.output), source.architecture)
+    run = make_run(source, tmp_path / "d.gguf", lines.append, 0.05, store=True, incumbent=better)
+    run.saved.write_conversations(trained[0].saved.read_conversations()[0], 1)
+    run.train()
+    assert "The model keeps that one" in lines[-2]
+    assert not store.exists()
+
+
+def test_a_damaged_stored_drafter_costs_only_a_notice(source, trained, store, caplog):
+    path = store_trained(trained[0].job.output, source.architecture)
+    assert BlockSource.at_hand(source)
+    path.write_bytes(path.read_bytes()[:-999])
+    assert not BlockSource.at_hand(source)
+    assert f"the drafter {path} is not used" in caplog.text
+
+
 def test_more_minutes_go_on_from_a_kept_checkpoint(source, trained, tmp_path):
     first, outcome, _ = trained
     run = make_run(source, tmp_path / "d.gguf", minutes=5.25)
@@ -142,7 +204,8 @@ def test_an_interrupted_run_resumes_from_its_checkpoint(source, tmp_path, stop_a
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"), [({"layers": 2}, "--layers"), ({"material": Material(("Hi",))}, "--prompts")]
+    ("options", "cause"),
+    [({"layers": 2}, "--layers"), ({"block": 15}, "--block"), ({"material": Material(("Hi",))}, "--prompts")],
 )
 def test_another_runs_checkpoint_is_refused(source, trained, options, cause):
     with pytest.raises(SettingsError, match=f"different {cause}"):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import operator
 import os
 import secrets
 import time
@@ -127,12 +128,17 @@ def _key(ids: np.ndarray) -> tuple[int, int]:
 
 def read_recorded(path: Path) -> Recorded:
     damaged = PromptError(f"{path} is not a conversation that --record wrote")
+    stored = read_text(path, MAX_BYTES, PromptError)
     try:
-        record = json.loads(read_text(path, MAX_BYTES, PromptError))
-        if type(record["version"]) is int and record["version"] > VERSION:
-            raise PromptError(f"{path} has format {record['version']}, and this Forerun reads {VERSION}")
-        tokens, replies, text = [*record["tokens"]], [(a, b) for a, b in record["replies"]], record["text"]
+        record = json.loads(stored)
+        version = operator.index(record["version"])
     except (ValueError, KeyError, TypeError, RecursionError):
+        raise damaged from None
+    if version != VERSION:
+        raise PromptError(f"{path} has format {version}, and this Forerun reads {VERSION}")
+    try:
+        tokens, replies, text = [*record["tokens"]], [(a, b) for a, b in record["replies"]], record["text"]
+    except (ValueError, KeyError, TypeError):
         raise damaged from None
     bounds = [0, *(bound for reply in replies for bound in reply), len(tokens)]
     whole = all(type(number) is int and 0 <= number < 2**31 for number in (*tokens, *bounds))

@@ -172,6 +172,8 @@ def _unusual_keys(shape: NetworkConfig) -> dict[str, Any]:
         keys["attention.sliding_window_pattern"] = [window > 0 for window in shape.windows]
     if any(shape.causal):
         keys["attention.causal"] = all(shape.causal) or [*shape.causal]
+    if shape.logit_softcap:
+        keys["final_logit_softcapping"] = float(shape.logit_softcap)
     if shape.attention_scale:
         keys["attention.scale"] = float(shape.attention_scale)
     if shape.activation != SILU:

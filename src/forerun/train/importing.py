@@ -38,7 +38,7 @@ def obstacle(file: DSparkFile) -> str | None:
     lacked = {
         "biases": attention.biases or network.biases,
         "attention sinks": attention.sinks,
-        "a cap on its scores or logits": attention.softcap or trunk.logit_softcap,
+        "a cap on its attention's scores": attention.softcap,
         "no norms on its queries and keys": not attention.qk_norm,
         "LongRoPE": attention.rope.long_frequencies,
     }
@@ -63,7 +63,10 @@ def shape_of(file: DSparkFile, target: Architecture, name: str) -> NetworkConfig
         frequencies=() if is_plain else attention.rope.frequencies,
         rope_magnitude=attention.rope.magnitude,
         **{key: getattr(attention, key) for key in ("heads", "kv_heads", "head_dim")},
-        **{key: getattr(trunk, key) for key in ("width", "eps", "embedding_scale", "logit_scale")},
+        **{
+            key: getattr(trunk, key)
+            for key in ("width", "eps", "embedding_scale", "logit_scale", "logit_softcap")
+        },
         **{key: value for key, value in vars(config).items() if key not in ("trunk", "calibration")},
     )
 

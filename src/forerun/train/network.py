@@ -48,6 +48,7 @@ class NetworkConfig:
     attention_scale: float | None = None
     activation: Activation = SILU
     logit_scale: float = 1.0
+    logit_softcap: float = 0
 
     @property
     def drafts(self) -> int:
@@ -211,12 +212,14 @@ class Network(nn.Module):
         """`[blocks, drafts, len(head)]`, with the Markov bias. `ids` names a shortened head's rows."""
         scaled = states if self.shape.logit_scale == 1 else states * self.shape.logit_scale
         logits = scaled.flatten(0, 1).to(head.dtype) @ head.T
+        if cap := self.shape.logit_softcap:
+            logits = cap * (logits / cap).tanh()
         if self.shape.markov != "none":
             second = self.markov_w2.weight if ids is None else self.markov_w2(ids)
             logits.addmm_(
                 self._markov(states, previous).flatten(0, 1).to(head.dtype), second.to(head.dtype).T
             )
-        return logits.unflatten(0, previous.shape)
+        return logits.view(*previous.shape, -1)
 
     def selected(
         self, states: Tensor, previous: Tensor, logits: Tensor, ids: Tensor | None

@@ -27,7 +27,7 @@ REWRITTEN_SHARE = 0.5
 
 
 def read_conversations(
-    folders: Sequence[Path], tokenizer: Tokenizer, report: Callable[[str], None]
+    folders: Sequence[Path], tokenizer: Tokenizer, vocab_size: int, report: Callable[[str], None]
 ) -> list[Conversation]:
     """Those that cannot be used are counted in a notice, which names the first."""
     conversations, tokens = [], 0
@@ -53,7 +53,7 @@ def read_conversations(
             replies = np.zeros(len(ids), np.bool_)
             for start, stop in spans:
                 replies[max(start, 1) : stop] = True
-            if max(ids, default=0) >= tokenizer.size or tokenizer.decode(ids, controls=True) != text:
+            if max(ids, default=0) >= vocab_size or tokenizer.decode(ids, controls=True) != text:
                 skip("have another model's tokens, or an edited text", path)
             elif not (replies[:-1] & replies[1:]).any():
                 skip("have no reply of two tokens or more", path)

@@ -71,7 +71,9 @@ class Run:
         self.saved = Saved(job.output, self._identity())
         self._seconds = 60 * job.minutes
         everything = (
-            recorded.read_conversations(job.recordings, tokenizer, self._report) if job.recordings else []
+            recorded.read_conversations(job.recordings, tokenizer, architecture.vocab_size, self._report)
+            if job.recordings
+            else []
         )
         self._recorded, self._recorded_held_out = recorded.split(everything)
         varied = any(each.replies.argmax() <= self._room for each in self._recorded)

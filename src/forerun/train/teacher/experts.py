@@ -62,7 +62,7 @@ def experts(
 @with_kernel
 def sum_shares(results: Tensor, shares: Tensor) -> Tensor:
     """From a row for each assignment to one for each row of `shares`."""
-    return (results.unflatten(0, shares.shape) * shares[..., None]).sum(1)
+    return torch.sum(results.unflatten(0, shares.shape) * shares[..., None], 1)
 
 
 def _by_expert(x: Tensor, weights: Tensor, order: Tensor, bounds: Tensor) -> Tensor:

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, linear, softplus
+from torch.nn.functional import linear, softplus
 
 from forerun.contracts.batch import Delta, Rows
 from forerun.contracts.state import KeyValues, Recurrent
 from forerun.train import layers
 from forerun.train.layers import Seen, with_kernel
-from forerun.train.teacher import deltanet, experts
+from forerun.train.teacher import deltanet
+from forerun.train.teacher.experts import experts, route
 from forerun.train.teacher.latent import TorchLatentOps
 from forerun.train.teacher.layouts import Cache, Packed
 from forerun.train.teacher.weights import Matrix
@@ -39,10 +40,16 @@ def attend_newest(
 
 
 class TorchOps(TorchLatentOps):
-    rms_norm, rope, glu = map(staticmethod, (layers.rms_norm, layers.rope, layers.glu))
-    route, experts = map(staticmethod, (experts.route, experts.experts))
-    add, multiply, scale, clip = map(staticmethod, (torch.add, torch.mul, torch.mul, torch.clamp))
-    sigmoid, tanh, gelu = map(staticmethod, (torch.sigmoid, torch.tanh, gelu))
+    rms_norm = staticmethod(layers.rms_norm)
+    rope = staticmethod(layers.rope)
+    glu = staticmethod(layers.glu)
+    route = staticmethod(route)
+    experts = staticmethod(experts)
+    add = staticmethod(torch.add)
+    multiply = scale = staticmethod(torch.mul)
+    clip = staticmethod(torch.clamp)
+    sigmoid = staticmethod(torch.sigmoid)
+    tanh = staticmethod(torch.tanh)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return table.weight()[ids].float()
@@ -62,7 +69,7 @@ class TorchOps(TorchLatentOps):
 
     def mix(self, x: Tensor, weights: Tensor, parts: int) -> Tensor:
         shares, pieces = weights.unflatten(-1, (-1, parts, 1)), x.unflatten(1, (1, parts, -1))
-        return (shares * pieces).sum(2).flatten(1)
+        return torch.sum(shares * pieces, 2).flatten(1)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         [y] = self.linears(x, matrix)
@@ -102,7 +109,7 @@ class TorchOps(TorchLatentOps):
         self.layout.keep(cache, x)
         [store] = cache.stores
         mixed = deltanet.convolve_cells(store.flatten(0, 1), self.layout.latest(store, len(weights)), weights)
-        return mixed.split([*cache.spec.widths], 1)
+        return torch.split(mixed, [*cache.spec.widths], 1)
 
     def decay(self, x: Tensor, rates: Tensor) -> Tensor:
         return (rates * softplus(x.float())).exp()
