@@ -119,7 +119,7 @@ def test_no_network(tmp_path):
         (("-p", "a", "--prompts", "b"), "takes no other prompt"),
         (("-p", "a", "-c", "2000000000"), "context of 2000000000 needs"),
         (("-p", ""), "prompt is empty"),
-        (("-p", b"\xff"), "-p is not valid text"),
+        (("-p", "\udcff"), "-p is not valid text"),
         (("--prompt-file", "absent.txt"), "cannot read absent.txt"),
         (("--prompts", "."), "cannot read ."),
         ((), "stdin holds no prompt"),
