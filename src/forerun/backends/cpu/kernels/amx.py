@@ -86,8 +86,7 @@ class _Pipeline:
 
         self._weights = ir.in_memory(HALVES * kind.group // 4)  # [halves, quads]
         self._sums = [ir.Variable(ir.in_memory(AMX_ROWS * HALVES)) for _ in range(2)]  # [rows, halves]
-        # Sums start from this float's bits, and so become floats by a subtraction. While AMX works,
-        # conversions and multiplications share one port, but subtractions have another.
+        # As in `dot.AvxVnni`, sums start from `ROUNDER`'s bits. While AMX works, only one port multiplies.
         self._start, self._rounder = ir.in_memory(1), ir.pinned(ir.like(-ROUNDER, FLOATS))
         ir.store(ir.like(ROUNDER, FLOATS), self._start)
         zero, factors = ir.like(0, I64), [ir.like(0, FLOATS)] * (HALVES * (1 + kind.minimums))

@@ -42,9 +42,16 @@ AddStep = Callable[[slice, list[Value], Totals], None]
 
 def most_unrolled(layout: Layout) -> int:
     """The most rows for which `few_rows` is faster than `many_rows`."""
-    if ISA.name == "amx" and layout.type.minimums and layout.type.group == STEP:
-        return 7  # AMX pays soonest for these types
-    return dot_for(layout.type).few_rows if layout.quantized else 2 * ISA.float_rows
+    if not layout.quantized:
+        return 2 * ISA.float_rows
+    kind, whole_steps = layout.type, layout.type.group == STEP
+    if ISA.name == "amx" and whole_steps and kind.minimums:
+        return 7
+    if ISA.name == "avx512-vnni" and whole_steps:
+        return 9
+    if ISA.name == "avx-vnni" and not whole_steps:
+        return 5
+    return dot_for(kind).few_rows
 
 
 def _batches(count: int, most: int) -> list[slice]:
@@ -63,7 +70,7 @@ def _add_groups(dot: Dot, groups: Sequence[Sequence[Group]], rows: list[Value], 
         for x, row_totals, row_sums in zip(rows, totals, sums, strict=True):
             row_scale, mass = (ir.like(ir.load(F32, x, at), FLOATS) for at in (SCALE, SUMS + 4 * part))
             for (scale, minimum), total, integer in zip(factors, row_totals, row_sums, strict=True):
-                scaled = ir.fma(integer.to_floats(), scale * row_scale, total.value)
+                scaled = ir.fma(dot.to_floats(integer), scale * row_scale, total.value)
                 total.value = scaled if minimum is None else ir.fma(minimum, mass, scaled)
 
 
@@ -171,8 +178,10 @@ def prefetch_results(step: Value, count: Value, out: Value, stride: Value) -> No
 def many_rows(tile: Tile, band: Value, count: Value, out: Value, stride: Value) -> None:
     """Code for any count: at each step, the rows stream past the weights in batches."""
     step_bytes = STEP_BYTES[tile.layout.staging]
-    size, _ = batch = tile.dot.batch if tile.layout.quantized else _FLOAT_BATCH
-    batches = count // size
+    size, halves = tile.dot.batch if tile.layout.quantized else _FLOAT_BATCH
+    # A lone row waits for its own sums. Where there are registers for it, it joins the batch before it.
+    rests = range(2, size + 2) if tile.layout.quantized and tile.dot.keeps_step else range(size)
+    batches = (count - rests.start) // size
     with totals_for(count, out, stride) as stack, tile.steps() as step:
         add = _unpacked(tile) if tile.layout.quantized else _unpacking(tile)
         prefetch_results(step, count, out, stride)
@@ -183,9 +192,10 @@ def many_rows(tile: Tile, band: Value, count: Value, out: Value, stride: Value) 
             if tile.layout.quantized:
                 for x in rows:
                     ir.prefetch(x, PREFETCH_BYTES)
-            _add_in_batches(add, rows, _totals_at(ir.at(stack, first * (HALVES * LINE)), length), batch)
+            totals = _totals_at(ir.at(stack, first * (HALVES * LINE)), length)
+            _add_in_batches(add, rows, totals, (length, halves))
 
         with ir.repeat(batches) as number:
             add_rows(number * size, size)
-        for rest in ir.cases(count - batches * size, range(1, size)):
+        for rest in ir.cases(count - batches * size, [*filter(None, rests)]):
             add_rows(batches * size, rest)

@@ -13,8 +13,9 @@ import numpy as np
 from llvmlite.ir import Constant, VectorType
 
 from forerun.backends.cpu.kernels import ir
-from forerun.backends.cpu.kernels.ir import BYTES, I8, I16, I32, I64, INTS, SHORTS, Value
+from forerun.backends.cpu.kernels.ir import BYTES, FLOATS, I8, I16, I32, I64, INTS, SHORTS, Value
 from forerun.backends.cpu.kernels.target import ISA
+from forerun.backends.cpu.kernels.vectors import ROUNDER
 from forerun.backends.cpu.layout import LANES
 from forerun.weights.quant import WeightType
 
@@ -52,6 +53,10 @@ class Dot:
     def multiply(self, weights: Operands, rows: Sequence[Part], halves: int) -> Sums:
         """The sum of `(code - zero) * activation` over a group's columns, for every row and half."""
         return self._add_all([[self._start(row)] * halves for row in rows], enumerate(weights), rows)
+
+    def to_floats(self, sums: Value) -> Value:
+        """Of what `multiply` returns."""
+        return sums.to_floats()
 
     def _start(self, row: Part) -> Value:
         return ir.like(0, INTS)
@@ -127,9 +132,8 @@ class _Avx(Dot):
         return self._shuffle_bytes("llvm.x86.avx2.pshuf.b", 256, table, quad)
 
 
-class AvxVnni(_Avx):
-    few_rows, batch = 8, (2, 2)
-    _register_bits = 256
+class _Vnni(_Avx):
+    _register_bits: int
 
     def _start(self, row: Part) -> Value:
         bias = ir.like(ir.load(I32, row.bias), INTS)
@@ -145,8 +149,24 @@ class AvxVnni(_Avx):
         )
 
 
-class Avx512Vnni(AvxVnni):
-    batch, keeps_step = (4, 2), True
+class AvxVnni(_Vnni):
+    """Sums start from `ROUNDER`'s bits, and so become floats by a subtraction.
+
+    Intel converts on the two ports that multiply, but can subtract on a third.
+    """
+
+    few_rows, batch = 8, (2, 2)
+    _register_bits = 256
+
+    def to_floats(self, sums: Value) -> Value:
+        return sums.bits_as(FLOATS) - ROUNDER
+
+    def _start(self, row: Part) -> Value:
+        return super()._start(row) + ir.like(ROUNDER, FLOATS).bits_as(INTS)
+
+
+class Avx512Vnni(_Vnni):
+    few_rows, batch, keeps_step = 8, (4, 2), True
     _register_bits = 512
 
     def look_up(self, table: Sequence[int], quad: Value) -> Value:
