@@ -1,7 +1,7 @@
 """Forerun beside llama.cpp on one GGUF file and the same CPU threads. The two take turns, round by round.
 
     python tools/compare_llama_cpp.py LLAMA_BIN plain MODEL.gguf [--depth 4096]
-    python tools/compare_llama_cpp.py LLAMA_BIN divergence MODEL.gguf UNQUANTIZED.gguf TEXT
+    python tools/compare_llama_cpp.py LLAMA_BIN divergence MODEL.gguf UNQUANTIZED.gguf TEXT [--kv-types q8_0]
     python tools/compare_llama_cpp.py LLAMA_BIN speculation MODEL.gguf DRAFTER.gguf PROMPTS.jsonl
 
 LLAMA_BIN is the folder with llama-bench, llama-perplexity and llama-server, built with -DGGML_NATIVE=ON.
@@ -29,6 +29,7 @@ import forerun
 from forerun.backends.cpu import CpuBackend
 from forerun.bench import FRESH
 from forerun.bench.sizes import size_of_header
+from forerun.contracts.kv_types import BITS, KeyValueTypes
 from forerun.engine.statistics import Stats
 from forerun.models.source import Source
 
@@ -102,31 +103,18 @@ def plain(options: argparse.Namespace) -> None:
     report("read, and the floor, GB/s", [gigabytes * t for t in figures["decoding"]], figures["bandwidth"])
 
 
-def divergence(options: argparse.Namespace) -> None:
-    """Mean KL divergence from the unquantized model, over the second half of each window.
-
-    Both sides are measured against the log-probabilities that llama-perplexity saved.
-    """
+def our_divergence(options: argparse.Namespace, saved: Path, kv_types: KeyValueTypes) -> float:
     from tests.support.logits import model_logits
 
-    with tempfile.TemporaryDirectory() as folder, closing(CpuBackend(options.threads)) as backend:
-        saved = Path(folder, "logits")
-        common = "-f", options.text, "-c", WINDOW, "--chunks", options.rounds, "--kl-divergence-base", saved
-        output_of(peer(options, "llama-perplexity", "-m", options.unquantized, *common))
-        printed = output_of(
-            peer(options, "llama-perplexity", "-m", options.model, *common, "--kl-divergence")
-        )
-        theirs = float(re.findall(r"Mean +KLD: +([0-9.]+)", printed)[0])
-
-        window, size, chunks = np.fromfile(saved, np.int32, 3, offset=8).tolist()
-        texts = np.fromfile(saved, np.int32, chunks * window, offset=20).reshape(chunks, window)
-        rows = np.fromfile(saved, np.uint16, offset=20 + texts.nbytes).reshape(chunks, window // 2 - 1, -1)
-        source = Source(str(options.model))
-        start = source.tokenizer.encode("")  # llama-perplexity starts each window with any BOS
-        texts[:, : len(start)] = start
+    window, size, chunks = np.fromfile(saved, np.int32, 3, offset=8).tolist()
+    texts = np.fromfile(saved, np.int32, chunks * window, offset=20).reshape(chunks, window)
+    rows = np.fromfile(saved, np.uint16, offset=20 + texts.nbytes).reshape(chunks, window // 2 - 1, -1)
+    source, means = Source(str(options.model)), []
+    start = source.tokenizer.encode("")  # llama-perplexity starts each window with any BOS
+    texts[:, : len(start)] = start
+    with closing(CpuBackend(options.threads, kv_types=kv_types)) as backend:
         model = source.architecture.build(backend, window)
         backend.load()
-        means = []
         for tokens, packed in zip(texts, rows, strict=True):
             scale, least = packed[:, :4].copy().view(np.float32).T[..., None]
             # The file clips logits 16 below the best. Tokens down there are left out on both sides.
@@ -134,9 +122,26 @@ def divergence(options: argparse.Namespace) -> None:
             logits = np.float64(model_logits(backend, model, tokens)[window // 2 : -1])
             logits -= np.logaddexp.reduce(logits, axis=1, keepdims=True)
             means.append((np.exp(logprobs) * (logprobs - logits) * (logprobs > -16)).sum(axis=1).mean())
-    print(
-        f"mean KL divergence: {np.mean(means):.5f} against {theirs:.5f}; ratio {np.mean(means) / theirs:.2f}"
-    )
+    return float(np.mean(means))
+
+
+def divergence(options: argparse.Namespace) -> None:
+    """Mean KL divergence from the unquantized model with F16 K/V, over the second half of each window.
+
+    Both sides are measured against the log-probabilities that llama-perplexity saved.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        saved = Path(folder, "logits")
+        common = "-f", options.text, "-c", WINDOW, "--chunks", options.rounds, "--kl-divergence-base", saved
+        output_of(peer(options, "llama-perplexity", "-m", options.unquantized, *common))
+        for kind in options.kv_types:
+            flags = "-m", options.model, *common, "--kl-divergence", "-ctk", kind, "-ctv", kind
+            printed = output_of(peer(options, "llama-perplexity", *flags))
+            theirs = float(re.findall(r"Mean +KLD: +([0-9.]+)", printed)[0])
+            ours = our_divergence(options, saved, KeyValueTypes(kind, kind))
+            print(
+                f"mean KL divergence, {kind} K/V: {ours:.5f} against {theirs:.5f}; ratio {ours / theirs:.2f}"
+            )
 
 
 _LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -216,6 +221,8 @@ def main() -> None:
         if function is plain:
             command.add_argument("--depth", type=int, default=0, help="tokens of context before decoding")
             command.add_argument("--tokens", type=int, default=64)
+        elif function is divergence:
+            command.add_argument("--kv-types", choices=BITS, nargs="+", default=["f16"], help="for both")
         elif function is speculation:
             command.add_argument("--lengths", type=int, nargs="+", default=[2, 3, 7], help="for its DSpark")
             command.add_argument("--tokens", type=int, default=256)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from forerun.contracts.batch import PAGE, TREE_DRAFTS, Delta, Rows, Run, drafts_on
+from forerun.contracts.kv_types import KeyValueTypes
 from forerun.contracts.state import KeyValues, Recurrence, Recurrent
 from tests.support.ops import REFERENCE, assert_same_bits, compiled, examples, ints, normal
 
@@ -127,6 +128,8 @@ ATTENTION = {
     "window": (KeyValues(1, 80, window=40), 2),
     "narrow window": (KeyValues(2, 18, window=3), 1),
     "wide heads": (KeyValues(1, 256), 6),
+    "q8_0 and q4_0": (KeyValues(2, 96, types=KeyValueTypes("q8_0", "q4_0")), 2),
+    "q4_0 and q8_0": (KeyValues(9, 64, window=70, types=KeyValueTypes("q4_0", "q8_0")), 1),
 }
 RECURRENT = {
     "tiled": (Recurrent(2, 6, 16, 8, 4, True), "journal"),
@@ -161,20 +164,13 @@ def test_the_reference_recurs_along_paths(case):
     check_deltanet(REFERENCE, case, 3)
 
 
-@pytest.fixture
-def with_trees(backend):
-    if not backend.capabilities.trees:
-        pytest.skip("this backend verifies only chains")
-    return backend
-
-
 @pytest.mark.parametrize("case", ATTENTION)
-def test_attention_along_paths(with_trees, case):
+def test_attention_along_paths(backend, case):
     """The edges are those of pages, of the GPU's tails and of the CPU's spans."""
-    count = examples(with_trees, 10)
-    check_attention(with_trees, case, (PAGE, 0, 96, 256, 2112)[:count], count)
+    count = examples(backend, 10)
+    check_attention(backend, case, (PAGE, 0, 96, 256, 2112)[:count], count)
 
 
 @pytest.mark.parametrize("case", RECURRENT)
-def test_deltanet_along_paths(with_trees, case):
-    check_deltanet(with_trees, case, examples(with_trees, 10))
+def test_deltanet_along_paths(backend, case):
+    check_deltanet(backend, case, examples(backend, 10))

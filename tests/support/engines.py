@@ -24,11 +24,11 @@ GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 """For a fixture that calls `new_backend`."""
 
 
-def new_backend(name):
+def new_backend(name, **options):
     if name == "reference":
-        return ReferenceBackend()
+        return ReferenceBackend(**options)
     if name == "ahead":  # the reference, with the engine running a step behind it
-        backend = ReferenceBackend()
+        backend = ReferenceBackend(**options)
         backend.capabilities = replace(backend.capabilities, asynchronous=True)
         return backend
     if name == "metal":
@@ -41,10 +41,10 @@ def new_backend(name):
         from forerun.backends.gpu.backend import GpuBackend
         from tests.support.gpu import interpreted_backend
 
-        return interpreted_backend() if os.environ.get("TRITON_INTERPRET") else GpuBackend()
+        return interpreted_backend(**options) if os.environ.get("TRITON_INTERPRET") else GpuBackend(**options)
     from forerun.backends.cpu import CpuBackend
 
-    return CpuBackend(1)
+    return CpuBackend(1, **options)
 
 
 def random_tokens(length, seed=0, vocabulary=288):

@@ -109,12 +109,14 @@ def _mend_interpreter():
         interpreter._patch_lang = both
 
 
-def interpreted_backend():
+def interpreted_backend(**options):
     """With an H100's tilings, but few splits: each is one more program to interpret."""
     assert triton.knobs.runtime.interpret, "TRITON_INTERPRET must be set before Triton is imported"
     _mend_interpreter()
     card = CARDS["sm_90"]._replace(name="Triton's interpreter", processors=2)
-    return GpuBackend(HostDevice(card, tuning_for(card)._replace(ptx=False, chained=False, splits=2)))
+    return GpuBackend(
+        HostDevice(card, tuning_for(card)._replace(ptx=False, chained=False, splits=2)), **options
+    )
 
 
 class _Driver:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from forerun.contracts.state import KEY_VALUE_BITS, KeyValues, LayerState, Pooled, Recurrent, Ring
+from forerun.contracts.kv_types import F16, KeyValueTypes
+from forerun.contracts.state import KeyValues, LayerState, Pooled, Recurrent, Ring, stored_as
 from forerun.layers.transformer import ModelConfig
 from forerun.models.common.traffic import weights_read
 
@@ -48,10 +49,10 @@ class ModelSize:
     def stored(self) -> int:
         return sum(weight.nbytes for weight in self.weights.values())
 
-    def traffic(self, depth: int) -> Traffic:
+    def traffic(self, depth: int, kv_types: KeyValueTypes = F16) -> Traffic:
         """After `depth` tokens of context."""
         dense, routed = weights_read({name: weight.nbytes for name, weight in self.weights.items()})
-        mixture, state = self.config.mixture, self.config.state
+        mixture, state = self.config.mixture, stored_as(self.config.state, kv_types)
         used, count = (mixture.routing.used, mixture.experts) if mixture else (1, 1)
         key_values = sum(_cached_bytes(layer, depth) for layer in state)
         recurrent = sum(_recurrent_bytes(layer) for layer in state if isinstance(layer, Recurrent))
@@ -62,7 +63,7 @@ def _cached_bytes(layer: LayerState, depth: int) -> int:
     """What attention reads of the context. A compressor's ring is read only now and then."""
     if isinstance(layer, KeyValues):
         cells = min(depth, layer.window or depth)
-        return round(cells * 2 * layer.heads * layer.head_dim * KEY_VALUE_BITS[layer.kind] / 8)
+        return cells * layer.cell_bytes
     if isinstance(layer, Pooled):
         return 2 * layer.width * min(depth // layer.ratio, layer.chosen or depth)
     return 2 * layer.width * min(depth, layer.span) if isinstance(layer, Ring) and not layer.exact else 0

@@ -43,8 +43,9 @@ _ADVICE = {
     "--ddtree* --specla*": "the scheduler shapes each tree; --tree-nodes limits its size",
     "--kv-cache-dir": "use --kv-disk-dir",
     "--kv-cache-budget": "use --kv-disk-space-mb",
-    "--cache-type-? -ctk -ctv --fa-window": "K/V is always F16 and whole, so leave it out; --ctx bounds "
-    "its size",
+    "--cache-type-?-draft -ctkd -ctvd": "a drafter's K/V has the model's type, which --kv-type sets",
+    "--fa-window": "attention sees all that the model was trained to, so leave it out; --kv-type and --ctx "
+    "bound its memory",
     "--ssd-streaming*": "the weights must fit in memory; forerun inspect says whether they do",
     "--gpu-* --*tensor-parallel --role --target-device* --draft-device -mg --main-gpu -ts "
     "--tensor-split -sm --split-mode": "a model runs on one device, which --backend chooses; serve "
@@ -115,7 +116,7 @@ def respell(arguments: Sequence[str], takes_value: Mapping[str, bool]) -> tuple[
 
 
 def _refuse_if_foreign(flag: str) -> None:
-    """Before the parser sees it, which would read `-ctk` as `-c tk`."""
+    """Before the parser sees it, which would read `-ctkd` as `-c tkd`."""
     for pattern, advice in ADVICE.items():
         if fnmatchcase(flag, pattern):
             raise ForeignFlagError(f"Forerun has no {flag}: {advice}")

@@ -9,12 +9,15 @@ from typing import Any
 
 from forerun.config import parsers
 from forerun.config.rows import setting
+from forerun.contracts.kv_types import BITS, KeyValueTypes
 from forerun.contracts.policy import DEFAULT_ROLLBACK, Rollback, Rules
 
 _SPELLINGS = {
     "--model": "-hf -hfr --hf-repo",
     "--ctx": "--ctx-size --num-ctx",
     "--tokens": "--predict --n-predict --num-predict",
+    "--cache-type-k": "-ctk",
+    "--cache-type-v": "-ctv",
     "--threads": "--num-thread",
     "--seed": "-s",
     "--stop": "-r --reverse-prompt",
@@ -88,6 +91,12 @@ def asks_for_threshold(changes: Mapping[str, Any]) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class ForeignSettings:
     # fmt: off
+    cache_type_k: str | None = setting(
+        None, "Model", parsers.one_of(*BITS), "--cache-type-k TYPE",
+        "The type of the keys alone, in place of --kv-type.")
+    cache_type_v: str | None = setting(
+        None, "Model", parsers.one_of(*BITS), "--cache-type-v TYPE",
+        "The type of the values alone.")
     checkpoint_f32: bool = setting(
         False, "Model", parsers.switch, "--checkpoint-f32",
         "Roll back to checkpoints, in F32. F16 ones can change the text.",
@@ -174,6 +183,9 @@ class ForeignSettings:
     def model_options(self) -> dict[str, Any]:
         """Fields to set in the model's config, which only some families have."""
         return {"cache_rounding": True} if self.cache_rounding else {}
+
+    def foreign_kv_types(self, kind: str) -> KeyValueTypes:
+        return KeyValueTypes._make((self.cache_type_k or kind, self.cache_type_v or kind))
 
     def foreign_rollback(self, mode: Any) -> Rollback:
         mode = mode or ("checkpoint" if self.checkpoint_f32 else "journal")

@@ -20,6 +20,7 @@ from forerun.config.compat import ForeignSettings, asks_for_threshold
 from forerun.config.rows import Group, Row, setting
 from forerun.config.server import ServerSettings
 from forerun.contracts.errors import SettingsError
+from forerun.contracts.kv_types import BITS, KeyValueTypes
 from forerun.contracts.policy import DEFAULT_RULES, Policy, Rollback
 from forerun.util.reading import read_text
 
@@ -60,6 +61,9 @@ class Settings(ServerSettings, ForeignSettings):
     context: int | None = setting(
         None, "Model", parsers.whole(2), "-c --ctx --context N",
         "Tokens of prompt and reply together. By default the model's own, up to 32768 and to what fits.")
+    kv_type: str = setting(
+        "f16", "Model", parsers.one_of(*BITS), "--kv-type TYPE",
+        "What keys and values are kept in: f16, q8_0 (53% of the memory) or q4_0 (28%).")
     threads: int | None = setting(
         None, "Model", parsers.whole(1), "-t --threads N",
         "CPU threads. By default, one for each performance core.")
@@ -223,6 +227,14 @@ class Settings(ServerSettings, ForeignSettings):
     def template_variables(self) -> dict[str, Any]:
         variables = {} if self.think is None else {"enable_thinking": self.think}
         return variables if self.think is False else variables | self.foreign_template_variables
+
+    @property
+    def kv_types(self) -> KeyValueTypes:
+        return self.foreign_kv_types(self.kv_type)
+
+    def with_kv_type(self, kind: str) -> "Settings":
+        """For the keys and the values alike."""
+        return replace(self, kv_type=kind, cache_type_k=None, cache_type_v=None)
 
     @property
     def rollback_policy(self) -> Rollback:

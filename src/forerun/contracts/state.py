@@ -1,17 +1,15 @@
 """What a model declares that it keeps of a sequence, and a backend's storage for it."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from forerun.contracts.batch import PAGE
+from forerun.contracts.kv_types import F16, Coding, KeyValueTypes
 
 Cache: TypeAlias = Any
 """A backend's storage for one layer of a `StateSpec`. Opaque to models."""
-
-KeyValueType: TypeAlias = Literal["f16"]
-
-KEY_VALUE_BITS: dict[KeyValueType, float] = {"f16": 16}
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,16 @@ class KeyValues(Placed):
     head_dim: int
     window: int = 0
     """No row looks further back than so many cells, its own included, so older pages may go. 0 keeps all."""
-    kind: KeyValueType = "f16"
+    types: KeyValueTypes = F16
+
+    @property
+    def codings(self) -> tuple[Coding, Coding]:
+        """Of the keys and of the values."""
+        return self.types.codings(self.head_dim)
+
+    @property
+    def cell_bytes(self) -> int:
+        return sum(coding.nbytes(self.heads * self.head_dim) for coding in self.codings)
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,14 @@ class Pooled(Placed):
 
 LayerState: TypeAlias = KeyValues | Recurrent | Ring | Pooled
 StateSpec: TypeAlias = tuple[LayerState, ...]
+
+
+def stored_as(spec: StateSpec, types: KeyValueTypes) -> StateSpec:
+    """For a backend that keeps all its K/V in these types. F16 leaves the layers as they are."""
+    return tuple(
+        dataclasses.replace(layer, types=types) if isinstance(layer, KeyValues) and types != F16 else layer
+        for layer in spec
+    )
 
 
 class Recurrence(NamedTuple):

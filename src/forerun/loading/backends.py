@@ -10,6 +10,7 @@ from forerun.backends import gpu, metal
 from forerun.config.settings import Settings
 from forerun.contracts.backend import Backend
 from forerun.contracts.errors import BackendError
+from forerun.contracts.kv_types import F16
 from forerun.layers.weights import Weights
 
 _log = logging.getLogger(__name__)
@@ -38,7 +39,14 @@ def _wants_metal(name: str) -> bool:
 
 
 def choose_backend(settings: Settings) -> Callable[[], Backend]:
+    chosen = _backend_for(settings)
+    return chosen if settings.kv_types == F16 else partial(chosen, kv_types=settings.kv_types)
+
+
+def _backend_for(settings: Settings) -> Callable[..., Backend]:
     if _wants_metal(settings.backend):
+        if settings.kv_types != F16:
+            raise BackendError(f"the metal backend keeps K/V only in f16; for {settings.kv_types}, use --cpu")
         from forerun.backends.metal.backend import MetalBackend
 
         return MetalBackend

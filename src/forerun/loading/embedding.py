@@ -29,6 +29,7 @@ class EmbeddingPlan:
             checkpoint = replace(checkpoint, quant=None)
         self.source = EmbeddingSource(checkpoint)
         architecture = self.source.architecture
+        settings = settings.with_kv_type("f16")  # nothing is kept from one step to the next
         self.new_backend = or_cpu(choose_backend(settings), settings, architecture.weights)
         with closing(self.new_backend()) as backend:
             architecture.build(backend, 2)

@@ -13,22 +13,27 @@ from forerun.backends.cpu import calls, cores, isa, pool, recorder, storage, ten
 from forerun.backends.cpu.library import library_for
 from forerun.backends.cpu.memory import Buffer, Place
 from forerun.backends.cpu.program import Profiler, RecordedProgram
+from forerun.contracts.kv_types import F16, KeyValueTypes
 from forerun.contracts.ops import Ops
 from forerun.contracts.profile import Watch
 from forerun.contracts.progress import Progress
-from forerun.contracts.state import NO_RECURRENCE, Recurrence, State, StateSpec
+from forerun.contracts.state import NO_RECURRENCE, Recurrence, State, StateSpec, stored_as
 from forerun.weights.stored import StoredTensor
 
 
 class CpuBackend(HostBackend):
     name = "cpu"
+    capabilities = replace(HostBackend.capabilities, trees=True)
 
-    def __init__(self, threads: int | None = None, path: str | None = None) -> None:
+    def __init__(
+        self, threads: int | None = None, path: str | None = None, kv_types: KeyValueTypes = F16
+    ) -> None:
         """`threads` is lowered to what the process may use. `path` is the name of one of `isa.PATHS`."""
         self.threads = min(threads, cores.thread_limit()) if threads else cores.default_threads()
         self._isa = isa.choose(path)
         self._library = library_for(self._isa)
         self._profiler = Profiler()
+        self._kv_types = kv_types
         self._pending: list[weights.Slab] = []
         self._products: set[str] = set()
         self._weight_bytes = 0
@@ -63,7 +68,7 @@ class CpuBackend(HostBackend):
         return self._weight_bytes
 
     def page_bytes(self, spec: StateSpec) -> int:
-        return storage.Storage.page_bytes(spec)
+        return storage.Storage.page_bytes(stored_as(spec, self._kv_types))
 
     def recurrent_bytes(self, spec: StateSpec, recurrence: Recurrence) -> int:
         return storage.Storage.recurrent_bytes(spec, recurrence)
@@ -84,7 +89,7 @@ class CpuBackend(HostBackend):
         return [*sorted(self._products), *recorder.COMMON_KERNELS, *pool.KERNELS]
 
     def state(self, spec: StateSpec, pages: int, recurrence: Recurrence = NO_RECURRENCE) -> State:
-        return storage.Storage(spec, pages, recurrence)
+        return storage.Storage(stored_as(spec, self._kv_types), pages, recurrence)
 
     def compile(self, step: Callable[[Ops, Any], Any], largest: Any) -> RecordedProgram:
         assert not self._pending, "load the weights before compiling a step"

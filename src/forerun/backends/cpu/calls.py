@@ -244,17 +244,28 @@ class Combine(NamedTuple):
 
 
 class Pages(NamedTuple):
-    """One layer's K/V, in F16. Strides count values.
+    """One layer's K/V. Strides count 16-bit words.
 
-    For each page and head, keys as `[4, head_dim, 16 cells]`, then values as `[strips, 64 cells, 64]`.
+    For each page and head there is a *panel* of keys, and then one of values for each strip:
+
+        F16 keys          [4, head_dim, 16 cells]
+        F16 values        [64 cells, 64]
+        quantized keys    codes [head_dim, 64 cells], then F16 scales [head_dim / 32, 64 cells]
+        quantized values  codes [64 cells, 64], then F16 scales [2, 64 cells]
+
+    A byte of 4-bit codes is of one cell: two neighbouring columns of a key, or two of a value 16 apart.
     """
 
     data: HalfPointer
     page_stride: int
     head_stride: int
+    values_start: int
+    strip_stride: int
     heads: int
     head_dim: int
     strips: int
+    key_bits: int
+    value_bits: int
 
 
 class Cells(NamedTuple):
@@ -264,6 +275,24 @@ class Cells(NamedTuple):
     cells: Ints
     kv_lens: Ints
     table: Ints
+    paths: Ints
+    """Has width 0 if there are none."""
+
+
+class Rotate(NamedTuple):
+    out: Floats
+    x: Floats
+    size: int
+
+
+class Kept(NamedTuple):
+    rows: Cells
+    ends: Ints
+
+
+class KeepCells(NamedTuple):
+    kept: Kept
+    pages: Pages
 
 
 class Store(NamedTuple):
@@ -301,8 +330,17 @@ class Memory(NamedTuple):
     """Floats that a log keeps for one row (of one strip of one head, in the delta rule)."""
 
 
+class KeepEntries(NamedTuple):
+    kept: Kept
+    runs: Ints
+    memory: Memory
+    strips: int
+    """Each has its own `depth` entries in a log."""
+
+
 class Convolve(NamedTuple):
     runs: Ints
+    paths: Ints
     out: Floats
     x: Floats
     weights: Floats
@@ -311,6 +349,7 @@ class Convolve(NamedTuple):
 
 class DeltaRule(NamedTuple):
     runs: Ints
+    paths: Ints
     out: Floats
     queries: Floats
     keys: Floats

@@ -11,6 +11,7 @@ from forerun.backends.cpu import calls
 from forerun.backends.cpu.layout import TILE, Layout
 from forerun.backends.cpu.memory import Place
 from forerun.backends.cpu.recorder import Call, Phase
+from forerun.contracts.kv_types import Coding
 from forerun.contracts.profile import OpCost, cells_read
 
 
@@ -44,8 +45,10 @@ def _reads(call: Call) -> tuple[int, _Units] | None:
             return weights.data.buffer.nbytes, _Units(_any_rows, (out.length,))
         case calls.GroupProduct(weights=weights, groups=groups, tiles=tiles):
             return weights.data.buffer.nbytes * tiles // weights.tiles, _Units(_rows, (groups.length,))
-        case calls.Attend(pages=pages, rows=rows, window=window) if call.kernel == "attention.attend":
-            return 2 * 2 * pages.heads * pages.head_dim, _Units(_cells, (rows, window))
+        case calls.Attend(pages=pages, rows=rows, window=window) if call.kernel != "attention.gather":
+            return sum(Coding(bits).nbytes(pages.heads * pages.head_dim) for bits in pages[-2:]), _Units(
+                _cells, (rows, window)
+            )
         case calls.DeltaRule(runs=runs, values=values, key_dim=key_dim):
             return 4 * key_dim * values.width, _Units(_rows, (runs.length,))
         case calls.Convolve(runs=runs, x=x, weights=weights):

@@ -17,10 +17,10 @@ from forerun.contracts.batch import MAX_TOP_LOGPROBS, Drawn, Draws, Rows
 from forerun.contracts.ops import SILU, Activation
 
 COMMON_KERNELS = (
-    "attention.attend",
+    "attention.attend.16_16",
     "sampling.sample",
     "attention.gather",
-    "attention.store_cells",
+    "pages.store_cells",
     "products.stage_int8",
     "rowwise.add",
     "rowwise.rms_norm",
@@ -232,4 +232,5 @@ def runs_of(rows: Rows[Tensor]) -> calls.Ints:
 
 
 def cells_of(rows: Rows[Tensor]) -> calls.Cells:
-    return calls.Cells(rows.slots.view, rows.cells.view, rows.kv_lens.view, rows.pages.view)
+    paths = optional(rows.paths or None, rows.slots)
+    return calls.Cells(rows.slots.view, rows.cells.view, rows.kv_lens.view, rows.pages.view, paths)

@@ -23,11 +23,21 @@ from forerun.contracts.state import (
 )
 
 
+class PagedCache(NamedTuple):
+    spec: KeyValues
+    pages: Pages
+
+
 class RecurrentCache(NamedTuple):
     spec: Recurrent
     inputs: Memory
     matrices: Memory
     entries: int
+
+    @property
+    def strips(self) -> int:
+        """Of all value heads."""
+        return self.spec.value_heads * _strips(self.spec.value_dim)
 
 
 class _Part(NamedTuple):
@@ -42,8 +52,11 @@ def _strips(width: int) -> int:
     return -(-width // STRIP)
 
 
-def _head_values(layer: KeyValues) -> int:
-    return PAGE * (layer.head_dim + _strips(layer.head_dim) * STRIP)
+def _head_layout(layer: KeyValues) -> tuple[int, int, int]:
+    """In 16-bit words: the size of a head's part of a page, of its keys, and of a strip of its values."""
+    of_keys, of_values = layer.codings
+    keys, strip = of_keys.nbytes(PAGE * layer.head_dim) // 2, of_values.nbytes(PAGE * STRIP) // 2
+    return keys + _strips(layer.head_dim) * strip, keys, strip
 
 
 def _row_bytes(layer: Ring | Pooled) -> int:
@@ -81,7 +94,7 @@ class Storage(FlatState[_Pool]):
     @staticmethod
     def _sizes(layer: LayerState, recurrence: Recurrence) -> Sizes:
         if isinstance(layer, KeyValues):
-            return Sizes(page=2 * layer.heads * _head_values(layer))
+            return Sizes(page=2 * layer.heads * _head_layout(layer)[0])
         if isinstance(layer, Pooled):
             return Sizes(page=layer.rows_a_page * _row_bytes(layer))
         if isinstance(layer, Ring):
@@ -103,9 +116,10 @@ class Storage(FlatState[_Pool]):
             return PooledPages(place, self._pages.size // 2, _row_bytes(layer) // 2, layer.ratio, layer.reach)
         return self._paged(layer) if isinstance(layer, KeyValues) else self._recurrent(layer)
 
-    def _paged(self, layer: KeyValues) -> Pages:
-        place, shape = self._pages.take(self.page_bytes((layer,))), (layer.heads, layer.head_dim)
-        return Pages(place, self._pages.size // 2, _head_values(layer), *shape, _strips(layer.head_dim))
+    def _paged(self, layer: KeyValues) -> PagedCache:
+        place, (keys, values) = self._pages.take(self.page_bytes((layer,))), layer.codings
+        shape = layer.heads, layer.head_dim, _strips(layer.head_dim), keys.bits, values.bits
+        return PagedCache(layer, Pages(place, self._pages.size // 2, *_head_layout(layer), *shape))
 
     def _recurrent(self, layer: Recurrent) -> RecurrentCache:
         states, logs, (_, _, depth, entries) = self._states, self._logs, self._recurrence

@@ -16,10 +16,11 @@ from forerun.backends.gpu.memory import total_bytes
 from forerun.backends.gpu.program import RecordedProgram
 from forerun.backends.gpu.tensor import Tensor
 from forerun.contracts.backend import Capabilities, StepSize
+from forerun.contracts.kv_types import F16, KeyValueTypes
 from forerun.contracts.ops import Ops
 from forerun.contracts.profile import Watch
 from forerun.contracts.progress import Progress
-from forerun.contracts.state import NO_RECURRENCE, Recurrence, State, StateSpec
+from forerun.contracts.state import NO_RECURRENCE, Recurrence, State, StateSpec, stored_as
 from forerun.weights.quant import BASIC_TYPES
 from forerun.weights.stored import StoredTensor
 
@@ -36,11 +37,11 @@ class GpuBackend:
         trees=True,
     )
 
-    def __init__(self, device: Device | None = None) -> None:
+    def __init__(self, device: Device | None = None, kv_types: KeyValueTypes = F16) -> None:
         self.device = device or Device(current_card())
         self.name = "cuda" if self.device.card.arch.startswith("sm_") else "rocm"
         self._matrices: list[weights.PackedMatrix] = []
-        self._loaded = 0
+        self._loaded, self._kv_types = 0, kv_types
         self._progress: Progress | None = None
 
     def describe(self) -> str:
@@ -80,7 +81,7 @@ class GpuBackend:
         return sum(total_bytes(matrix.buffers) for matrix in self._matrices if not matrix.on_host)
 
     def page_bytes(self, spec: StateSpec) -> int:
-        return storage.Storage.page_bytes(spec)
+        return storage.Storage.page_bytes(stored_as(spec, self._kv_types))
 
     def recurrent_bytes(self, spec: StateSpec, recurrence: Recurrence) -> int:
         return storage.Storage.recurrent_bytes(spec, recurrence)
@@ -108,7 +109,7 @@ class GpuBackend:
         self._loaded, self._progress = len(self._matrices), progress
 
     def state(self, spec: StateSpec, pages: int, recurrence: Recurrence = NO_RECURRENCE) -> State:
-        return storage.Storage(self.device, spec, pages, recurrence)
+        return storage.Storage(self.device, stored_as(spec, self._kv_types), pages, recurrence)
 
     def compile(self, step: Callable[[Ops, Any], Any], largest: Any) -> RecordedProgram:
         return RecordedProgram(step, largest, self.device, self._progress)

@@ -1,5 +1,6 @@
 """The ops that mix a sequence's rows: paged attention and DeltaNet."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,12 +13,15 @@ from forerun.backends.gpu.kernels.common import fixed_all
 from forerun.backends.gpu.kernels.convolution import Convolved, Memory
 from forerun.backends.gpu.kernels.jobs import Scatter
 from forerun.backends.gpu.kernels.merge import Merged
+from forerun.backends.gpu.kernels.planes import Quantized
+from forerun.backends.gpu.kernels.rowwise import Rotate
 from forerun.backends.gpu.memory import Place
 from forerun.backends.gpu.recorder import Recorder
 from forerun.backends.gpu.schedule import Grid
 from forerun.backends.gpu.storage import PagedCache, RecurrentCache, Storage, journal_columns
 from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.contracts.batch import PAGE, Delta, Rows
+from forerun.contracts.kv_types import Coding
 
 TAIL_SHARERS = 32
 """The most programs for the tails of one K/V head: one for each row of the largest tree."""
@@ -34,8 +38,19 @@ class MixerRecorder(Recorder):
         places = self._once(
             (rows.slots, rows.cells, rows.pages), lambda: self._indices(self._cell(rows), keys)
         )
-        for x, at in (keys, cache.keys), (values, cache.values):
-            self.schedule.write(x, Scatter(at, x.width, cache.page_stride, places, tl.constexpr(PAGE)))
+        for x, plane, coding in zip((keys, values), cache[1:], cache.spec.codings, strict=True):
+            self.schedule.write(
+                self._rotated(x, cache.spec.head_dim, coding),
+                Quantized(*plane[:4], tl.constexpr(x.width), places)
+                if plane.scales
+                else Scatter(plane.at, x.width, plane.page_stride, places, tl.constexpr(PAGE)),
+            )
+
+    def _rotated(self, x: Tensor, head_dim: int, coding: Coding) -> Tensor:
+        if not coding.rotation:
+            return x
+        x = self._operand(x, x.group == head_dim)
+        return replace(x, node=Rotate(x.node, tl.constexpr(coding.rotation)), group=head_dim)
 
     def _paths(self, rows: Rows[Any]) -> Place | None:
         return None if isinstance(rows.paths, tuple) else self._read(rows.paths).at
@@ -65,7 +80,7 @@ class MixerRecorder(Recorder):
     ) -> Tensor:
         heads, head_dim, tuning, length = cache.spec.heads, cache.spec.head_dim, self._tuning, queries.length
         assert queries.width % (heads * head_dim) == 0
-        group, padded_dim = queries.width // (heads * head_dim), power_of_two(max(head_dim, 16))
+        group, padded_dim = queries.width // (heads * head_dim), cache.keys.padded_dim.value
         lines, stages, sharers = tuning.attention(self._card, padded_dim)
         lines, partials = max(lines, power_of_two(group)), length.capacity * heads * group * tuning.splits
         block, height = min(max(tuning.cells * 256 // padded_dim, 16), PAGE), lines // group
@@ -73,9 +88,10 @@ class MixerRecorder(Recorder):
             (rows.slots, rows.cells, rows.kv_lens, rows.pages, rows.paths, window, height),
             lambda: self._plan_attention(rows, window, height),
         )
-        halves = self.schedule.copy(queries, torch.float16).node
-        shape = fixed_all(float(softcap), heads, group, head_dim, padded_dim)
-        layer = attention.Attention._make((*cache[1:], self._read(rows.pages), *shape))
+        of_keys, of_values = cache.spec.codings
+        halves = self.schedule.copy(self._rotated(queries, head_dim, of_keys), torch.float16).node
+        constants = fixed_all(float(softcap), group, tuning.ptx)
+        layer = attention.Attention(cache.keys, cache.values, self._read(rows.pages), *constants)
         out = Merged(
             Place.new(partials * head_dim),
             Place.new(partials * 2),
@@ -89,9 +105,9 @@ class MixerRecorder(Recorder):
             tails = -(-min(rows, TAIL_SHARERS) // sharing)
             return (sharing, heads, tuning.splits - 1 + tails), {"LINES": lines, "STAGES": stages}
 
-        read = meter.for_each_cell("attention", 4 * heads * head_dim, rows, window)
+        read = meter.for_each_cell("attention", cache.spec.cell_bytes, rows, window)
         self.schedule.launch(attention.attend, (layer, out, plan, halves, float(scale)), length, grid, read)
-        return Tensor(out, length, queries.width, group=head_dim)
+        return self._rotated(Tensor(out, length, queries.width, group=head_dim), head_dim, of_values)
 
     def keep_path(self, state: Storage, rows: Rows[Any], ends: Tensor) -> None:
         (movable, pieces), paths = state.movable, self._paths(rows)

@@ -16,6 +16,7 @@ from forerun.backends.common import pytree
 from forerun.backends.common.memory import power_of_two, round_up
 from forerun.backends.gpu.kernels.common import Read
 from forerun.backends.gpu.kernels.jobs import Job, RingRows, Scatter, Thin, run_jobs
+from forerun.backends.gpu.kernels.planes import Quantized
 from forerun.backends.gpu.kernels.products import MAX_SEGMENTS, Staged
 from forerun.backends.gpu.kernels.rowwise import Keep, Map
 from forerun.backends.gpu.layout import BLOCK
@@ -34,7 +35,7 @@ Grid = tuple[tuple[int, ...], dict[str, Any]]
 """A grid, and the constants and options that go with it. An empty grid skips the launch in that bucket."""
 
 
-Target = Read | Scatter | RingRows | Thin | Staged
+Target = Read | Scatter | Quantized | RingRows | Thin | Staged
 
 
 class Folds(NamedTuple):
@@ -81,7 +82,7 @@ def _is_mean(node: Any) -> bool:
     """Whether it is attention's result, perhaps gated, and so within F16's range."""
     if node.kind.value == "multiply":
         return node.y.kind.value == "sigmoid" and _is_mean(node.x)
-    return bool(node.kind.value == "merged")
+    return _is_mean(node.x) if node.kind.value == "rotate" else bool(node.kind.value == "merged")
 
 
 def _meter(jobs: tuple[Job, ...]) -> Meter:
@@ -187,7 +188,7 @@ class Schedule:
         self.write(x, out.node)
         return out
 
-    def write(self, x: Tensor, out: Read | Scatter | RingRows) -> None:
+    def write(self, x: Tensor, out: Read | Scatter | Quantized | RingRows) -> None:
         group = x.group or min(power_of_two(x.width), PIECE)
         piece = BLOCK if "merged" in kinds_of(x.node) else PIECE  # each column reads all the splits
         lines = max(1, min(piece // power_of_two(group), power_of_two(x.width // group)))
@@ -235,7 +236,7 @@ class Schedule:
         self._kept.update(keeping)
         # A target's first two fields hold all that is written to.
         reads, writes = buffers_of([value, out[2:]]), keeping + buffers_of(out[:2])
-        if isinstance(out, Scatter):
+        if isinstance(out, Scatter | Quantized):
             if out.at in self._scattered:  # the later rows must win
                 reads.append(out.at.buffer)
             self._scattered.add(out.at)

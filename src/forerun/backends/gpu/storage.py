@@ -11,19 +11,21 @@ import triton.language as tl
 from forerun.backends.common.memory import power_of_two, round_up
 from forerun.backends.common.storage import FlatState, Pool, Sizes
 from forerun.backends.gpu.device import Device
+from forerun.backends.gpu.kernels.common import fixed_all
 from forerun.backends.gpu.kernels.convolution import Memory
+from forerun.backends.gpu.kernels.planes import Plane
 from forerun.backends.gpu.kernels.recurrent import KEY_RUN, STRIP, Matrices
 from forerun.backends.gpu.kernels.trees import PIECE, Movable
 from forerun.backends.gpu.memory import Buffer, Place
 from forerun.contracts.batch import PAGE
+from forerun.contracts.kv_types import KV_BLOCK
 from forerun.contracts.state import KeyValues, LayerState, Pooled, Recurrence, Recurrent, Ring, StateSpec
 
 
 class PagedCache(NamedTuple):
     spec: KeyValues
-    keys: Place
-    values: Place
-    page_stride: int
+    keys: Plane
+    values: Plane
 
 
 class RecurrentCache(NamedTuple):
@@ -127,7 +129,7 @@ class Storage(FlatState[_Pool]):
     @staticmethod
     def _sizes(layer: LayerState, recurrence: Recurrence) -> Sizes:
         if isinstance(layer, KeyValues):
-            return Sizes(page=4 * PAGE * layer.heads * layer.head_dim)
+            return Sizes(page=PAGE * layer.cell_bytes)
         if isinstance(layer, Pooled):
             return Sizes(page=2 * layer.rows_a_page * _stride(layer))
         if isinstance(layer, Ring):
@@ -151,10 +153,12 @@ class Storage(FlatState[_Pool]):
     def movable(self) -> tuple[Movable, int]:
         """And the number of its pieces."""
         paged = _pieces(
-            (at, cache.spec.heads * cache.spec.head_dim)
+            (at, cache.spec.heads * cache.spec.head_dim // share)
             for cache in self.caches
             if isinstance(cache, PagedCache)
-            for at in (cache.keys, cache.values)
+            for plane in (cache.keys, cache.values)
+            for at, share in ((plane.at, 16 // plane.bits.value), (plane.scales, KV_BLOCK))
+            if at
         )
         logged = _pieces(
             (memory.logs, memory.entry.value)
@@ -170,8 +174,14 @@ class Storage(FlatState[_Pool]):
         return Movable(table, len(paged), *pools, self._recurrence.depth, tl.constexpr(unit)), len(pieces)
 
     def _paged(self, layer: KeyValues) -> PagedCache:
-        keys, values = (self._pages.take(self.page_bytes((layer,)) // 2, torch.float16) for _ in range(2))
-        return PagedCache(layer, keys, values, self._pages.size // 2)
+        def plane(bits: int) -> Plane:
+            count = PAGE * layer.heads * layer.head_dim
+            at = self._pages.take(count * bits // 8, torch.float16 if bits == 16 else torch.int16)
+            scales = None if bits == 16 else self._pages.take(2 * count // KV_BLOCK, torch.float16)
+            shape = fixed_all(bits, layer.heads, layer.head_dim, power_of_two(max(layer.head_dim, 16)))
+            return Plane(at, scales, self._pages.size // 2, *shape)
+
+        return PagedCache(layer, *(plane(coding.bits) for coding in layer.codings))
 
     def _recurrent(self, layer: Recurrent) -> RecurrentCache:
         states, logs, recurrence = self._states, self._logs, self._recurrence

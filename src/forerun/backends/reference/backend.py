@@ -17,10 +17,20 @@ from forerun.backends.reference.ops import ReferenceOps, Weights
 from forerun.backends.reference.storage import PagedCache, RecurrentCache, Storage
 from forerun.contracts.backend import Program
 from forerun.contracts.batch import PAGE
+from forerun.contracts.kv_types import F16, KeyValueTypes
 from forerun.contracts.ops import Ops
 from forerun.contracts.profile import OpCost, Timing, Watch, cells_read
 from forerun.contracts.progress import Progress
-from forerun.contracts.state import NO_RECURRENCE, KeyValues, Pooled, Recurrence, Recurrent, Ring, StateSpec
+from forerun.contracts.state import (
+    NO_RECURRENCE,
+    KeyValues,
+    Pooled,
+    Recurrence,
+    Recurrent,
+    Ring,
+    StateSpec,
+    stored_as,
+)
 from forerun.weights.stored import StoredTensor
 
 
@@ -65,7 +75,8 @@ class ReferenceBackend(HostBackend):
     name = "reference"
     capabilities = replace(HostBackend.capabilities, trees=True, loop=True)
 
-    def __init__(self) -> None:
+    def __init__(self, kv_types: KeyValueTypes = F16) -> None:
+        self._kv_types = kv_types
         self._matrices: list[Weights] = []
         self._watch: Watch | None = None
 
@@ -121,9 +132,9 @@ class ReferenceBackend(HostBackend):
             if isinstance(layer, Recurrent):
                 return RecurrentCache.new(layer, recurrence)
             shape = pages, PAGE, layer.heads, layer.head_dim
-            return PagedCache(np.zeros(shape, np.float32), np.zeros(shape, np.float32))
+            return PagedCache(layer, np.zeros(shape, np.float32), np.zeros(shape, np.float32))
 
-        return Storage([*map(cache, spec)])
+        return Storage([*map(cache, stored_as(spec, self._kv_types))])
 
     def compile(self, step: Callable[[Ops, Any], Any], largest: Any) -> Program:
         limits = [(len(array), array.dtype) for array in pytree.leaves(largest)]

@@ -12,6 +12,7 @@ from forerun.backends.reference.arrays import Floats, Ints, gated, log_softmax, 
 from forerun.backends.reference.experts import ExpertOps
 from forerun.backends.reference.latent.ops import ReferenceLatentOps
 from forerun.backends.reference.loop import ReferenceLoopOps
+from forerun.backends.reference.rounding import quantized, rotated
 from forerun.backends.reference.sampling import sample
 from forerun.backends.reference.storage import PagedCache, RecurrentCache, Storage
 from forerun.contracts.batch import PAGE, Delta, Rows, Run, drafts_on
@@ -122,8 +123,9 @@ class ReferenceOps(ExpertOps, ReferenceLatentOps, ReferenceLoopOps):
     def store(self, cache: PagedCache, keys: Floats, values: Floats, rows: Rows[Ints]) -> None:
         where = rows.pages[rows.slots, rows.cells // PAGE], rows.cells % PAGE
         shape = (len(keys), *cache.keys.shape[2:])
-        cache.keys[where] = keys.reshape(shape)
-        cache.values[where] = values.reshape(shape)
+        parts = zip((cache.keys, cache.values), (keys, values), cache.spec.codings, strict=True)
+        for cells, x, (bits, rotation) in parts:
+            cells[where] = quantized(rotated(x, rotation), bits).reshape(shape)
 
     def attention(
         self,
@@ -153,8 +155,11 @@ class ReferenceOps(ExpertOps, ReferenceLatentOps, ReferenceLoopOps):
                 scores = np.concatenate([scores, sinks.reshape(heads, -1, 1)], axis=2)
             return np.ravel(np.exp(log_softmax(scores))[..., : len(cells)] @ values.transpose(1, 0, 2))
 
-        paths = _paths(rows, len(queries))
-        return stack(map(attend, queries, rows.slots, rows.cells, rows.kv_lens, paths), queries.shape[1])
+        paths, (of_keys, of_values) = _paths(rows, len(queries)), cache.spec.codings
+        attended = map(
+            attend, rotated(queries, of_keys.rotation), rows.slots, rows.cells, rows.kv_lens, paths
+        )
+        return rotated(stack(attended, queries.shape[1]), of_values.rotation)
 
     def keep_path(self, state: Storage, rows: Rows[Any], ends: Ints) -> None:
         for end in ends[ends >= 0]:

@@ -8,11 +8,14 @@ import numpy as np
 
 from forerun.backends.reference.arrays import Floats
 from forerun.backends.reference.latent.ops import PooledCache, RingCache
-from forerun.contracts.state import Recurrence, Recurrent
+from forerun.contracts.state import KeyValues, Recurrence, Recurrent
 
 
 @dataclass(frozen=True)
 class PagedCache:
+    """Quantized cells are kept as the floats that they stand for, still rotated."""
+
+    spec: KeyValues
     keys: Floats
     """`[pages, PAGE, heads, head_dim]`, as are the values."""
     values: Floats

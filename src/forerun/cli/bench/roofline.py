@@ -89,7 +89,7 @@ def roofline(
                     backend.load(progress)
                     readings = bench.read_bandwidth(backend, size, repeats, progress)
 
-    traffic = model.traffic(depth)
+    traffic = model.traffic(depth, settings.kv_types)
     found = bench.Roofline(traffic, given * 1e9, None) if given else bench.Roofline.of(traffic, readings)
     setup = record.setup_of_plan(plan) if plan else record.setup_of(settings, {"name": model.name}, not given)
     report = {

@@ -1,114 +1,41 @@
-"""Paged attention on F16 keys and values; `calls.Pages` gives their layout.
+"""Paged attention. `pages.py` reads the keys and values.
 
 A query's softmax is computed for each span of `SPLIT` cells, and these *partials* are folded from left to
 right. Hidden cells weigh exactly zero. So the result is the same whether the spans are separate tasks (few
 rows, many threads) or one task folds them as it goes (many rows, little memory), and whoever shares the task.
+
+A row of a tree has its scores moved from its ancestors' cells to their positions for the softmax, and the
+weights moved back. The values are summed in rising cells, which on any path is the order of the positions.
 """
 
+from collections.abc import Callable
 from typing import Any
 
-from numba import types
-
-from forerun.backends.cpu.calls import ATTENTION_ROWS, SPLIT, STRIP, Attend, Cells, Pages, Store
-from forerun.backends.cpu.kernels import ir
-from forerun.backends.cpu.kernels.ir import F16S, F32, FLOATS, Value
-from forerun.backends.cpu.kernels.language import Pointer, generated, helper, kernel
-from forerun.backends.cpu.kernels.target import ISA
+from forerun.backends.cpu.calls import ATTENTION_ROWS, SPLIT, STRIP, Attend, Cells
+from forerun.backends.cpu.kernels.language import Pointer, helper, kernel
+from forerun.backends.cpu.kernels.pages import QUERIES, accumulator, keys_at
+from forerun.backends.cpu.kernels.trees import is_displaced, last_draft, path_of
 from forerun.backends.cpu.kernels.vectors import (
     advance,
-    as_halves,
     count_from,
     exp,
     fma,
-    index,
     load,
-    load_up_to,
     maximum,
     peak,
-    prefetch,
     row,
     spread,
     store,
-    store_halves,
     total,
     where,
 )
 from forerun.backends.cpu.layout import LANES
-from forerun.backends.cpu.memory import LINE
 from forerun.contracts.batch import PAGE
 
-QUERIES = ISA.queries
 HIDDEN = -1e30  # the score of a cell that a query may not see
 
-
-@helper
-def _keys(pages: Pages, table: Pointer, page: int, head: int) -> Pointer:
-    return advance(pages.data, table[page] * pages.page_stride + head * pages.head_stride)
-
-
-@kernel(Store)
-def store_cells(a: Store, task: int, scratch: Pointer) -> None:
-    cell, table = row(a.rows.cells, task)[0], row(a.rows.table, row(a.rows.slots, task)[0])
-    offset, width, halves = cell % PAGE, a.pages.head_dim, as_halves(scratch)
-    for head in range(a.pages.heads):
-        key, value = advance(row(a.keys, task), head * width), advance(row(a.values, task), head * width)
-        keys = _keys(a.pages, table, cell // PAGE, head)
-        for i in range(0, width, LANES):
-            store_halves(halves, i, load(key, i))
-            place = PAGE * width + (i // STRIP * PAGE + offset) * STRIP + i % STRIP
-            store_halves(keys, place, load_up_to(value, i, width, 0.0))
-            prefetch(keys, a.pages.head_stride + place)
-        column = advance(keys, offset // LANES * width * LANES + offset % LANES)
-        for i in range(0, width, 2):  # a key is spread over many cache lines, so ask for the next head's
-            prefetch(column, a.pages.head_stride + i * LANES)
-        for i in range(width):
-            column[i * LANES] = halves[i]
-
-
-def _accumulator(row_stride: int) -> Any:
-    @generated(types.void, None, index, None, index, index, None, index, index, index, None)
-    def accumulate(
-        out: Value,
-        out_stride: Value,
-        x: Value,
-        x_stride: Value,
-        count: Value,
-        page: Value,
-        vector_stride: Value,
-        depth: Value,
-        keep: Value,
-        upcoming: Value,
-    ) -> None:
-        """`out[count, 64] = (out if keep else 0) + x[count, depth] @ page[depth, 64]`. Warms `upcoming`."""
-        for queries in ir.cases(count, range(1, QUERIES + 1)):
-            for first in range(0, 4, ISA.span):
-                vectors = range(first, first + ISA.span)
-                places = {
-                    (q, v): ir.at(out, out_stride * (4 * q) + v * LINE)
-                    for q in range(queries)
-                    for v in vectors
-                }
-                kept = keep.compare("!=", 0)
-                sums = {
-                    key: ir.Variable(ir.select(kept, ir.load(FLOATS, at), 0)) for key, at in places.items()
-                }
-                with ir.repeat(depth) as k:
-                    if first == 0:
-                        ir.prefetch(upcoming, k * (2 * LINE), 2)
-                        ir.prefetch(upcoming, k * (2 * LINE) + LINE, 2)
-                    bits = {v: ir.load(F16S, page, (k * row_stride + vector_stride * v) * 2) for v in vectors}
-                    cells = {v: ir.widen_halves(half) for v, half in bits.items()}
-                    factors = [ir.load(F32, x, (x_stride * q + k) * 4) for q in range(queries)]
-                    for (q, v), partial in sums.items():
-                        partial.value = ir.fma(cells[v], factors[q], partial.value)
-                for key, at in places.items():
-                    ir.store(sums[key].value, at)
-
-    return accumulate
-
-
-_score = _accumulator(LANES)
-_weigh = _accumulator(STRIP)
+SCORES = SPLIT + PAGE
+"""Room for one query's. A draft whose position is in a span may lie in a cell of the next page."""
 
 
 @helper
@@ -136,8 +63,12 @@ def _fold(into: Pointer, partial: Pointer, size: int) -> None:
 
 @helper
 def _visible(a: Attend, number: int) -> tuple[int, int]:
-    first = max(0, row(a.rows.cells, number)[0] + 1 - a.window) if a.window else 0
-    return first, row(a.rows.kv_lens, number)[0]
+    end = row(a.rows.kv_lens, number)[0]
+    if not a.window:
+        return 0, end
+    return max(
+        0, (end if path_of(a.rows.paths, number) else row(a.rows.cells, number)[0] + 1) - a.window
+    ), end
 
 
 @helper
@@ -166,67 +97,88 @@ def _softmax(scores: Pointer, cells: int, first: int, end: int, scale: float, ta
 
 
 @helper
-def _span(a: Attend, first_row: int, query: int, count: int, head: int, span: int, work: Pointer) -> Pointer:
-    """One span's partials for `count` queries of a sequence, numbered by row and then within the group."""
-    width, size = a.pages.head_dim, _partial_size(a)
-    group = a.queries.width // width // a.pages.heads
-    scores, partials = work, advance(work, QUERIES * SPLIT)
-    queries = advance(partials, QUERIES * size)
-    origin, cells, kv_len, first_page = span * SPLIT, 0, 0, SPLIT // PAGE
-    for q in range(count):
-        number, member = first_row + (query + q) // group, (query + q) % group
-        source = advance(row(a.queries, number), (head * group + member) * width)
-        for i in range(0, width, LANES):
-            store(queries, q * width + i, load(source, i))
-        _clear(advance(partials, q * size), size)
-        first, end = _visible(a, number)
-        if first < origin + SPLIT:
-            cells, kv_len = max(cells, min(end - origin, SPLIT)), max(kv_len, end)
-            first_page = min(first_page, max(first - origin, 0) // PAGE)
+def _weights(a: Attend, number: int, scores: Pointer, origin: int, cells: int, tail: Pointer) -> None:
+    """Of row `number`, in place of its scores for so many cells from `origin` on."""
+    (first, end), path = _visible(a, number), path_of(a.rows.paths, number)
+    drafts = last_draft(path) + 1 if is_displaced(path) else 0
+    start = place = row(a.rows.cells, number)[0] + 1 - drafts - origin
+    for draft in range(drafts):
+        if path >> draft & 1:
+            if 0 <= place < SPLIT:
+                scores[place] = scores[start + draft]
+            place += 1
+    if a.softcap:
+        _cap(scores, cells, a.scale, a.softcap)
+    scale = a.softcap if a.softcap else a.scale
+    _softmax(scores, cells, first - origin, min(end - origin, SPLIT), scale, tail)
+    for draft in range(drafts - 1, -1, -1):
+        if path >> draft & 1:
+            place -= 1
+            if 0 <= place < SPLIT:
+                weight, scores[place] = scores[place], 0
+                scores[start + draft] = weight
 
-    table = advance(row(a.rows.table, row(a.rows.slots, first_row)[0]), origin // PAGE)
-    pages = -(-cells // PAGE)
-    for page in range(first_page, pages):
-        keys = _keys(a.pages, table, page, head)
-        upcoming = advance(keys, PAGE * width)  # this page's values, unless there are more keys
-        if page + 1 < pages:
-            upcoming = _keys(a.pages, table, page + 1, head)
-        elif page > first_page:
-            upcoming = advance(_keys(a.pages, table, first_page, head), PAGE * width)
-        _score(
-            advance(scores, page * PAGE),
-            SPLIT,
-            queries,
-            width,
-            count,
-            keys,
-            width * LANES,
-            width,
-            0,
-            upcoming,
-        )
-    for q in range(count):
-        first, end = _visible(a, first_row + (query + q) // group)
-        tail = advance(partials, (q + 1) * size - 2 * LANES)
-        if a.softcap:
-            _cap(advance(scores, q * SPLIT), cells, a.scale, a.softcap)
-        scale = a.softcap if a.softcap else a.scale
-        _softmax(advance(scores, q * SPLIT), cells, first - origin, end - origin, scale, tail)
-    for page in range(first_page, pages):
-        values = advance(_keys(a.pages, table, page, head), PAGE * width)
-        if page + 1 < pages:
-            upcoming = advance(_keys(a.pages, table, page + 1, head), PAGE * width)
-        elif origin + SPLIT < kv_len:
-            upcoming = _keys(a.pages, table, page + 1, head)
-        else:
-            upcoming = _keys(a.pages, advance(table, -(origin // PAGE)), 0, head + 1)
-        weights, depth = advance(scores, page * PAGE), min(PAGE, cells - page * PAGE)
-        for strip in range(a.pages.strips):
-            out, at = advance(partials, strip * STRIP), strip * PAGE * STRIP
-            _weigh(
-                out, size, weights, SPLIT, count, advance(values, at), LANES, depth, 1, advance(upcoming, at)
-            )
-    return partials
+
+@helper
+def _reach(a: Attend, number: int, origin: int) -> int:
+    """The cells from `origin` on that hold what the row sees of that span."""
+    end = row(a.rows.kv_lens, number)[0] - origin
+    if end > 0 and is_displaced(path_of(a.rows.paths, number)):
+        return min(row(a.rows.cells, number)[0] + 1 - origin, SCORES if end < SCORES else SPLIT)
+    return min(end, SPLIT)
+
+
+def _span_reader(key_bits: int, value_bits: int) -> Any:
+    score, weigh = accumulator(key_bits, of_keys=True), accumulator(value_bits, of_keys=False)
+
+    @helper
+    def read(
+        a: Attend, first_row: int, query: int, count: int, head: int, span: int, work: Pointer
+    ) -> Pointer:
+        """One span's partials for `count` queries of a sequence, numbered by row and within the group."""
+        width, size, values_start = a.pages.head_dim, _partial_size(a), a.pages.values_start
+        group = a.queries.width // width // a.pages.heads
+        scores, partials = work, advance(work, QUERIES * SCORES)
+        queries = advance(partials, QUERIES * size)
+        origin, cells, kv_len, first_page = span * SPLIT, 0, 0, SPLIT // PAGE
+        for q in range(count):
+            number, member = first_row + (query + q) // group, (query + q) % group
+            source = advance(row(a.queries, number), (head * group + member) * width)
+            for i in range(0, width, LANES):
+                store(queries, q * width + i, load(source, i))
+            _clear(advance(partials, q * size), size)
+            first, end = _visible(a, number)
+            if first < origin + SPLIT:
+                cells, kv_len = max(cells, _reach(a, number, origin)), max(kv_len, end)
+                first_page = min(first_page, max(first - origin, 0) // PAGE)
+
+        table = advance(row(a.rows.table, row(a.rows.slots, first_row)[0]), origin // PAGE)
+        pages = -(-cells // PAGE)
+        for page in range(first_page, pages):
+            keys = keys_at(a.pages, table, page, head)
+            if page + 1 < pages:
+                upcoming = keys_at(a.pages, table, page + 1, head)
+            else:
+                upcoming = advance(keys_at(a.pages, table, first_page, head), values_start)
+            score(advance(scores, page * PAGE), SCORES, queries, width, count, keys, width, upcoming)
+        for q in range(count):
+            tail = advance(partials, (q + 1) * size - 2 * LANES)
+            _weights(a, first_row + (query + q) // group, advance(scores, q * SCORES), origin, cells, tail)
+        for page in range(first_page, pages):
+            values = advance(keys_at(a.pages, table, page, head), values_start)
+            if page + 1 < pages:
+                upcoming = advance(keys_at(a.pages, table, page + 1, head), values_start)
+            elif origin + SPLIT < kv_len:
+                upcoming = keys_at(a.pages, table, SPLIT // PAGE, head)
+            else:
+                upcoming = keys_at(a.pages, advance(table, -(origin // PAGE)), 0, head + 1)
+            weights, depth = advance(scores, page * PAGE), min(PAGE, cells - page * PAGE)
+            for strip in range(a.pages.strips):
+                out, at = advance(partials, strip * STRIP), strip * a.pages.strip_stride
+                weigh(out, size, weights, SCORES, count, advance(values, at), depth, advance(upcoming, at))
+        return partials
+
+    return read
 
 
 @helper
@@ -264,30 +216,36 @@ def _tasks(a: Attend) -> int:
     return -(-a.out.length[0] // ATTENTION_ROWS) * a.pages.heads * _shares(a)
 
 
-@kernel(Attend, _tasks)
-def attend(a: Attend, task: int, scratch: Pointer) -> None:
-    """One K/V head, for up to 16 rows, over one span or all of them."""
-    rows, shares, size = a.out.length[0], _shares(a), _partial_size(a)
-    heads = a.queries.width // a.pages.head_dim
-    group, bands = heads // a.pages.heads, -(-rows // ATTENTION_ROWS)
-    share, band, head = task % shares, task // shares % bands, task // shares // bands
-    first, band_end = band * ATTENTION_ROWS, min((band + 1) * ATTENTION_ROWS, rows)
-    while first < band_end:
-        end = _tile_end(a.rows, first, band_end)
-        queries, (start, stop) = (end - first) * group, _spans(a, first, end)
-        for span in range(start + share, start + share + 1 if shares > 1 else stop):
-            for query in range(0, queries, QUERIES):
-                count = min(QUERIES, queries - query)
-                partials = _span(a, first, query, count, head, span, scratch)
-                for q in range(count):
-                    number, member = first + (query + q) // group, (query + q) % group
-                    into = advance(
-                        a.partials, ((number * shares + share) * heads + head * group + member) * size
-                    )
-                    if span == start + share:
-                        _clear(into, size)
-                    _fold(into, advance(partials, q * size), size)
-        first = end
+def attend(bits: str) -> Callable[[], Any]:
+    """`bits` are the keys' and the values', as in `8_4`."""
+    read_span = _span_reader(*map(int, bits.split("_")))
+
+    @kernel(Attend, _tasks)
+    def run(a: Attend, task: int, scratch: Pointer) -> None:
+        """One K/V head, for up to 16 rows, over one span or all of them."""
+        rows, shares, size = a.out.length[0], _shares(a), _partial_size(a)
+        heads = a.queries.width // a.pages.head_dim
+        group, bands = heads // a.pages.heads, -(-rows // ATTENTION_ROWS)
+        share, band, head = task % shares, task // shares % bands, task // shares // bands
+        first, band_end = band * ATTENTION_ROWS, min((band + 1) * ATTENTION_ROWS, rows)
+        while first < band_end:
+            end = _tile_end(a.rows, first, band_end)
+            queries, (start, stop) = (end - first) * group, _spans(a, first, end)
+            for span in range(start + share, start + share + 1 if shares > 1 else stop):
+                for query in range(0, queries, QUERIES):
+                    count = min(QUERIES, queries - query)
+                    partials = read_span(a, first, query, count, head, span, scratch)
+                    for q in range(count):
+                        number, member = first + (query + q) // group, (query + q) % group
+                        into = advance(
+                            a.partials, ((number * shares + share) * heads + head * group + member) * size
+                        )
+                        if span == start + share:
+                            _clear(into, size)
+                        _fold(into, advance(partials, q * size), size)
+            first = end
+
+    return run  # type: ignore[no-any-return]
 
 
 @kernel(Attend)

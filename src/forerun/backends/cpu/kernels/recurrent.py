@@ -11,10 +11,18 @@ key. Folding one in calls the same `_update` as decoding does, which is why a ro
 
 from numba import types
 
-from forerun.backends.cpu.calls import CHANNELS, LOG_ENTRIES, STRIP, Convolve, DeltaRule
+from forerun.backends.cpu.calls import CHANNELS, LOG_ENTRIES, STRIP, Convolve, DeltaRule, KeepEntries
 from forerun.backends.cpu.kernels import ir
 from forerun.backends.cpu.kernels.ir import F32, FLOATS, Value
 from forerun.backends.cpu.kernels.language import Pointer, generated, helper, kernel
+from forerun.backends.cpu.kernels.trees import (
+    SHARES,
+    kept_path,
+    last_draft,
+    move_tasks,
+    path_of,
+    previous_draft,
+)
 from forerun.backends.cpu.kernels.vectors import (
     advance,
     as_halves,
@@ -30,7 +38,7 @@ from forerun.backends.cpu.kernels.vectors import (
 )
 from forerun.backends.cpu.layout import LANES
 from forerun.backends.cpu.memory import LINE
-from forerun.contracts.batch import Run
+from forerun.contracts.batch import TREE_DRAFTS, Run
 
 JOURNAL, F32_CHECKPOINTS, F16_CHECKPOINTS = map(LOG_ENTRIES.index, ("journal", "f32", "f16"))
 VECTORS = STRIP // LANES
@@ -73,6 +81,14 @@ def _input(a: Convolve, run: Run, start: int, earlier: Pointer, number: int) -> 
     return advance(row(a.x, run.first + number), start)
 
 
+@helper
+def _ancestor(run: Run, number: int, path: int, steps: int) -> int:
+    """The row that many positions before the run's row `number`, which has this path."""
+    while path and steps and number >= run.sure:
+        number, steps = run.sure + previous_draft(path, number - run.sure), steps - 1
+    return number - steps
+
+
 @kernel(Convolve, _convolution_tasks)
 def convolve(a: Convolve, task: int, earlier: Pointer) -> None:
     """The scratch holds the `[taps - 1, CHANNELS]` inputs before the run."""
@@ -92,9 +108,11 @@ def convolve(a: Convolve, task: int, earlier: Pointer) -> None:
 
     for number in range(run.rows):
         out = advance(row(a.out, run.first + number), start)
+        path = path_of(a.paths, run.first + number)
         _clear(out, count)
         for tap in range(past + 1):
-            x, weights = _input(a, run, start, earlier, number - past + tap), row(a.weights, tap)
+            ancestor = _ancestor(run, number, path, past - tap)
+            x, weights = _input(a, run, start, earlier, ancestor), row(a.weights, tap)
             for i in range(0, count, LANES):
                 store(out, i, fma(load(x, i), load(weights, start + i), load(out, i)))
         for i in range(0, count, LANES):
@@ -166,8 +184,28 @@ def _resume(
 
 
 @helper
+def _forks(a: DeltaRule, run: Run) -> int:
+    """A bit for each draft that has another child than the next row."""
+    forks = 0
+    for number in range(run.sure, run.rows):
+        parent = _ancestor(run, number, path_of(a.paths, run.first + number), 1)
+        if run.sure <= parent < number - 1:
+            forks |= 1 << parent - run.sure
+    return forks
+
+
+@helper
+def _room_for(a: DeltaRule, draft: int, forks: int, log: Pointer, trial: Pointer) -> Pointer:
+    """Where the strip is after this draft. A fork's must last, so it has its own place."""
+    if draft < a.memory.depth and a.entries == F32_CHECKPOINTS:
+        return advance(log, draft * a.memory.entry)
+    is_fork = draft < TREE_DRAFTS and forks >> draft & 1
+    return advance(trial, (1 + draft) * a.key_dim * STRIP) if is_fork else trial
+
+
+@helper
 def _strip(a: DeltaRule, run: Run, head: int, strip: int, scratch: Pointer) -> None:
-    """The scratch holds a row's 64 changes or results, then the strip while it goes through drafts."""
+    """The scratch holds a row's 64 changes or results, the strip as it goes through drafts, and forks."""
     memory, heads, size = a.memory, a.decays.width, a.key_dim * STRIP
     key_heads, place = a.keys.width // a.key_dim, head * -(-a.value_dim // STRIP) + strip
     key_start = (head % key_heads if a.tiled else head // (heads // key_heads)) * a.key_dim
@@ -175,7 +213,7 @@ def _strip(a: DeltaRule, run: Run, head: int, strip: int, scratch: Pointer) -> N
     source = advance(memory.states, run.source * memory.state_stride + place * size)
     target = advance(memory.states, run.target * memory.state_stride + place * size)
     log = advance(memory.logs, run.log * memory.log_stride + place * memory.depth * memory.entry)
-    changes, trial = scratch, advance(scratch, STRIP)
+    changes, trial, forks = scratch, advance(scratch, STRIP), _forks(a, run)
 
     state = _resume(a, run, source, target, log, changes)
     if run.sure == 0:
@@ -185,12 +223,15 @@ def _strip(a: DeltaRule, run: Run, head: int, strip: int, scratch: Pointer) -> N
         at, draft = run.first + number, number - run.sure
         key, query = advance(row(a.keys, at), key_start), advance(row(a.queries, at), key_start)
         decay, strength, values = row(a.decays, at)[head], row(a.strengths, at)[head], row(a.values, at)
+        parent = _ancestor(run, number, path_of(a.paths, at), 1)
+        if parent != number - 1:
+            state = target if parent < run.sure else _room_for(a, parent - run.sure, forks, log, trial)
         _recall(changes, state, key, a.key_dim)
         for i in range(columns):  # those beyond stay zero
             changes[i] = strength * (values[value_start + i] - decay * changes[i])
 
         logged, entry = 0 <= draft < memory.depth, advance(log, draft * memory.entry)
-        new = target if draft < 0 else entry if logged and a.entries == F32_CHECKPOINTS else trial
+        new = target if draft < 0 else _room_for(a, draft, forks, log, trial)
         if logged and a.entries == JOURNAL:
             _copy(entry, changes, STRIP)
             entry[STRIP] = decay
@@ -216,3 +257,17 @@ def delta_rule(a: DeltaRule, task: int, scratch: Pointer) -> None:
     """One value head of one sequence."""
     for strip in range(-(-a.value_dim // STRIP)):
         _strip(a, _run(a.runs, task // a.decays.width), task % a.decays.width, strip, scratch)
+
+
+@kernel(KeepEntries, move_tasks)
+def keep_entries(a: KeepEntries, task: int, _scratch: Pointer) -> None:
+    slot, _, path = kept_path(a.kept, task)
+    depth, size = a.memory.depth, a.memory.entry
+    for strip in range(task % SHARES, a.strips if path else 0, SHARES):
+        log = advance(a.memory.logs, _run(a.runs, slot).log * a.memory.log_stride + strip * depth * size)
+        to = 0
+        for draft in range(min(last_draft(path) + 1, depth)):
+            if path >> draft & 1:
+                if draft != to:
+                    _copy(advance(log, to * size), advance(log, draft * size), size)
+                to += 1

@@ -21,10 +21,10 @@ from forerun.backends.gpu.kernels.common import (
     Read,
     Tile,
     await_inputs,
-    prefetch,
     tanh,
 )
 from forerun.backends.gpu.kernels.merge import LOG2_E, NO_PEAK, Merged, first_block
+from forerun.backends.gpu.kernels.planes import Plane, columns_of, prefetch_cells, read_cells
 from forerun.backends.gpu.kernels.plans import begin_plan, end_plan, planned
 from forerun.backends.gpu.kernels.rowwise import PAGE, Cell
 from forerun.backends.gpu.kernels.trees import depth_of, draft_at, is_displaced, last_draft, paths_of
@@ -50,16 +50,12 @@ class Plan(NamedTuple):
 
 
 class Attention(NamedTuple):
-    keys: Pointer
-    """`[pages, PAGE, heads, head_dim]` in F16, as are the cached values."""
-    cached_values: Pointer
-    page_stride: int
+    keys: Plane
+    cached_values: Plane
     pages: Read
     softcap: Fixed
-    heads: Fixed
     group: Fixed
-    head_dim: Fixed
-    padded_dim: Fixed
+    ptx: Fixed
 
 
 @triton.jit
@@ -132,19 +128,8 @@ def plan_attention(
 
 @triton.jit
 def _prefetch(layer: Attention, pages: Tile, offsets: Tile, CHAINED: tl.constexpr) -> None:
-    """Bring these cells into the L2 cache, while the kernel before still runs."""
-    lines = tl.arange(0, (layer.padded_dim + 63) // 64)[None, :] * 64
-    at = pages * layer.page_stride + (offsets * layer.heads + tl.program_id(1)) * layer.head_dim + lines
-    prefetch(layer.keys + at, lines < layer.head_dim, CHAINED)
-    prefetch(layer.cached_values + at, lines < layer.head_dim, CHAINED)
-
-
-@triton.jit
-def _cells(layer: Attention, at: Pointer, pages: Tile, offsets: Tile) -> Tile:
-    """`[cells, padded_dim]`, of this program's head. `pages` is a scalar, or `[cells, 1]` as `offsets` is."""
-    dims = tl.arange(0, layer.padded_dim)[None, :]
-    within = (offsets * layer.heads + tl.program_id(1)) * layer.head_dim + dims
-    return tl.load(at + pages * layer.page_stride + within, dims < layer.head_dim, 0)
+    prefetch_cells(layer.keys, (pages.to(tl.int64), offsets, tl.program_id(1)), CHAINED)
+    prefetch_cells(layer.cached_values, (pages.to(tl.int64), offsets, tl.program_id(1)), CHAINED)
 
 
 @triton.jit
@@ -153,8 +138,8 @@ def _absorb(
 ) -> tuple[Tile, ...]:
     """Add a block of cells to each line's peak, total weight and sums."""
     peak, total, sums = so_far
-    keys = _cells(layer, layer.keys, pages, offsets)
-    values = _cells(layer, layer.cached_values, pages, offsets)
+    cells = pages.to(tl.int64), offsets, tl.program_id(1)
+    keys, values = read_cells(layer.keys, cells, layer.ptx), read_cells(layer.cached_values, cells, layer.ptx)
     scores = tl.dot(q, tl.trans(keys)) * (scale * LOG2_E)
     if layer.softcap > 0:
         scores = tanh(scores / (layer.softcap * LOG2_E)) * (layer.softcap * LOG2_E)
@@ -179,11 +164,7 @@ def _take_split(
     CHAINED: tl.constexpr,
 ) -> None:
     """A line is one query head of one row."""
-    lines, within, dims = (
-        tl.arange(0, LINES),
-        tl.arange(0, out.block),
-        tl.arange(0, layer.padded_dim)[None, :],
-    )
+    lines, within = tl.arange(0, LINES), tl.arange(0, out.block)
     first, split = planned(tile), out.splits - 1 if OF_TAIL else tl.program_id(2)
     rows, heads = first + lines // layer.group, tl.program_id(1) * layer.group + lines % layer.group
     real = rows < planned(tile + 1)
@@ -193,19 +174,20 @@ def _take_split(
         origin, places = planned(plan.limits + 4 * first + 1), plan.places + first * TAIL
         start, stop = 0, TAIL // out.block
         tail = planned(places + tl.arange(0, TAIL))[:, None]
-        _prefetch(layer, (tail // PAGE).to(tl.int64), tail % PAGE, CHAINED)
+        _prefetch(layer, tail // PAGE, tail % PAGE, CHAINED)
     else:
         origin, table = 0, layer.pages.at + planned(plan.limits + 4 * first + 3) * layer.pages.stride
         start, stop = first_block(out, tl.min(lowest), split), tl.cdiv(tl.max(ends), out.block)
         if start < stop:
-            page = tl.load(table + start * out.block // PAGE).to(tl.int64)
+            page = tl.load(table + start * out.block // PAGE)
             _prefetch(layer, page, start * out.block % PAGE + within[:, None], CHAINED)
     if start < stop:
         await_inputs(CHAINED)
-        used = real[:, None] & (dims < layer.head_dim)
-        q = tl.load(queries.at + (rows * queries.stride + heads * layer.head_dim)[:, None] + dims, used, 0)
+        dims = columns_of(layer.keys)
+        used = real[:, None] & (dims < out.head_dim)
+        q = tl.load(queries.at + (rows * queries.stride + heads * out.head_dim)[:, None] + dims, used, 0)
         peak, total = tl.full((LINES,), NO_PEAK, tl.float32), tl.zeros((LINES,), tl.float32)
-        sums = tl.zeros((LINES, layer.padded_dim), tl.float32)
+        sums = tl.zeros((LINES, dims.shape[1]), tl.float32)
         if not OF_TAIL:
             tl.assume(start < stop)
         for block in tl.range(start, stop, 1 if OF_TAIL else out.splits - 1, num_stages=STAGES):
@@ -217,11 +199,12 @@ def _take_split(
                 offsets = block * out.block % PAGE + within[:, None]
             positions = origin + within[None, :] + block * out.block
             seen = (positions >= lowest[:, None]) & (positions < ends[:, None])
-            peak, total, sums = _absorb(
-                layer, q, scale, pages.to(tl.int64), offsets, seen, (peak, total, sums)
-            )
+            peak, total, sums = _absorb(layer, q, scale, pages, offsets, seen, (peak, total, sums))
         partials = ((rows * out.splits + split) * out.heads + heads).to(tl.int64)
-        tl.store(out.sums + partials[:, None] * layer.head_dim + dims, sums, used)
+        dims = columns_of(layer.cached_values)
+        tl.store(
+            out.sums + partials[:, None] * out.head_dim + dims, sums, real[:, None] & (dims < out.head_dim)
+        )
         weights = out.weights + 2 * ((rows * out.heads + heads) * out.splits + split)
         tl.store(weights, peak, real)
         tl.store(weights + 1, total, real)

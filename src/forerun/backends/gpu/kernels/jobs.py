@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from forerun.backends.gpu.kernels.common import Fixed, Pointer, Read, Tile, await_inputs, finite_half
+from forerun.backends.gpu.kernels.planes import store_quantized
 from forerun.backends.gpu.kernels.products import MAX_SEGMENTS
 from forerun.backends.gpu.kernels.rowwise import evaluate, run_of
 from forerun.backends.gpu.kernels.unpack import BLOCK, LANES, Slab
@@ -59,7 +60,7 @@ class Job(NamedTuple):
 
     value: Any
     out: Any
-    """A `Read`, `Scatter`, `RingRows`, `Thin` or `products.Staged`. Only the last has several folds."""
+    """A `Read`, `Scatter`, `Quantized`, `RingRows`, `Thin` or `Staged`. Only the last has several folds."""
     length: Pointer
     width: Fixed
     folds: Fixed
@@ -146,6 +147,8 @@ def _run(job: Job, row: Tile, piece: Tile) -> None:
         _stage(job, tl.where(mask, value, 0.0), row * job.folds + fold, start)
     elif job.out.kind == "thin":
         _multiply_thin(job, tl.where(mask, value, 0.0), row, start)
+    elif job.out.kind == "quantized":
+        store_quantized(job.out, value, row, tl.where(mask, columns, -1))
     elif job.out.kind == "ring":
         _remember(job.out, value, row, columns, mask)
     else:

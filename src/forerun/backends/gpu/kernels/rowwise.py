@@ -126,6 +126,14 @@ class Round(NamedTuple):
     kind: Fixed = tl.constexpr("round")
 
 
+class Rotate(NamedTuple):
+    """Each run of `size` columns, by Hadamard's matrix. Needs a tile whose lines are whole runs."""
+
+    x: Any
+    size: Fixed
+    kind: Fixed = tl.constexpr("rotate")
+
+
 class RopePairs(NamedTuple):
     x: Any
     cos_sin: Read
@@ -287,6 +295,10 @@ def _apply(node: tl.tuple, x: Tile, row: Tile, columns: Tile, mask: Tile) -> Til
         rounded = mask & (tl.arange(0, x.shape[1])[None, :] < node.columns)
         value = tl.where(rounded, x, 0.0)
         value = tl.where(rounded, to_minifloat(hadamard(value) if node.transformed else value, node), x)
+    elif node.kind == "rotate":
+        value = tl.reshape(
+            hadamard(tl.reshape(x, (x.shape[0] * x.shape[1] // node.size, node.size))), x.shape
+        )
     elif node.kind == "rope pairs":
         value = _turn_pairs(node, x, row, columns, mask)
     elif node.kind == "rope":

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.reference.arrays import Floats, Ints, log_softmax, stack
+from forerun.backends.reference.rounding import rotated
 from forerun.contracts.batch import PAGE, Rows, Run
 from forerun.contracts.latent import FP4, FP8, LatentKV, Minifloat
 from forerun.contracts.state import Pooled, Ring
@@ -65,13 +66,6 @@ def _rounded(values: Floats, kind: Minifloat) -> Floats:
     return out
 
 
-def _hadamard(head: Floats) -> Floats:
-    for level in range(len(head).bit_length() - 1):
-        low, high = head.reshape(-1, 2, 1 << level).swapaxes(0, 1)
-        head = np.hstack([low + high, low - high]).ravel()
-    return head * np.float32(len(head) ** -0.5)
-
-
 class ReferenceLatentOps:
     def hyper_gates(self, logits: Floats, streams: int, rounds: int, eps: float) -> Sequence[Floats]:
         def gates(row: NDArray[np.float64]) -> NDArray[Any]:
@@ -100,7 +94,7 @@ class ReferenceLatentOps:
         return stack((np.concatenate([_rounded(row[:columns], FP8), row[columns:]]) for row in x), x.shape[1])
 
     def round_fp4(self, x: Floats, head_dim: int) -> Floats:
-        return stack((_rounded(_hadamard(head), FP4) for head in x.reshape(-1, head_dim)), x.shape[1])
+        return stack((_rounded(rotated(head, head_dim), FP4) for head in x.reshape(-1, head_dim)), x.shape[1])
 
     def pool(self, x: Floats, ring: RingCache, rows: Rows[Ints], ratio: int) -> Floats:
         width = x.shape[1] // 2 * ratio // ring.spec.span

@@ -1,0 +1,143 @@
+"""A layer's keys, or its values, in any of `contracts.kv_types`.
+
+Codes are stored plus half their range, in 16-bit words. A block has `2 * bits` words, and its column `c` is
+field `c // (2 * bits)` of word `c % (2 * bits)`.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from forerun.backends.gpu.kernels.common import Fixed, Pointer, Tile, prefetch
+from forerun.backends.gpu.kernels.words import affine, beside, biased
+from forerun.contracts import batch, kv_types
+
+PAGE = tl.constexpr(batch.PAGE)
+KV_BLOCK = tl.constexpr(kv_types.KV_BLOCK)
+LARGEST = tl.constexpr(kv_types.LARGEST_QUANTIZED)
+ROUNDER = tl.constexpr(1.5 * 2**23)
+"""Adding this rounds a float to the nearest integer."""
+
+
+class Plane(NamedTuple):
+    at: Pointer
+    """`[pages, PAGE, heads, head_dim * bits / 16]`: F16 values, or words of codes."""
+    scales: Pointer | None
+    """`[pages, PAGE, heads, head_dim / KV_BLOCK]` in F16, for codes."""
+    page_stride: int
+    bits: Fixed
+    heads: Fixed
+    head_dim: Fixed
+    padded_dim: Fixed
+
+
+class Quantized(NamedTuple):
+    """A job's target: row `i` goes to cell `places[i] % PAGE` of page `places[i] // PAGE` of a `Plane`."""
+
+    at: Pointer
+    scales: Pointer
+    page_stride: int
+    bits: Fixed
+    width: Fixed
+    places: Pointer
+    kind: Fixed = tl.constexpr("quantized")
+
+
+@triton.jit
+def _divided(x: Tile, y: Tile) -> Tile:
+    return tl.div_rn(x, y + tl.zeros_like(x))
+
+
+@triton.jit
+def store_quantized(out: Quantized, value: Tile, row: Tile, columns: Tile) -> None:
+    """The tile's lines are whole blocks. `columns` is -1 in its padding."""
+    BLOCKS: tl.constexpr = value.shape[0] * value.shape[1] // KV_BLOCK
+    WORDS: tl.constexpr = 2 * out.bits
+    HALF: tl.constexpr = 2 ** (out.bits - 1)
+    x = tl.reshape(
+        tl.where(value == value, tl.minimum(tl.maximum(value, -LARGEST), LARGEST), 0.0), (BLOCKS, KV_BLOCK)
+    )
+    top, depth = tl.max(x, 1, keep_dims=True), tl.max(-x, 1, keep_dims=True)
+    wanted = (
+        _divided(tl.maximum(top, depth), 127.0) if out.bits == 8 else tl.where(depth >= top, depth, -top) / 8
+    )
+    scales = wanted.to(tl.float16)
+    levels = _divided(x, tl.where(scales == 0, 1.0, scales.to(tl.float32)))
+    codes = (tl.minimum(tl.maximum(levels, -HALF), HALF - 1) + ROUNDER - ROUNDER).to(tl.int32) + HALF
+    shifts = tl.arange(0, KV_BLOCK // WORDS)[None, :, None] * out.bits
+    words = tl.sum(tl.reshape(codes, (BLOCKS, KV_BLOCK // WORDS, WORDS)) << shifts, 1)
+    first, place = (
+        tl.min(tl.reshape(columns, (BLOCKS, KV_BLOCK)), 1, keep_dims=True),
+        tl.load(out.places + row),
+    )
+    page, blocks = (
+        (place // PAGE).to(tl.int64) * out.page_stride,
+        (place % PAGE * out.width + first) // KV_BLOCK,
+    )
+    tl.store(out.at + page + blocks * WORDS + tl.arange(0, WORDS)[None, :], words.to(tl.int16), first >= 0)
+    tl.store(out.scales + page + blocks, scales, first >= 0)
+
+
+@triton.jit
+def columns_of(plane: Plane) -> Tile:
+    """`[1, padded_dim]`: a head's columns, in the order in which `read_cells` gives them."""
+    places = tl.arange(0, plane.padded_dim)[None, :]
+    if plane.bits < 16:
+        WORDS: tl.constexpr = 2 * plane.bits
+        words, fields = (
+            places % (plane.padded_dim * plane.bits // 16),
+            places // (plane.padded_dim * plane.bits // 16),
+        )
+        places = words // WORDS * KV_BLOCK + fields * WORDS + places % WORDS
+    return places
+
+
+@triton.jit
+def _lines(
+    plane: Plane, at: Pointer, cells: tl.tuple, SHARE: tl.constexpr, STEP: tl.constexpr
+) -> tuple[Tile, Tile]:
+    """Addresses and their mask, in an array that has an item for each `SHARE` columns: of every `STEP`th."""
+    pages, offsets, head = cells
+    items = tl.arange(0, (plane.padded_dim // SHARE + STEP - 1) // STEP)[None, :] * STEP
+    within = (offsets * plane.heads + head) * (plane.head_dim // SHARE) + items
+    return at + pages * plane.page_stride + within, items < plane.head_dim // SHARE
+
+
+@triton.jit
+def prefetch_cells(plane: Plane, cells: tl.tuple, CHAINED: tl.constexpr) -> None:
+    at, used = _lines(plane, plane.at, cells, 16 // plane.bits, 64)
+    prefetch(at, used, CHAINED)
+    if plane.bits < 16:
+        scales, wanted = _lines(plane, plane.scales, cells, KV_BLOCK, 64)
+        prefetch(scales, wanted, CHAINED)
+
+
+@triton.jit
+def _field(words: Tile, scales: Tile, START: tl.constexpr, BITS: tl.constexpr, PTX: tl.constexpr) -> Tile:
+    TO: tl.constexpr = START % 8
+    bits = biased(words, START, BITS, TO, PTX)
+    return affine(bits, 2 ** (10 - TO) + 2 ** (BITS - 1), scales, tl.zeros_like(scales), PTX)
+
+
+@triton.jit
+def read_cells(plane: Plane, cells: tl.tuple, PTX: tl.constexpr) -> Tile:
+    """`[cells, padded_dim]` in F16. `cells` is the pages (one, or `[cells, 1]`), the offsets and the head."""
+    at, used = _lines(plane, plane.at, cells, 16 // plane.bits, 1)
+    words = tl.load(at, used, 0)
+    if plane.bits == 16:
+        values = words
+    else:
+        scales_at, wanted = _lines(plane, plane.scales, cells, KV_BLOCK, 1)
+        scales = tl.load(scales_at, wanted, 0)[:, :, None]
+        scales = tl.reshape(
+            tl.broadcast_to(scales, (scales.shape[0], scales.shape[1], 2 * plane.bits)), words.shape
+        )
+        values = beside(
+            _field(words, scales, 0, plane.bits, PTX), _field(words, scales, plane.bits, plane.bits, PTX)
+        )
+        if plane.bits == 4:
+            values = beside(
+                values, beside(_field(words, scales, 8, 4, PTX), _field(words, scales, 12, 4, PTX))
+            )
+    return values

@@ -1,0 +1,115 @@
+"""Quantized K/V: its rounding against GGUF's own, and attention over it against the reference backend."""
+
+import gguf
+import numpy as np
+import pytest
+
+from forerun.backends.reference.rounding import quantized, rotated
+from forerun.contracts.batch import PAGE, Rows
+from forerun.contracts.kv_types import BITS, KeyValueTypes
+from forerun.contracts.state import KeyValues
+from tests.support.ops import REFERENCE, assert_conforms, assert_same_bits, compiled, ints, normal, tolerance
+
+MIXED = [("q8_0", "q4_0"), ("q4_0", "q8_0")]
+"""Between them they take every branch of the kernels, and each further pair would be compiled anew."""
+
+
+def sylvester(size):
+    return np.float32([[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)]) / size**0.5
+
+
+@pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
+def test_the_rounding_is_that_of_the_gguf_type(kind):
+    """Ours divides by the scale as it is stored, so it may be a little closer."""
+    x, theirs = normal(64, 128), gguf.GGMLQuantizationType[kind.upper()]
+    ours, expected = quantized(x, BITS[kind]), gguf.dequantize(gguf.quantize(x, theirs), theirs)
+    assert np.mean(ours == expected) > 0.97
+    assert np.square(ours - x).sum() <= np.square(expected - x).sum()
+
+
+def test_the_rotation_is_hadamards():
+    x = normal(3, 192)
+    np.testing.assert_allclose(rotated(x, 64), (x.reshape(-1, 64) @ sylvester(64)).reshape(3, -1), atol=1e-5)
+
+
+def causal(count):
+    cells = ints(range(count))
+    return Rows(cells, cells, 0 * cells, cells, cells + 1, ints([range(-(-count // PAGE))[::-1]]))
+
+
+def layer(spec, states=None):
+    def declare(backend):
+        state = backend.state((KeyValues(1, 8), spec), 8)
+        if states is not None:
+            states.append(state)
+
+        def step(ops, q, k, v, rows):
+            ops.store(state.caches[1], k, v, rows)
+            return [ops.attention(q, state.caches[1], rows, spec.head_dim**-0.5)]
+
+        return step
+
+    return declare
+
+
+def inputs(spec, count):
+    """Each value lies a fifth of a step off its code, so no backend's last bit decides how it is rounded."""
+    parts = [normal(count, 2 * spec.heads * spec.head_dim)]
+    for seed, (bits, rotation) in enumerate(spec.codings, 1):
+        x = normal(count, spec.heads * spec.head_dim, seed=seed)
+        if bits < 16:
+            x = quantized(x, bits).reshape(-1, 32)
+            sizes = np.abs(x)
+            largest = sizes.max(1, keepdims=True)
+            x = np.where(sizes < largest, x + largest / 5 / 2 ** (bits - 1), x).reshape(count, -1)
+        parts.append(rotated(np.float32(x), rotation) if rotation else np.float32(np.float16(x)))
+    return parts
+
+
+@pytest.mark.parametrize(
+    ("types", "heads", "head_dim", "count"),
+    [(MIXED[0], 2, 128, 300), (MIXED[1], 3, 96, 130), (MIXED[1], 1, 256, 70), (MIXED[0], 1, 32, 9)],
+)
+def test_attention_is_the_references(backend, types, heads, head_dim, count):
+    spec = KeyValues(heads, head_dim, types=KeyValueTypes(*types))
+    assert_conforms(
+        backend, layer(spec), *inputs(spec, count), causal(count), tolerance=4 * tolerance(backend)
+    )
+
+
+def test_rotation_keeps_a_few_large_columns_from_drowning_the_rest():
+    q, k, v = inputs(KeyValues(1, 128), 40)
+    k[:, ::32], q[:, ::32] = 12, 0
+    exact, rounded = (
+        compiled(REFERENCE, layer(KeyValues(1, 128, types=types)), q, k, v, causal(40))(q, k, v, causal(40))[
+            0
+        ]
+        for types in (KeyValueTypes(), KeyValueTypes("q4_0", "f16"))
+    )
+    [unrotated] = compiled(REFERENCE, layer(KeyValues(1, 128)), q, k, v, causal(40))(
+        q, quantized(k, 4), v, causal(40)
+    )
+    assert 0 < np.std(rounded - exact) < np.std(unrotated - exact) * 0.7
+
+
+@pytest.mark.parametrize("types", MIXED)
+def test_a_row_has_the_same_bits_after_wild_drafts_and_from_a_saved_page(backend, types):
+    spec, states, rows = KeyValues(1, 64, types=KeyValueTypes(*types)), [], causal(12)
+    q, k, v = inputs(spec, 12)
+    step = compiled(backend, layer(spec, states), q, k, v, rows)
+    [whole], page = step(q, k, v, rows), states[0].read_page(0)
+    one = Rows(*(column[8:9] for column in rows[:5]), rows.pages)
+    wild = np.float32([np.inf, np.nan, -1e38])[:, None]
+    with np.errstate(all="ignore"):
+        step(q[9:], k[9:] * wild, v[9:] * wild, Rows(*(column[9:] for column in rows[:5]), rows.pages))
+    assert_same_bits(step(q[8:9], k[8:9], v[8:9], one)[0], whole[8:9])
+    states[0].write_page(5, page)
+    assert_same_bits(step(q[8:9], k[8:9], v[8:9], one._replace(pages=ints([[5]])))[0], whole[8:9])
+
+
+@pytest.mark.parametrize(("head_dim", "bits"), [(128, 8.5 + 4.5), (80, 32)])
+def test_a_page_takes_its_bits_unless_heads_are_not_whole_blocks(backend, head_dim, bits):
+    quantized, plain = (
+        KeyValues(2, head_dim, types=types) for types in (KeyValueTypes(*MIXED[0]), KeyValueTypes())
+    )
+    assert backend.page_bytes((quantized,)) == backend.page_bytes((plain,)) * bits / 32
