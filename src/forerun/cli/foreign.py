@@ -40,7 +40,7 @@ _ADVICE = {
     "--fast-rollback": "the default, --rollback journal, never replays; lucebox's way is --rollback "
     "checkpoint",
     "--no-fast-rollback": "use --rollback replay",
-    "--ddtree* --specla*": "the scheduler shapes each tree; --tree-nodes limits its size",
+    "--ddtree-* --specla*": "the scheduler shapes each tree; --tree-nodes limits its size",
     "--kv-cache-dir": "use --kv-disk-dir",
     "--kv-cache-budget": "use --kv-disk-space-mb",
     "--cache-type-?-draft -ctkd -ctvd": "a drafter's K/V has the model's type, which --kv-type sets",
