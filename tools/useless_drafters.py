@@ -3,7 +3,8 @@
     python tools/useless_drafters.py MODEL SMALL_MODEL PROMPTS.jsonl
 
 A free drafter, the shipped DSpark drafter and a small model each do their real work, claim their real
-confidence, and have their tokens replaced. The engines take turns step by step, so that drift hits all.
+confidence, and have their tokens replaced. The engines take turns step by step, so that drift hits all;
+on a GPU, where an engine starts a step ahead, they take turns by the reply.
 """
 
 import argparse
@@ -11,12 +12,18 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
+
+import numpy as np
 
 from forerun.cli.prompts import read_prompts
 from forerun.config.settings import Settings
+from forerun.contracts.backend import Backend
 from forerun.contracts.drafter import Decoding, Draft, Drafter
+from forerun.contracts.loop import NODES, Trees
 from forerun.contracts.sampling import Sampling
 from forerun.engine import Engine
 from forerun.loading.backends import choose_backend
@@ -34,6 +41,19 @@ def spoil(drafter: Drafter) -> None:
     drafter.propose = propose
 
 
+def spoil_the_loop(backend: Backend) -> None:
+    """A GPU's own loop never calls `propose`."""
+    from forerun.backends.gpu.ops import GpuOps
+
+    honest, never = GpuOps.grow_trees, backend.constant(np.full((1, NODES), NEVER_DRAWN, np.int32))
+
+    def grow_trees(*arguments: Any) -> Trees:
+        trees = honest(*arguments)
+        return trees._replace(tokens=replace(trees.tokens, node=never.node))
+
+    GpuOps.grow_trees = grow_trees
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name in "model", "small", "prompts":
@@ -48,6 +68,8 @@ def main() -> None:
         model = plan.source.architecture.build(backend, 2048)
         declared = [source.declare(backend, model, 2048, 1) for source in plan.drafter_sources.values()]
         backend.load()
+        if ahead := backend.capabilities.runs_ahead:
+            spoil_the_loop(backend)
         drafters = [build() for build in declared]
         engines = {"none": Engine(backend, model, context=2048, sequences=1)}
         for drafter in drafters:
@@ -63,6 +85,8 @@ def main() -> None:
                 for name, engine in engines.items():
                     decoding, start = bool(replies[name].output), time.perf_counter()
                     engine.step()
+                    while ahead and decoding and not engine.idle:
+                        engine.step()
                     seconds[name] += (time.perf_counter() - start) * decoding
             for name, reply in replies.items():
                 assert reply.output == replies["none"].output and not reply.stats.accepted_draft

@@ -38,7 +38,7 @@ SAMPLED = Sampling(
 
 @pytest.fixture(scope="module", params=["ahead", GPU])
 def engines(request):
-    """Makes engines for `qwen2`, `mistral` with its window apart, or the `hybrid`, with the drafters named."""
+    """Makes engines for `qwen2`, the windowed `mistral` or the `hybrid`, with the drafters named."""
     with closing(new_backend(request.param)) as backend:
         if not backend.capabilities.runs_ahead:
             pytest.skip("it has no loop")

@@ -14,7 +14,7 @@ PLAIN = ["decode", "rows", "prefill", "deep"]
 USUAL = {
     "large": ["probe", *PLAIN, "peer", "decode", "prefill", "cycle", "long", "rollback", "sweep"],
     "v4": [*PLAIN, "cycle", "profile", "peer"],
-    "small": ["decode", "peer", "decode", "identity", "speculation", "concurrency", "divergence"],
+    "small": ["decode", "peer", "decode", "identity", "speculation", "trees", "concurrency", "divergence"],
 }
 PARTS = {model: {*parts} for model, parts in USUAL.items()}
 PARTS["large"].add("profile")

@@ -21,6 +21,7 @@ from forerun.contracts.sampling import Sampling
 from forerun.drafters.dspark.drafter import BlockDrafter
 from forerun.drafters.dspark.files import read_dspark
 from forerun.drafters.dspark.network import DSpark
+from forerun.drafters.lookup import LookupDrafter
 from forerun.engine import PREFILL_CHUNK, Engine, Request
 from forerun.loading.backends import choose_backend
 from forerun.loading.plan import LoadPlan
@@ -39,6 +40,7 @@ DEPTH = 128
 """Of the context before a step that is timed by its rows."""
 
 CYCLES = 16
+TREE_ROWS = 16
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -110,7 +112,7 @@ class Parts:
         block = BlockDrafter(
             self.backend, self.network, context=self.context, sequences=self.options.sequences
         )
-        return self._engine(self.context, [block, self.script])
+        return self._engine(self.context, [block, LookupDrafter(), self.script])
 
     def _memory(self, depth: int, kept: str) -> Iterator[Figure]:
         """Of the whole card, with only one engine. A step allocates nothing, so this is the peak."""
@@ -207,8 +209,9 @@ class Parts:
                 yield by_op(f"profile of 1 row at {self.deep_length}", self.backend, partial(step, 1))
 
     def _cycle_ms(self, depth: int) -> tuple[float, float]:
-        """And the drafts that a cycle verified."""
-        policy = rollback_speed.verifying_all("dspark")
+        """And the guesses that a cycle verified: a full tree, or for V4 the drafter's chain."""
+        names = ("dspark",) if self.v4 else ("dspark", "lookup")
+        policy = Policy(drafters=names, tree_nodes=TREE_ROWS - 1, verifies_all=True)
         seconds, request = self._step_seconds(self.drafting, depth, policy, CYCLES)
         return 1000 * seconds, request.stats.proposed / (CYCLES + 1)
 

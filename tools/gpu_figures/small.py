@@ -26,8 +26,12 @@ from tools.gpu_figures.record import Figure
 
 PAUSES = {"no_draft_skip": 3, "short_accept_no_draft_skip": 4, "cold_low_confidence_skip": 7}
 TOGETHER = 8, 32
+HARDER = Path(__file__).parents[1] / "tuning_prompts.jsonl"
 CONTEXT = 32768
 """All sequences share it, so with less than their sum some would wait."""
+
+
+Sides = dict[str, tuple[forerun.LLM, dict]]
 
 
 def make_baseline(options: Namespace) -> None:
@@ -44,7 +48,7 @@ class Parts:
     def __init__(self, path: str, options: Namespace) -> None:
         self.path, self.options, self.entries = path, options, read_prompts(WORKLOADS)
 
-    def _llm(self, **more: str) -> forerun.LLM:
+    def _llm(self, **more: object) -> forerun.LLM:
         sizes = {"sequences": max(TOGETHER), "max_tokens": self.options.tokens}
         llm = forerun.load(self.path, context=CONTEXT, temperature=0, seed=1, **sizes, **more, **FRESH)
         llm.generate("Count from one to twenty.", max_tokens=32)
@@ -57,6 +61,11 @@ class Parts:
     @cached_property
     def drafting(self) -> forerun.LLM:
         return self._llm()
+
+    @cached_property
+    def chains(self) -> forerun.LLM:
+        """A model of its own, so that its scheduler learns from chains alone."""
+        return self._llm(tree_nodes=0)
 
     def load(self) -> Iterator[Figure]:
         started = time.perf_counter()
@@ -92,10 +101,19 @@ class Parts:
             yield Figure(f"the same tokens at temperature {temperature}", same, f"of {len(prompts)}", note)
 
     def speculation(self) -> Iterator[Figure]:
-        """For each family, geometric means of the prompts' medians. The sides take turns."""
         sides = {"plain": (self.plain, {}), "cost": (self.drafting, {})}
         sides["pauses 0/0/0"] = self.drafting, {"scheduler": "threshold"} | dict.fromkeys(PAUSES, 0)
         sides["pauses 3/4/7"] = self.drafting, {"scheduler": "threshold"} | PAUSES
+        yield from self._by_family("speculation", sides, "cost", "plain")
+
+    def trees(self) -> Iterator[Figure]:
+        """Against the same loop with chains, and against chains with the host between all steps."""
+        sides = {"trees": (self.drafting, {}), "chains": (self.chains, {})}
+        sides["chains on the host"] = self.chains, {"device_loop": False}
+        yield from self._by_family("trees over chains", sides, "trees", "chains")
+
+    def _by_family(self, name: str, sides: Sides, ours: str, other: str) -> Iterator[Figure]:
+        """Geometric means of the prompts' medians. The sides take turns."""
         everything: list[dict[str, float]] = []
         for family in [*dict.fromkeys(entry.family for entry in self.entries), "all"]:
             if family == "all":
@@ -104,12 +122,12 @@ class Parts:
                 own = [self._race(sides, entry.prompt) for entry in self.entries if entry.family == family]
                 everything += own
             means = {side: geometric_mean(each[side] for each in own) for side in sides}
-            worst = min(each["cost"] / each["plain"] for each in own)
+            worst = min(each[ours] / each[other] for each in own)
             note = "t/s: " + ", ".join(f"{side} {speed:.0f}" for side, speed in means.items())
             note += f"; the worst prompt {worst:.2f}x"
-            yield Figure(f"speculation, {family}", means["cost"] / means["plain"], "x", note, data=own)
+            yield Figure(f"{name}, {family}", means[ours] / means[other], "x", note, data=own)
 
-    def _race(self, sides: dict[str, tuple[forerun.LLM, dict]], prompt: str) -> dict[str, float]:
+    def _race(self, sides: Sides, prompt: str) -> dict[str, float]:
         speeds, texts = defaultdict(list), set()
         for side, (llm, settings) in [*sides.items()] * self.options.rounds:
             reply = llm.generate(prompt, **settings)
@@ -119,20 +137,25 @@ class Parts:
         return {side: median(runs) for side, runs in speeds.items()}
 
     def concurrency(self) -> Iterator[Figure]:
-        """Tokens a second in all, prefill included. The first round only fills both prefix caches."""
+        """Tokens a second in all, prefill included. The harder prompts meet a new scheduler."""
         for count in TOGETHER:
-            prompts, plain, cost = [entry.prompt for entry in (self.entries * count)[:count]], [], []
-            for _ in range(1 + self.options.rounds):
-                texts = [
-                    self._together(llm, prompts, runs)
-                    for llm, runs in ((self.plain, plain), (self.drafting, cost))
-                ]
-                assert texts[0] == texts[1], f"speculation changed a reply among {count}"
-            note = f"t/s: plain {median(plain[1:]):.0f}, cost {median(cost[1:]):.0f}"
-            note += f"; the first round {cost[0] / plain[0]:.2f}x"
-            yield Figure.of_runs(
-                f"speculation, {count} at once", np.divide(cost, plain)[1:].tolist(), "x", note
-            )
+            yield from self._crowd(f"{count} at once", self.drafting, (self.entries * count)[:count])
+        with self._llm() as fresh:
+            count = max(TOGETHER)
+            yield from self._crowd(f"{count} harder ones", fresh, (read_prompts(HARDER) * count)[:count])
+
+    def _crowd(self, name: str, drafting: forerun.LLM, entries: list) -> Iterator[Figure]:
+        """The first round also fills both prefix caches."""
+        prompts, plain, cost = [entry.prompt for entry in entries], [], []
+        for _ in range(1 + self.options.rounds):
+            texts = [
+                self._together(llm, prompts, runs) for llm, runs in ((self.plain, plain), (drafting, cost))
+            ]
+            assert texts[0] == texts[1], f"speculation changed a reply among {name}"
+        note = f"t/s: plain {median(plain[1:]):.0f}, cost {median(cost[1:]):.0f}"
+        yield Figure.of_runs(f"speculation, {name}", np.divide(cost, plain)[1:].tolist(), "x", note)
+        note = f"t/s: plain {plain[0]:.0f}, cost {cost[0]:.0f}"
+        yield Figure(f"speculation, {name}, the first batch", cost[0] / plain[0], "x", note)
 
     def _together(self, llm: forerun.LLM, prompts: list[str], speeds: list[float]) -> list[list[int]]:
         started = time.perf_counter()

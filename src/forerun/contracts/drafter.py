@@ -88,7 +88,8 @@ class Draft(NamedTuple):
 
     def follow(self, text: Sequence[int]) -> list[int]:
         """The guesses that are right if `text` comes after the anchor, from the first down."""
-        right, last = [], ANCHOR
+        right: list[int] = []
+        last = ANCHOR
         for guess, parent in enumerate(self.parent_of_each):
             if parent == last and len(right) < len(text) and self.tokens[guess] == text[len(right)]:
                 right.append(last := guess)
@@ -185,7 +186,7 @@ class Drafter(ABC):
         """
 
     def attach(self, memory: Memory[Tensor]) -> None:  # noqa: B027
-        """Get ready for `start`. Called once, after the consumer is bound, if it `loops` and the backend does."""
+        """Get ready for `start`. Called once, after its consumer is bound, if the device has a loop."""
 
     def prepare(self, sequence: Decoding, length: int) -> bool:
         """Whether it can guess in the loop, if the sequence may have grown to this length."""

@@ -175,9 +175,11 @@ class DraftLayout(NamedTuple):
     """The rows that a drafter reads. The *newest* token is the anchor, or else the chain's last guess."""
 
     kind: Literal["block", "shifted", "anchored", "model"]
-    """`block`: the anchor and blanks, which all see each other. `shifted`: the newest token, in the cell before
-    its own. `anchored`: the newest token, at the anchor's position, seeing the cells before that. `model`: the
-    tokens from `Order.first` on, and later the newest, or all the guesses if it has recurrent layers."""
+    """- `block`: the anchor and blanks, which all see each other.
+    - `shifted`: the newest token, in the cell before its own.
+    - `anchored`: the newest token, at the anchor's position, seeing the cells before that.
+    - `model`: the tokens from `Order.first` on; later the newest, or with recurrent layers all the guesses.
+    """
     vocab_size: int
     blank: int = 0
     """Also stands for the ids that the drafter lacks."""

@@ -147,7 +147,9 @@ def off_path(path: int) -> int:
 
 def counted(history: NDArray[np.int32], start: int, end: int, skipped: int) -> NDArray[np.int32]:
     """The tokens between two places of `Draws.spans` that penalties count."""
-    return history[start:end][int(skipped) >> np.minimum(np.arange(end - start)[::-1], 31) & 1 == 0]
+    return np.extract(
+        int(skipped) >> np.minimum(np.arange(end - start)[::-1], 31) & 1 == 0, history[start:end]
+    )
 
 
 def plan_draws(paths: Sequence[Path]) -> Draws[NDArray[np.generic]]:

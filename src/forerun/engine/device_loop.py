@@ -129,7 +129,8 @@ class DeviceLoop:
         counts, rates = np.array([line.counts for line in lines]), np.array([line.rates for line in lines])
         counts[:, _CELLS] = cells
         biases = self._place_settings(slots, counts)
-        orders, plan, drafters, programs = Orders(counts, rates), NO_DRAFTS, {}, {}
+        orders, plan, programs = Orders(counts, rates), NO_DRAFTS, {}
+        drafters: dict[Request, str] = {}
         if most := sum([line.most for line in lines]):
             plan = self.scheduler.plan([*slots], rows + len(slots), min(spare, most))
             self._pass_on(plan, orders)
@@ -142,9 +143,9 @@ class DeviceLoop:
             }
             if own := [*ready]:
                 rates[own, _SHIFT:_HINT_SHIFT] = self.scheduler.calibrations.correction(drafter.name)
-                pages = (table[own] if len(table) else () for table in (tables.pages, tables.window_pages))
-                unseen = before.looped.rows if before else 0
-                job = DraftJob([*ready.values()], Orders(counts[own], rates[own]), *pages, plan.depth, unseen)
+                windows = () if isinstance(tables.window_pages, tuple) else tables.window_pages[own]
+                unseen, its = before.looped.rows if before else 0, Orders(counts[own], rates[own])
+                job = DraftJob([*ready.values()], its, tables.pages[own], windows, plan.depth, unseen)
                 programs[drafter.name] = drafter.start(job)
                 self._started.append(programs[drafter.name])
                 drafters |= dict.fromkeys(ready.values(), drafter.name)

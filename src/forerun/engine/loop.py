@@ -1,6 +1,6 @@
 """The one loop: draft, schedule, forward, accept, commit. Plain decoding is an empty draft.
 
-Where the device drafts and accepts by itself (`device_loop.py`), the next step starts before this one is read.
+Where the device drafts and accepts by itself (`device_loop.py`), a step starts before the last one is read.
 """
 
 import operator

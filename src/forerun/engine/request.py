@@ -127,7 +127,8 @@ class Request(Decoding):
 
     def _masks(self, draft: Draft, vocab_size: int) -> dict[int, Any]:
         """For the anchor and each guess that can be reached, what the grammar allows after it."""
-        paths, reached = draft.paths(), {}
+        reached: dict[int, Any] = {}
+        paths = draft.paths()
         leaves = sorted({*range(len(paths))}.difference(draft.parent_of_each))
         try:
             for line in [drafts_on(paths[leaf]) for leaf in leaves] or [[]]:

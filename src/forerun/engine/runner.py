@@ -204,13 +204,15 @@ class Runner:
         return self.finish().drawn
 
     def start(self, spans: Sequence[Span], looped: Looped | None = None) -> None:
-        """`run`, without the wait. With a `memory`, a step without spans may start before the last is finished."""
+        """`run`, without the wait. With a `memory`, a step without spans may follow one that is under way."""
         inputs: Any = self._inputs(spans) if spans else self._no_spans
         self._fed = inputs.rows
         if self.memory:
             inputs = _joined(inputs, looped) if looped else (inputs, self._no_orders)
         try:
-            self._started.append(self._step.start(inputs) if self.overlaps else self._step(inputs))
+            if self.overlaps:
+                self._step.start(inputs)
+            self._started.append(None if self.overlaps else self._step(inputs))
         except BaseException:
             self.spoil(span.slot for span in spans)
             raise

@@ -55,7 +55,7 @@ class Speculator:
     def propose(
         self, decoding: Mapping[Request, Slot], prompts: Mapping[Request, Span], looped: int
     ) -> dict[Request, Proposal]:
-        """A proposal for each decoding request, in a step that also has the `prompts` and `looped` more anchors."""
+        """A proposal for each decoding request, beside the `prompts` and `looped` further anchors."""
         proposals = dict.fromkeys(decoding, NOTHING)
         if not self.drafters or not decoding:
             return proposals

@@ -1,7 +1,7 @@
 """The `cost` scheduler for the loop on the device, which must decide a step before its guesses exist.
 
-It chooses whom to ask, and how wide the step may be, from the trees of the last few cycles. The device then gives
-those rows to the likeliest guesses of the batch. Time is counted in one-row steps, as in `cost.py`.
+It chooses whom to ask, and how wide the step may be, from the trees of the last few cycles. The device then
+gives those rows to the likeliest guesses of the batch. Time is counted in one-row steps, as in `cost.py`.
 """
 
 import math
@@ -38,7 +38,7 @@ MEMORY = 0.8
 """Of what the last trees were worth. It is short, since copying a passage starts and ends at once."""
 
 TRIAL_PERIOD, TRIAL_LOSS = 8, 0.1
-"""One cycle in so many tries the second best width, if that should lose less than this share of its tokens."""
+"""One cycle in so many tries the second best width, if that should lose less than this share of tokens."""
 
 SETTLED = 2
 """The drafts of a step that calibration learns from."""
@@ -250,7 +250,7 @@ def _first_networks(
 
 
 def _profile(worths: NDArray[np.float32], floor: float) -> Floats:
-    """The tokens that a sequence would gain, and the rows that it would use, with room for 0, 1, 2... each."""
+    """The tokens that a sequence would gain, and the rows it would use, with room for 0, 1, 2... each."""
     ranked = np.sort(worths, axis=None)[::-1]
     paying = ranked >= max(floor, 1e-9)
     sums = np.cumsum([ranked * paying, paying], axis=1)

@@ -133,7 +133,7 @@ class LoopRecorder(Recorder):
         filled: int,
         chunks: int,
     ) -> Beam[Tensor]:
-        beam = Beam._make(Tensor.new(length, 1, torch.int32, flat=True) for _ in Beam._fields)
+        beam: Beam[Tensor] = Beam._make(Tensor.new(length, 1, torch.int32, flat=True) for _ in Beam._fields)
         arguments = _lines(memory, orders), winners, *map(_at, beam), length.place
         sizes = {"WIDE": width, "FILLED": filled, "CHUNKS": chunks, "PADDED_CHUNKS": power_of_two(chunks)}
         self._for_each(drafts.next_beam, arguments, orders, **sizes, num_warps=8)
@@ -143,7 +143,7 @@ class LoopRecorder(Recorder):
         own, length, scanners = _lines(memory, orders), orders.counts.length, trees.SCANNERS.value
         voters = Place.new(length.capacity * scanners * VOTERS, torch.int32)
         self.schedule.launch(trees.find_voters, (own, voters), length, lambda count: ((count, scanners), {}))
-        grown = Trees._make(
+        grown: Trees[Tensor] = Trees._make(
             Tensor.new(length, NODES, kind) for kind in [torch.int32] * 4 + [torch.float32] * 2
         )
         self._for_each(trees.grow, (own, voters, _nodes(grown)), orders, num_warps=1)

@@ -40,7 +40,7 @@ def buckets(capacity: int) -> list[int]:
 
 
 class _Exchange:
-    """A twin on the host for each of these buffers. Those on the card are given their memory if they lack it."""
+    """Buffers on the card, each with a twin on the host. `card` is their memory, if they have it already."""
 
     def __init__(self, device: Device, buffers: Sequence[Buffer], card: torch.Tensor | None = None) -> None:
         self.buffers = buffers = sorted(dict.fromkeys(buffers), key=lambda buffer: buffer.nbytes)
@@ -97,7 +97,7 @@ def _weave_in(besides: Sequence[tuple[Beside, Start]], starts: list[Start], numb
 
 
 class _Call:
-    """The host's side of one call. A program has two, so that it can be started again before it is finished."""
+    """The host's side of one call. A program has two, so that two calls can be under way."""
 
     def __init__(
         self,

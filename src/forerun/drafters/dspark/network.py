@@ -154,7 +154,7 @@ class DSpark:
     ) -> None:
         """A beam search along each block, in which every guess is conditioned on its own last token.
 
-        `places[k]` lists each block's row `k`, once for each place in the beam. `draws` is as for `candidates`.
+        `places[k]` lists each block's row `k`, once for each place in the beam. `draws` is for a selector.
         """
         config, state = self.config, None
         states, logits = self._forward(ops, blocks, caches)

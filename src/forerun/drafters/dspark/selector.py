@@ -70,8 +70,8 @@ class SelectingDrafter(BlockDrafter):
         own = weighed[blocks, places, paths[:, 1:]] - np.logaddexp.reduce(weighed, axis=2)
         chains = self._rated(tokens[blocks, places, paths[:, 1:]], own)
         return [
-            self._tree(sequence, *lattice, floor) if sequence.branches else chain
-            for sequence, chain, *lattice in zip(sequences, chains, tokens, scores, strict=True)
+            self._tree(sequence, own, its, floor) if sequence.branches else chain
+            for sequence, chain, own, its in zip(sequences, chains, tokens, scores, strict=True)
         ]
 
     def _tree(self, sequence: Decoding, tokens: Ints, scores: Floats, floor: float) -> Draft:

@@ -6,7 +6,7 @@ import numpy as np
 
 from forerun.backends.reference.arrays import Floats, Ints, log_softmax
 from forerun.backends.reference.loop.lines import Line, lines_of
-from forerun.contracts.batch import Drawn, Run
+from forerun.contracts.batch import Drawn, Rows, Run
 from forerun.contracts.loop import (
     BEAM,
     CANDIDATES,
@@ -55,7 +55,7 @@ class DraftOps:
                 _tally(
                     memory.tallies[line.order.line], line.text[:length] % TALLIES, line.order.prompt_length
                 )
-        fed = given.rows._make([*np.array(rows, np.int32).reshape(-1, 5).T, *given.rows[5:]])
+        fed: Rows[Any] = Rows._make([*np.array(rows, np.int32).reshape(-1, 5).T, *given.rows[5:]])
         if recurrent:
             fed = fed._replace(runs=np.array(runs, np.int32).reshape(-1, len(Run._fields)))
         return DraftRows(fed, given.room, np.array(lasts, np.int32), np.array(sources, np.int32))

@@ -104,7 +104,7 @@ class StepOps:
 
 
 def _allot(lines: list[Line], trees: Trees[Any] | None) -> list[int]:
-    """The guesses of each sequence that get a row. Ties go to the earlier guess, and then the earlier sequence."""
+    """The guesses of each sequence that get a row. Ties go to the earlier guess, then sequence."""
     ranked = sorted(
         (-int(worth * WORTH_UNITS), guess, number)
         for number, line in enumerate(lines if trees else ())

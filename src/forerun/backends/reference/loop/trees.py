@@ -41,7 +41,7 @@ class TreeOps:
     def grow_trees(self, memory: Memory[Any], orders: Orders[Any]) -> Trees[Any]:
         shape = len(orders.counts), NODES
         ints = (np.zeros(shape, np.int32) for _ in range(4))
-        trees = Trees._make([*ints, np.zeros(shape, np.float32), np.full(shape, -1, np.float32)])
+        trees: Trees[Any] = Trees._make([*ints, np.zeros(shape, np.float32), np.full(shape, -1, np.float32)])
         for number, line in enumerate(lines_of(memory, orders)):
             for guess, fields in enumerate(_grow(memory, line)):
                 for array, value in zip(trees, fields, strict=True):
@@ -60,7 +60,8 @@ def _chance(odds: float) -> float:
 
 def find_voters(texts: Any, text: int, length: int, replies: int) -> list[Voter]:
     """In each class of places, the longest match. Of equals, it is the latest, and in the text itself."""
-    newest, best = texts[text + length - LONGEST_MATCH : text + length], {}
+    newest = texts[text + length - LONGEST_MATCH : text + length]
+    best: dict[int, Voter] = {}
     for start, end, least in (HEAD, HEAD + replies, LEAST_REPLY_MATCH), (text, text + length, 1):
         for place in start + np.flatnonzero(texts[start - 1 : end - 1] == newest[-1]):
             same = (texts[place - LONGEST_MATCH : place] == newest) & (newest != END)

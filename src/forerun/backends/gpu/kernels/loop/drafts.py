@@ -126,7 +126,7 @@ def draft_rows(
             tl.store(out.cells + first + rows, cells, real)
             tl.store(out.kv_lens + first + rows, kv_lens, real)
         tl.store(out.lasts + number, first + size - 1)
-        source = tl.where(depth == 0, cursor(lines, number, CURSOR.draw), out.first_state + number)
+        source = tl.where(depth == 0, cursor(lines, number, CURSOR.draw), number + out.first_state)
         tl.store(out.sources + number, source)
         if runs is not None:
             run = runs + number * RUN_FIELDS
@@ -235,7 +235,7 @@ def next_beam(
     PADDED_CHUNKS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """A sequence has `WIDE` rows of `winners`, with `FILLED` classes each. Sorting is by counting the better."""
+    """A sequence has `WIDE` rows of `winners`, with `FILLED` classes each. It sorts by counting."""
     await_inputs(CHAINED)
     number = tl.program_id(0)
     if number * WIDE < tl.load(length):
@@ -260,7 +260,7 @@ def next_beam(
         scores = tl.where(tokens == END, -LARGEST, scores - tl.max(scores, 1)[:, None])
         if rate(lines, number, RATE.temperature) > 0:
             scores = _with_noise(lines, number, scores, tokens, text_length + depth)
-        weights = tl.exp(SHARPNESS * (scores - tl.max(scores, 1)[:, None]))
+        weights = tl.exp((scores - tl.max(scores, 1)[:, None]) * SHARPNESS)
         chances = weights / tl.sum(weights, 1)[:, None]
         counts = (order(lines, number, ORDER.branches) != 0) | (chances == tl.max(chances, 1)[:, None])
         survivals = tl.reshape(tl.where(counts, before[:, None] * chances, 0.0), (WIDE * CANDIDATES,))

@@ -1,4 +1,4 @@
-"""The model's rows before the forward pass, and the texts after it. A tile of `NODES` starts with the anchor."""
+"""The model's rows before the forward pass, and the texts after it. A tile's first node is the anchor."""
 
 from typing import NamedTuple
 
@@ -53,13 +53,14 @@ def _allot(lines: Lines, worths: Read, count: Tile, SEQUENCES: tl.constexpr) -> 
     """The guesses of each sequence that get a row. Bisection finds the highest key that is one too many."""
     slots, guesses = tl.arange(0, SEQUENCES)[:, None], tl.arange(0, NODES)[None, :]
     worth = tl.load(worths.at + slots * worths.stride + guesses, slots < count, -1.0)
-    keys = (worth * WORTH_UNITS).to(tl.int32) << 13 | NODES - 1 - guesses << 8 | 255 - slots
+    keys = (worth * WORTH_UNITS).to(tl.int32) << 13 | (guesses ^ NODES - 1) << 8 | 255 - slots
     keys = tl.where(worth >= rate(lines, 0, RATE.floor), keys, -1)
     spare, cut = order(lines, 0, ORDER.spare), -1
     if tl.sum((keys >= 0).to(tl.int32)) > spare:
-        cut = 0
-        for done in range(KEY_BITS):
-            higher = cut | 1 << KEY_BITS - 1 - done
+        cut, bit = 0, tl.full((), 1 << KEY_BITS, tl.int32)
+        for _ in range(KEY_BITS):
+            bit >>= 1
+            higher = bit | cut
             cut = tl.where(tl.sum((keys >= higher).to(tl.int32)) > spare, higher, cut)
     return tl.sum((keys > cut).to(tl.int32), 1)
 
@@ -193,7 +194,7 @@ def accept(
             wrong = ~tl.sum(tl.where(right, 1 << tl.maximum(nodes - 1, 0), 0))
             taken = real & (paths & ~tl.max(tl.where(paths & wrong == 0, paths, 0)) == 0)
         tokens, last = tl.load(drawn + first + nodes, taken, 0), tl.max(tl.where(taken, nodes, 0))
-        added, stops = tl.sum(taken.to(tl.int32)), order(lines, number, FIRST_STOP + tl.arange(0, STOPS))
+        added, stops = tl.sum(taken.to(tl.int32)), order(lines, number, tl.arange(0, STOPS) + FIRST_STOP)
         stopped = tl.max((taken[:, None] & (tokens[:, None] == stops[None, :])).to(tl.int32))
         ended = stopped | ((size == 0) | (length + added >= order(lines, number, ORDER.longest))).to(tl.int32)
         tl.debug_barrier()

@@ -96,8 +96,8 @@ def _vote(votes: Tile, matched: Tile) -> tuple[Tile, Tile]:
     weight = tl.max(totals)
     token = tl.max(tl.where(totals == weight, votes, END))
     longest, won = tl.max(tl.where(votes == token, matched, 0)).to(tl.float32), weight.to(tl.float32)
-    odds = HINT_0 + HINT_1 * tl.log(longest) + HINT_2 * won / tl.sum(weights).to(tl.float32)
-    return token, odds + HINT_3 * tl.log(won / (longest * longest * longest))
+    odds = tl.log(longest) * HINT_1 + won / tl.sum(weights).to(tl.float32) * HINT_2 + HINT_0
+    return token, odds + tl.log(won / (longest * longest * longest)) * HINT_3
 
 
 @triton.jit
@@ -107,9 +107,9 @@ def _with_hint(
     lanes, among = tl.arange(0, CANDIDATES), tokens == token
     place = lanes == tl.min(tl.where(among, lanes, CANDIDATES - 1))
     own = tl.sum(tl.where(among, chances, 0.0))
-    chance = sigmoid(tl.where(drafted, BLEND_0 + BLEND_1 * _log_odds(own) + BLEND_2 * odds, odds))
+    chance = sigmoid(tl.where(drafted, _log_odds(own) * BLEND_1 + odds * BLEND_2 + BLEND_0, odds))
     others = tl.minimum(chances / tl.maximum(1 - own, LEAST_CHANCE), 1.0) * (1 - chance)
-    hinted = (place & (sigmoid(odds) > own)).to(tl.int32)
+    hinted = tl.where(place, (sigmoid(odds) > own).to(tl.int32), 0)
     return (
         tl.where(place, token, tokens),
         tl.where(place, chance, others),
@@ -142,7 +142,7 @@ def grow(lines: Lines, found: Pointer, trees: Trees, CHAINED: tl.constexpr) -> N
         at = found + (number * SCANNERS + tl.arange(0, SCANNERS)[:, None]) * VOTERS + lanes[None, :]
         voters = tl.max(tl.load(at, order(lines, number, ORDER.looks_up) != 0, 0), 0)
         places = voters % OWN + tl.where(voters & OWN != 0, text, HEAD)
-        ends = tl.where(voters & OWN != 0, text + length, HEAD + order(lines, number, ORDER.replies))
+        ends = tl.where(voters & OWN != 0, text + length, order(lines, number, ORDER.replies) + HEAD)
 
         keys, packed = tl.full((NODES, CANDIDATES), -1, tl.int32), tl.zeros((NODES, CANDIDATES), tl.int32)
         claims, blank = tl.zeros((NODES, CANDIDATES), tl.float32), tl.zeros((NODES,), tl.int32)
@@ -170,7 +170,7 @@ def grow(lines: Lines, found: Pointer, trees: Trees, CHAINED: tl.constexpr) -> N
             worths = worth * sigmoid(
                 tl.where(hinted != 0, hint_shift + hint_slope * claimed, shift + slope * claimed)
             )
-            own = worths.to(tl.int32, bitcast=True) & -FRONTIER | FRONTIER - 1 - count * CANDIDATES - lanes
+            own = worths.to(tl.int32, bitcast=True) & -FRONTIER | lanes + count * CANDIDATES ^ FRONTIER - 1
             own = tl.where((tokens != END) & (depth < deepest), own, -1)
             own = tl.where(branches | (own == tl.max(own)), own, -1)
             newest = nodes[:, None] == count
@@ -181,7 +181,7 @@ def grow(lines: Lines, found: Pointer, trees: Trees, CHAINED: tl.constexpr) -> N
             best = tl.max(keys)
             worth = (best & -FRONTIER).to(tl.float32, bitcast=True)
             going = (best >= 0) & (worth >= least)
-            chosen, parent = keys == best, (FRONTIER - 1 - (best & FRONTIER - 1)) // CANDIDATES - 1
+            chosen, parent = keys == best, (~best & FRONTIER - 1) // CANDIDATES - 1
             child, state = (
                 tl.sum(tl.where(chosen, packed, 0)),
                 tl.sum(tl.where(nodes == parent + 1, states, 0)),
