@@ -206,6 +206,9 @@ def keep_cells(a: KeepCells, task: int, _scratch: Pointer) -> None:
 def _codes(panel: Value, offset: Value, bits: int, upper: int) -> Value:
     """Sixteen, as floats. Of 4-bit codes, those in the bytes' `upper` halves or in their lower."""
     wide = Value(ir.builder().sext(ir.load(CODES, panel, offset).llvm, INTS))
+    if bits == 4 and "avx512f" in ISA.needs:  # a table in a register saves a shift and the conversion
+        levels = Value(ir.ir.Constant(FLOATS, [float((code ^ 8) - 8) for code in range(LANES)]))
+        return ir.call("llvm.x86.avx512.permvar.sf.512", FLOATS, levels, wide >> 4 if upper else wide)
     if bits == 4:
         wide = wide.shift_signed(4) if upper else (wide << 28).shift_signed(28)
     return wide.to_floats()
