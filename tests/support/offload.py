@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from forerun.backends.cpu import CpuBackend
+from forerun.backends.cpu.tensor import Tensor
 from forerun.backends.gpu.offload.bus import Bus
 from forerun.backends.gpu.offload.cache import ExpertCache
 from forerun.backends.gpu.offload.layers import HostLayer, streaming_bytes
@@ -124,7 +125,10 @@ class Offloaded:
 
         def compute(ops, x, *misses):
             options = self.activation, self.affines[self.cpu]
-            return tuple(ops.each_expert(x, *each, *options) for each in zip(self.banks, misses, strict=True))
+            outs = tuple(Tensor.new(x.length, misses[0].width * x.width) for _ in misses)
+            for out, *each in zip(outs, self.banks, misses, strict=True):
+                ops.each_expert(out, x, *each, *options)
+            return outs
 
         def finish(ops, x, chosen, shares, misses, theirs):
             recorder, options = self.recorder(ops), (self.activation, self.affines[self.gpu])

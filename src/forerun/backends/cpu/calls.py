@@ -231,8 +231,9 @@ class GroupProduct(NamedTuple):
 
 
 class Unsort(NamedTuple):
-    out: Floats
     results: Floats
+    out: Floats
+    pairs: Ints
     places: Ints
 
 

@@ -42,33 +42,33 @@ class ExpertRecorder(Recorder):
         activation: Activation = SILU,
         affines: Sequence[Affine] = NO_AFFINES,
     ) -> Tensor:
-        results, places = self._pairs(x, bank, choice.experts, activation, affines)
+        results, order = self._pairs(x, bank, choice.experts, activation, affines)
         out = Tensor.new(x.length, results.width)
         self._rowwise(
             "experts.combine",
             x.length,
-            calls.Combine(out.view, results.view, places.view, choice.shares.view),
+            calls.Combine(out.view, results.view, order.places.view, choice.shares.view),
         )
         return out
 
     def each_expert(
         self,
+        out: Tensor,
         x: Tensor,
         bank: PackedBank,
         chosen: Tensor,
         activation: Activation = SILU,
         affines: Sequence[Affine] = NO_AFFINES,
-    ) -> Tensor:
-        """Not one of `Ops`: a row's results side by side, in whole tiles. Negative experts are skipped."""
-        results, places = self._pairs(x, bank, chosen, activation, affines)
-        out = Tensor.new(x.length, chosen.width * round_up(results.width, TILE))
-        self._rowwise("experts.unsort", x.length, calls.Unsort(out.view, results.view, places.view))
-        return out
+    ) -> None:
+        """Not one of `Ops`. A row's results go side by side, evenly spaced. Negative experts are skipped."""
+        results, order = self._pairs(x, bank, chosen, activation, affines)
+        arguments = calls.Unsort(results.view, out.view, order.pairs.view, order.places.view)
+        self._rowwise("experts.unsort", results.length, arguments)
 
     def _pairs(
         self, x: Tensor, bank: PackedBank, chosen: Tensor, activation: Activation, affines: Sequence[Affine]
-    ) -> tuple[Tensor, Tensor]:
-        """Each pair's result, and `calls.Sort.places`."""
+    ) -> tuple[Tensor, _Sorted]:
+        """Each pair's result."""
         order = _Sorted(
             Tensor.new(x.length, chosen.width, np.int32),
             Tensor.new(Length(x.length.capacity * chosen.width), 4, np.int32),
@@ -79,7 +79,7 @@ class ExpertRecorder(Recorder):
         self._alone("experts.sort", calls.Sort(chosen.view, places, pairs, groups, bank.size))
         gate, up = self._products(x, bank.inputs, order, affines[:2])
         (results,) = self._products(self.glu(gate, up, activation), bank.down, order, affines[2:])
-        return results, order.places
+        return results, order
 
     def _products(
         self, x: Tensor, matrix: PackedExperts, order: _Sorted, affines: Sequence[Affine]

@@ -17,6 +17,10 @@ def _place(memory: Bytes) -> Place:
     return Place(Buffer(memory.nbytes, memory.reshape(-1)))
 
 
+def rows_in(pinned: Bytes, width: int, length: Length) -> Tensor:
+    return Tensor(_place(pinned), width, width, length)
+
+
 def _view(parcel: Bytes, like: Tensor) -> calls.Floats:
     return calls.View(_place(parcel), parcel.shape[1] // 4, like.width, like.length.place)
 

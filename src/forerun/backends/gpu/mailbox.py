@@ -7,7 +7,7 @@ import torch
 from forerun.backends.common.memory import power_of_two
 from forerun.backends.gpu.device import Device
 from forerun.backends.gpu.kernels import mailbox
-from forerun.backends.gpu.kernels.common import fixed_all
+from forerun.backends.gpu.kernels.common import Read, fixed_all
 from forerun.backends.gpu.memory import Buffer, Place
 from forerun.backends.gpu.recorder import Recorder
 from forerun.backends.gpu.tensor import Length, Tensor
@@ -23,6 +23,10 @@ def _place(memory: torch.Tensor, dtype: torch.dtype) -> Place:
     buffer = Buffer(memory.numel())
     buffer.memory = memory.view(-1)
     return Place(buffer, dtype)
+
+
+def rows_in(pinned: torch.Tensor, width: int, length: Length) -> Tensor:
+    return Tensor(Read(_place(pinned, torch.float32), width), length, width)
 
 
 def _parcel(x: Tensor, pinned: torch.Tensor) -> mailbox.Parcel:

@@ -90,6 +90,7 @@ class Crossing:
         self._card_length, self._host_length = card_rows.length, host_rows.length
         self._unread: list[_Mailbox] = []
         self._free: list[_Mailbox] = []
+        self._shared: dict[int, tuple[Any, Any]] = {}
 
     def to_host(self, *tensors: Any) -> list[Any]:
         parcels, (flag, failed) = self._parcels(tensors, to_host=True), self.link.new_flag()
@@ -103,6 +104,17 @@ class Crossing:
         host_side.send(self.host, tensors, [parcel.numpy() for parcel in parcels], flag.numpy())
         kinds = [(x.width, torch.float32 if x.dtype == np.float32 else torch.int32, x.flat) for x in tensors]
         return card_side.receive(self.card, kinds, parcels, flag, failed, self._card_length)
+
+    def shared_rows(self, width: int) -> tuple[Any, Any]:
+        """The same float rows, as the card's tensor and the CPU's. A message must say when they are ready.
+
+        They are the same each time, so their reader must be done before it sends anything else.
+        """
+        if width not in self._shared:
+            memory = self.link.device.pinned(4 * max(self._card_length.capacity, 1) * width)
+            on_card = card_side.rows_in(memory, width, self._card_length)
+            self._shared[width] = on_card, host_side.rows_in(memory.numpy(), width, self._host_length)
+        return self._shared[width]
 
     def _parcels(self, tensors: Sequence[Any], to_host: bool) -> list[torch.Tensor]:
         """`[rows, bytes]` for each. A message shows that its sender has read all that it was sent before."""

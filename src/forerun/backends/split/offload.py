@@ -75,9 +75,11 @@ class OffloadedExperts(HostExperts):
             return partial(card.streamed, x, layer, choice, activation, placed(self._card))
         misses = card.misses(layer, choice.experts)
         rows, missed = crossing.to_host(x, misses)
-        theirs = crossing.host.each_expert(rows, bank, missed, activation, placed(crossing.link.host))
         ours = card.cached_experts(x, layer, choice.experts, activation, placed(self._card))
-        return lambda: card.combine(layer, choice.shares, ours, misses, *crossing.to_card(theirs))
+        theirs, target = crossing.shared_rows(ours.width)
+        crossing.host.each_expert(target, rows, bank, missed, activation, placed(crossing.link.host))
+        # The misses come back only to say that their results are there.
+        return lambda: card.combine(layer, choice.shares, ours, *crossing.to_card(missed), theirs)
 
     def stepped(self) -> None:
         if self.cache:

@@ -179,11 +179,12 @@ def product(kind: str) -> Callable[[], Any]:
 
 @kernel(Unsort)
 def unsort(a: Unsort, task: int, _scratch: Pointer) -> None:
-    out, places, pitch = row(a.out, task), row(a.places, task), a.out.width // a.places.width
+    number, results = row(a.pairs, task)[0], row(a.results, task)
+    out, places, pitch = row(a.out, number), row(a.places, number), a.out.width // a.places.width
     for place in range(a.places.width):
-        if places[place] >= 0:
+        if places[place] == task:
             for i in range(0, a.results.width, LANES):
-                store(out, place * pitch + i, load(row(a.results, places[place]), i))
+                store(out, place * pitch + i, load(results, i))
 
 
 @kernel(Combine)

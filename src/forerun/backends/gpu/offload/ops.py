@@ -25,6 +25,7 @@ PIECE = int(rowwise.STEPS.value) * STEP
 """The columns of a row-wise program."""
 
 MEMBER_OUTPUTS = 64
+PREFETCH = "prefetch.global.L1 [$1]; mov.u32 $0, 0;"
 
 
 class BandTiling(NamedTuple):
@@ -75,6 +76,7 @@ class OffloadRecorder:
 
         def product(slab: HostSlab, parts: Any, source: rowwise.Quantized, out: Read, shared: int) -> None:
             options = {"USED": used, "SHARED": shared, "OUTPUTS": MEMBER_OUTPUTS, "PTX": self._ptx}
+            options["PREFETCH"] = PREFETCH
             options, tiles = (
                 options | {"num_warps": MEMBER_OUTPUTS // 32},
                 -(-slab.tiles * TILE // MEMBER_OUTPUTS),

@@ -13,6 +13,7 @@ from forerun.backends.gpu.offload.kernels.slabs import (
     TILE,
     Slab,
     headers_at,
+    request_tiles,
     scales_of,
     units_at,
     weights_of,
@@ -70,6 +71,7 @@ def member_product(
     USED: tl.constexpr,
     SHARED: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    PREFETCH: tl.constexpr,
     PTX: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -90,6 +92,8 @@ def member_product(
         first = member // SHARED * (slab.blocks * slab.format.block_steps)
         codes, lanes = x.codes.to(tl.pointer_type(tl.int32)) + first * (STEP // 4), outputs % LANES
         totals = tl.zeros((OUTPUTS,), tl.float32)
+        if PTX:
+            request_tiles(slab, words, outputs, PREFETCH)
         for block in tl.range(slab.blocks, loop_unroll_factor=8 // slab.format.block_steps):
             headers = headers_at(slab, words, outputs, block)
             for inner in tl.static_range(slab.format.block_steps):

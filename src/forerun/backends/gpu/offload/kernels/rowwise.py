@@ -198,6 +198,9 @@ def combine_members(
             result = tl.load(ours.at + row * ours.stride + own, columns < WIDTH, 0)
             if misses is not None:
                 missed = tl.load(misses.at + row * misses.stride + place) >= 0
-                result = tl.load(theirs.at + row * theirs.stride + own, missed & (columns < WIDTH), result)
+                sent = tl.load(
+                    theirs.at + row * theirs.stride + own, missed & (columns < WIDTH), volatile=True
+                )
+                result = tl.where(missed, sent, result)
             total = _fma(result, tl.load(shares.at + row * shares.stride + place), total)
         tl.store(out.at + row * out.stride + columns, total, columns < WIDTH)

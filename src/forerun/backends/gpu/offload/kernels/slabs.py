@@ -72,6 +72,25 @@ def headers_at(slab: Slab, words: Pointer, outputs: Tile, block: Tile) -> Pointe
 
 
 @triton.jit
+def _request(first: Pointer, lanes: Tile, WORDS: tl.constexpr, PREFETCH: tl.constexpr) -> None:
+    """A tile's threads take turns, 8 words each."""
+    for start in range(0, WORDS, 8 * TILE):
+        words = first + tl.minimum(start + 8 * lanes, WORDS - 1)
+        tl.inline_asm_elementwise(PREFETCH, "=r,l", [words], tl.int32, False, 1)
+
+
+@triton.jit
+def request_tiles(slab: Slab, words: Pointer, outputs: Tile, PREFETCH: tl.constexpr) -> None:
+    """Have all of these outputs' weights on their way, since each thread then reads its own in order."""
+    UNITS: tl.constexpr = slab.blocks * slab.format.block_steps * HALVES * slab.format.unit_words
+    first, lanes = outputs // TILE * TILE, outputs % TILE
+    _request(
+        headers_at(slab, words, first, 0), lanes, slab.blocks * HALVES * slab.format.header_words, PREFETCH
+    )
+    _request(units_at(slab, words, first, 0), lanes, UNITS, PREFETCH)
+
+
+@triton.jit
 def _codes(planes: Pointer, quad: Tile, COUNT: tl.constexpr, BITS: tl.constexpr) -> Tile:
     """Four values a word, from a lane's planes of `COUNT` quads."""
     LOW: tl.constexpr = 8 if BITS == 8 else 4 if BITS >= 4 else 2
