@@ -75,8 +75,12 @@ class Finishing:
 
     def _shortlist(self, student: Student, counts: NDArray[np.int64]) -> tuple[Tensor | None, Cycles]:
         """The one that promises the greatest speed-up. None is the whole vocabulary."""
+        least = 0
+        if self.job.start:  # narrow conversations must not cost it the tokens of all other subjects
+            known = importing.known_tokens(self.job.start, self.architecture)
+            counts, least = counts + np.isin(np.arange(len(counts)), known), len(known)
         ranked = np.argsort(-counts, kind="stable")  # ties go to the lower id, which is usually the commoner
-        sizes = (size for size in SHORTLISTS if size < len(counts))
+        sizes = (size for size in SHORTLISTS if min(least, SHORTLISTS[-1]) <= size < len(counts))
         lists = [*(torch.from_numpy(np.sort(ranked[:size])).to(student.device) for size in sizes), None]
         results = [*zip(lists, replay(student, self.plan, self.held_out, lists), strict=True)]
         for ids, cycles in results:

@@ -28,6 +28,12 @@ def read_whole(checkpoint: Checkpoint, target: Architecture) -> DSparkFile:
     return read_dspark(replace(checkpoint, metadata=keys), target)
 
 
+def known_tokens(checkpoint: Checkpoint, target: Architecture) -> NDArray[np.int32]:
+    """Those that it drafts from."""
+    ids = read_dspark(checkpoint, target).vocabulary
+    return np.arange(target.vocab_size, dtype=np.int32) if ids is None else ids
+
+
 def obstacle(file: DSparkFile) -> str | None:
     """What it has that the trainer's network lacks."""
     if file.stages:

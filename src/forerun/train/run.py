@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,34 +13,30 @@ import torch
 import xxhash
 from torch import Tensor
 
-from forerun.contracts.errors import CapacityError, ModelError, PromptError
+from forerun.contracts.errors import CapacityError, PromptError
 from forerun.contracts.progress import Progress
 from forerun.drafters.dspark.files import signature
 from forerun.models import read_architecture
 from forerun.text import Tokenizer
 from forerun.train import corpus, importing, recorded
-from forerun.train.acceptance import replay
 from forerun.train.corpus import Conversation
 from forerun.train.finishing import Finishing
 from forerun.train.job import Job, Outcome
 from forerun.train.learner import Learner
 from forerun.train.network import Network
+from forerun.train.phases import MEASUREMENTS, Phases
 from forerun.train.plan import WRITING_SHARE, choose_shape, drafter_weights, forecast, free_memory, make_plan
 from forerun.train.process_group import ProcessGroup
 from forerun.train.saved import WEIGHTS, Saved
 from forerun.train.scripts import Scripts, make_scripts, own_openings, read_turns
 from forerun.train.student import Student
 from forerun.train.teacher import Teacher
-from forerun.train.writer import Writer
 from forerun.util.memory import format_bytes
 from forerun.weights.checkpoint import Checkpoint
 
 __all__ = ["Job", "Run"]
 
-FEWEST_CONVERSATIONS = 16
 USEFUL_STEPS = 1000
-REPORT_SECONDS = 15
-MEASUREMENTS = 5  # of held-out acceptance along the way
 SCRIPT_TOKENS, FEWEST_SCRIPTS, MOST_SCRIPTS = 500, 2000, 100_000  # a script is made for so many tokens
 MOST_REPEATS = 4  # of a recorded conversation, for each time that a written one is seen
 UNFOCUSED_SHARE = 0.1  # of the time is for writing, if no recorded prompt is short enough to vary
@@ -58,7 +55,7 @@ class Run:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.job, self._checkpoint, self._tokenizer, self._processes = job, checkpoint, tokenizer, processes
-        self._report, self._clock = report if processes.leads else lambda _: None, clock
+        self._report = report if processes.leads else lambda _: None
         self._architecture = architecture = read_architecture(checkpoint)
         self._modes = read_turns(tokenizer)
         self._start = job.start and importing.read_whole(job.start, architecture)
@@ -69,7 +66,6 @@ class Run:
         self._free = free_memory(processes.device, job.memory)
         self.plan = processes.pool([make_plan(architecture, self.shape, processes.device, self._free)])[0]
         self.saved = Saved(job.output, self._identity())
-        self._seconds = 60 * job.minutes
         everything = (
             recorded.read_conversations(job.recordings, tokenizer, architecture.vocab_size, self._report)
             if job.recordings
@@ -77,7 +73,17 @@ class Run:
         )
         self._recorded, self._recorded_held_out = recorded.split(everything)
         varied = any(each.replies.argmax() <= self._room for each in self._recorded)
-        self._writing_share = UNFOCUSED_SHARE if self._recorded and not varied else WRITING_SHARE
+        self._phases = Phases(
+            name=checkpoint.name,
+            turns=self._modes[0],
+            job=job,
+            plan=self.plan,
+            writing_share=UNFOCUSED_SHARE if self._recorded and not varied else WRITING_SHARE,
+            saved=self.saved,
+            processes=processes,
+            report=self._report,
+            clock=clock,
+        )
 
     def train(self, progress: Progress | None = None) -> Outcome | None:
         """The outcome goes to the leader. `progress` is for loading the model."""
@@ -88,7 +94,8 @@ class Run:
             own, tokens = self._own_openings(), self._announce(spent)
             teacher = Teacher(self._architecture, self._processes.device, self.plan.quantized, progress)
             if resumed is None:
-                written_seconds = spent = self._write(teacher, own, tokens, conversations, spent)
+                scripts = partial(self._scripts, own, tokens)
+                written_seconds = spent = self._phases.write(teacher, scripts, conversations, spent)
                 torch.cuda.empty_cache()
             training, held_out = corpus.split(conversations, self.plan.held_out)
             training, judged = self._with_recorded(training, teacher.context)
@@ -100,9 +107,11 @@ class Run:
             if resumed:
                 learner.restore(resumed.pop("learner"))
                 # With more minutes than before, less of the run lies behind, and the rate rises again.
-                trained, left = spent - written_seconds, max(0, self._seconds - spent)
+                trained, left = spent - written_seconds, max(0, self._phases.seconds - spent)
                 done = min(resumed["progress"], trained / (trained + left))
-            before = self._learn(learner, training, judged or held_out[:: MEASUREMENTS - 1], spent, done)
+            before = self._phases.learn(
+                learner, training, judged or held_out[:: MEASUREMENTS - 1], spent, done
+            )
             steps = learner.steps
             del learner  # and with it, the optimisers' memory
             if not self._processes.leads:
@@ -145,7 +154,7 @@ class Run:
         except torch.OutOfMemoryError:
             raise CapacityError(
                 f"the GPU ran out of memory, of which {format_bytes(self._free)} was free at the start; "
-                "close other programs on it, or give a smaller --memory; the run will resume"
+                "close other programs on it, or give a smaller --memory; the same command resumes"
             ) from None
 
     def _own_openings(self) -> list[list[int]]:
@@ -165,8 +174,8 @@ class Run:
         device, size = self._processes.device, self._processes.size
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
         rates = forecast(self._architecture, self.shape, self.plan, device)
-        written = rates.written_tokens * self._writing_share * self._seconds
-        steps = rates.steps * (1 - self._writing_share) * self._seconds
+        written = rates.written_tokens * self._phases.writing_share * self._phases.seconds
+        steps = rates.steps * (1 - self._phases.writing_share) * self._phases.seconds
         self._report(
             f"{self.job.minutes:g} minutes on {name}{f' ({size} processes)' if size > 1 else ''} buy about "
             f"{_rough(written * size)} tokens written by {self._checkpoint.name}, "
@@ -185,56 +194,10 @@ class Run:
             self._report(f"Resuming from {self.saved.folder}, {spent / 60:.1f} minutes in.")
         return written
 
-    def _stopwatch(self, spent: float) -> Callable[[], float]:
-        origin = self._clock() - spent
-        return lambda: self._processes.agree(self._clock() - origin)
-
     def _scripts(self, own: list[list[int]], tokens: float, seed: int) -> Scripts:
         count = min(max(int(tokens / SCRIPT_TOKENS), FEWEST_SCRIPTS), MOST_SCRIPTS)
         variants = recorded.variants(self._recorded, self._tokenizer, self._modes, self._room, count, seed)
         return make_scripts(self._tokenizer, self.shape.vocab_size, own, count, seed, variants)
-
-    def _write(
-        self,
-        teacher: Teacher,
-        own: list[list[int]],
-        tokens: float,
-        conversations: list[Conversation],
-        spent: float,
-    ) -> float:
-        """Add to `conversations` until writing's share of the time is spent, and return the time spent."""
-        deadline, elapsed = self._writing_share * self._seconds, self._stopwatch(spent)
-        if spent >= deadline and _enough(conversations):
-            return spent
-        seed, plan = self._seed(len(conversations)), self.plan
-        torch.manual_seed(seed)
-        writer = Writer(teacher, self._scripts(own, tokens, seed), plan.rows, plan.length)
-        stride, steps = 128 if teacher.device.type == "cuda" else 8, 0
-        saved_at, done = spent, False
-        started = reported_at = elapsed()
-        while not done:
-            conversations += self._processes.pool(writer.write(stride))
-            steps, spent = steps + stride, elapsed()
-            due = spent >= saved_at + self.job.checkpoint_seconds
-            if spent < deadline and spent < reported_at + REPORT_SECONDS and not due:
-                continue
-            everything = conversations + self._processes.pool(writer.unfinished())
-            done = spent >= deadline and _enough(everything)
-            if done:
-                conversations[:] = everything
-            elif spent >= deadline and steps > FEWEST_CONVERSATIONS * 8 * plan.length // plan.rows + 4096:
-                raise ModelError(f"{self._checkpoint.name} writes too few replies to train on")
-            if done or due:
-                saved_at = spent
-                if self._processes.leads and everything:
-                    self.saved.write_conversations(everything, spent)
-            if done or due or spent >= reported_at + REPORT_SECONDS:
-                reported_at, rate = spent, steps * plan.rows * self._processes.size / (spent - started)
-                self._report(
-                    f"{_time(spent)} wrote {len(everything):,} conversations, "
-                    f"{sum(len(each.tokens) for each in everything):,} tokens, at {rate:,.0f} t/s"
-                )
-        return spent
 
     def _with_recorded(
         self, written: list[Conversation], context: int
@@ -266,69 +229,6 @@ class Run:
         with teacher.device:
             return Network(replace(self.shape, embedding_scale=float(np.float32(scale)))), {}
 
-    def _learn(
-        self,
-        learner: Learner,
-        training: list[Conversation],
-        sample: list[Conversation],
-        spent: float,
-        progress: float,
-    ) -> float:
-        """Train until the time is spent. Returns the tokens a cycle at the start."""
-        elapsed, saved_at, seed = self._stopwatch(spent), spent, self._seed(learner.steps)
-        torch.manual_seed(seed)
-        rng, plan = np.random.default_rng(seed), self.plan
-        batches = corpus.shuffled(training, plan.tokens, learner.student.teacher.context, self._modes[0], rng)
-        if not learner.steps:
-            learner.start(next(batches))
-
-        def measured() -> float:
-            return replay(learner.student, plan, sample)[0].tokens_per_cycle
-
-        before, reported_at = measured(), elapsed()
-        self._report(f"{_time(reported_at)} step {learner.steps:,}: {before:.2f} tokens a cycle, held out")
-
-        # Writing may have overrun a short budget; training still gets its share.
-        deadline = max(self._seconds, spent + (1 - self._writing_share) * self._seconds * (not learner.steps))
-        first, losses, lessons = True, [], learner.lessons(batches, rng)
-        while progress < 1:
-            losses.append(learner.step(*next(lessons), progress))
-            earlier, (last, spent) = progress, (spent, elapsed())
-            if first:  # it compiles, which is no progress
-                first = False
-                continue
-            progress = (
-                1.0 if spent >= deadline else 1 - (1 - progress) * (deadline - spent) / (deadline - last)
-            )
-            measuring = progress < 1 and int(progress * MEASUREMENTS) > int(earlier * MEASUREMENTS)
-            saving = progress == 1 or spent >= saved_at + self.job.checkpoint_seconds
-            if not (measuring or saving or spent >= reported_at + REPORT_SECONDS):
-                continue
-            if not np.isfinite(loss := float(torch.stack(losses).mean())):
-                raise ModelError(f"training diverged by step {learner.steps:,}; the last checkpoint is kept")
-            rate = len(losses) * self._processes.size * plan.tokens / plan.visits / (spent - reported_at)
-            losses, reported_at, saved_at = [], spent, spent if saving else saved_at
-            if self._processes.leads:
-                if saving:
-                    scale = learner.network.shape.embedding_scale
-                    content = {"seconds": spent, "progress": progress, "embedding_scale": scale}
-                    self.saved.write(WEIGHTS, content | {"learner": learner.state()})
-                held = f", {measured():.2f} tokens a cycle, held out" if measuring else ""
-                self._report(
-                    f"{_time(spent)} step {learner.steps:,} ({progress:.0%}): {rate:,.0f} t/s, "
-                    f"loss {loss:.3f}{held}"
-                )
-        return before
-
-    def _seed(self, done: int) -> int:
-        """Differs between processes, and after a resumption."""
-        return int(np.random.SeedSequence([self.job.seed, self._processes.rank, done]).generate_state(1)[0])
-
-
-def _enough(conversations: list[Conversation]) -> bool:
-    conversations = corpus.distinct(conversations)
-    return len(conversations) >= FEWEST_CONVERSATIONS and any(each.greedy for each in conversations)
-
 
 def _digest(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(ascii(value).encode())
@@ -336,7 +236,3 @@ def _digest(value: object) -> str:
 
 def _rough(number: float) -> str:
     return f"{float(f'{number:.2g}'):,.0f}"
-
-
-def _time(seconds: float) -> str:
-    return f"{int(seconds) // 60:3}:{int(seconds) % 60:02}"
