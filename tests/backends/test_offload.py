@@ -1,5 +1,6 @@
 """The card computes the CPU's experts with the CPU's bits, so the CPU backend is the reference here."""
 
+import re
 from contextlib import closing
 from dataclasses import replace
 
@@ -28,6 +29,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 QUANTIZED = [kind for kind, layout in TYPES.items() if layout.unpack]
+FEED_FORWARD = re.compile(r"ffn_(gate|up|down)(_exps)?\.weight")
 EVERY_TIME = ("Q4_K",)
 
 
@@ -125,7 +127,7 @@ def test_busy_experts_move_in_and_no_result_changes_on_the_way():
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from([64, 96, 640]), st.integers(1, 9)), min_size=1), st.integers(0, 9999)
+    st.lists(st.tuples(st.sampled_from([64, 96, 640]), st.integers(2, 9)), min_size=1), st.integers(0, 9999)
 )
 def test_pools_hold_every_expert_once_and_fit_their_room(layers, room):
     sizes, counts = zip(*layers, strict=True)
@@ -149,7 +151,7 @@ def follow(popularity, cached, draws):
 
 def test_the_cache_follows_a_change_of_subject_and_rests_when_choices_are_even():
     random, pools = np.random.default_rng(0), policy.pools_for([64] * 4, [64] * 4, 64 * 64)
-    popularity, cached = policy.Popularity(pools), np.isin(np.arange(256), pools[0].experts[:64])
+    popularity, cached = policy.Popularity(pools, 256), np.isin(np.arange(256), pools[0].experts[:64])
     for _ in range(2):
         odds = random.permutation(1 / np.arange(1, 257))
         odds /= odds.sum()
@@ -162,16 +164,19 @@ def test_the_cache_follows_a_change_of_subject_and_rests_when_choices_are_even()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["granitemoe", "gpt-oss", "qwen35moe"])
+@pytest.mark.parametrize("family", ["granitemoe", "gpt-oss", "qwen35moe", "granite"])
 def test_a_split_models_logits_depend_neither_on_the_cache_nor_on_streaming(family):
     architecture, tokens = converted(family), random_tokens(5 if INTERPRETING else 40, vocabulary=200)
-    rounded = {name: x.quantized("Q8_0") for name, x in architecture.weights.items() if len(x.shape) == 3}
+    rounded = {
+        name: x.quantized("Q8_0") for name, x in architecture.weights.items() if FEED_FORWARD.search(name)
+    }
     architecture = replace(architecture, weights=architecture.weights | rounded)
 
     def logits(share, chunk):
         backend, model = offloaded_model(architecture, share)
         with closing(backend):
-            assert share is None or 0 < backend.experts[0].cache.cached.mean() <= share
+            if share:
+                assert (family != "granite") == (0 < backend.experts[0].cache.cached.mean() <= share)
             return model_logits(backend, model, tokens, chunk=chunk)
 
     expected = logits(None, 8)

@@ -60,7 +60,7 @@ class _Share(OffloadedExperts):
         self._arguments = card, share
 
     def load(self, banks):
-        (card, share), layers = self._arguments, [HostLayer.of(*bank[1:]) for bank in banks]
+        (card, share), layers = self._arguments, [HostLayer.of(*bank[-2:]) for bank in banks]
         room = int(share * sum(layer.experts * layer.expert_bytes for layer in layers))
         super().__init__(card, streaming_bytes(layers) + room, new_bus)
         super().load(banks)

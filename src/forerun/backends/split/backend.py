@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from forerun.backends.common import pytree
 from forerun.backends.common.host import BlockingProgram
-from forerun.backends.split.experts import HostExperts
+from forerun.backends.split.experts import Dense, HostExperts
 from forerun.backends.split.placement import Site
 from forerun.backends.split.program import SplitProgram
 from forerun.backends.split.stages import cut, is_remote_experts
@@ -50,6 +50,8 @@ class SplitBackend:
         self.name, self.capabilities = backends[0].name, shared_capabilities(backends)
         self.experts = experts or [HostExperts() for _ in backends]
         self._unloaded: list[Resident] = []
+        self._last: Resident | None = None
+        """The matrix that was declared last. A network's down follows its gate and up."""
         self._watch: Watch | None = None
         self._costs: list[OpCost] = []
 
@@ -65,7 +67,15 @@ class SplitBackend:
 
     def matrix(self, *parts: StoredTensor) -> Resident:
         device, home = self._site(parts[0])
-        return Resident(self.backends[device].matrix(*parts), device, home, len(parts))
+        last, matrix = self._last, Resident(self.backends[device].matrix(*parts), device, home, len(parts))
+        if (
+            device != home
+            and last
+            and (last.device, last.home, last.parts, len(parts)) == (device, home, 2, 1)
+        ):
+            self._unloaded.append(Resident(Dense(last.handle, matrix.handle), device, home))
+        self._last = matrix
+        return matrix
 
     def table(self, tensor: StoredTensor) -> Resident:
         device, home = self._site(tensor)

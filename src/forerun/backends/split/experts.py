@@ -1,13 +1,25 @@
 """How a card's layer gets the result of experts whose weights are on the CPU."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from forerun.backends.common import pytree
-from forerun.contracts.ops import NO_AFFINES, SILU, Activation, Affine, Bank, Choice
+from forerun.contracts.batch import Matrix
+from forerun.contracts.ops import NO_AFFINES, SILU, Activation, Affine, Bank, Choice, Ops
 
 if TYPE_CHECKING:
     from forerun.backends.split.link import Crossing
+
+
+class Dense(NamedTuple):
+    """A dense feed-forward network. It counts as a bank of one expert, for which no choice is made."""
+
+    inputs: Matrix
+    down: Matrix
+
+    def run(self, ops: Ops, x: Any, activation: Activation) -> Any:
+        gate, up = ops.linears(x, self.inputs)
+        return ops.linears(ops.glu(gate, up, activation), self.down)[0]
 
 
 class HostExperts:
@@ -27,7 +39,7 @@ class HostExperts:
         crossing: "Crossing",
         x: Any,
         bank: Bank,
-        choice: Choice[Any],
+        choice: Choice[Any] | None,
         activation: Activation = SILU,
         affines: Sequence[Affine] = NO_AFFINES,
         *,
@@ -37,6 +49,9 @@ class HostExperts:
 
         `x` and `choice` are the card's, `bank` is the CPU's, and `affines` hold `trace.Constant`s.
         """
+        if choice is None:
+            result = bank.run(crossing.host, *crossing.to_host(x), activation)
+            return lambda: crossing.to_card(result)[0]
         x, *chosen = crossing.to_host(x, *choice)
         affines = pytree.apply(lambda table: None if table is None else table.on(crossing.link.host), affines)
         summed = crossing.host.experts(x, bank, Choice(*chosen), activation, affines)

@@ -23,14 +23,14 @@ from forerun.contracts.ops import NO_AFFINES, SILU, Activation, Affine, Bank, Ch
 if TYPE_CHECKING:
     from forerun.backends.split.link import Crossing
 
-FEW_ROWS = 128
-"""Up to so many, the CPU is done with its experts sooner than the bus could carry them all."""
+FEW_ROWS, FEW_DENSE_ROWS = 128, 48
+"""Up to so many, the CPU is done with its weights sooner than the bus could carry them all."""
 
 _log = logging.getLogger(__name__)
 
 
 class OffloadedExperts(HostExperts):
-    few_rows = FEW_ROWS
+    few_rows: int = FEW_ROWS
 
     def __init__(self, card: GpuBackend, room: int, bus: Callable[[], Bus] = Bus) -> None:
         """`room` is the card's bytes for streaming and for the cache. It goes to the first load's banks."""
@@ -47,6 +47,8 @@ class OffloadedExperts(HostExperts):
         bus = self._bus()
         try:
             self.cache, self._layers = ExpertCache(self._card.device, bus, [*layers.values()], room), layers
+            if all(layer.experts == 1 for layer in layers.values()):
+                self.few_rows = min(self.few_rows, FEW_DENSE_ROWS)
         except CapacityError as error:
             bus.unlock()
             _log.warning("The CPU computes all of its experts itself, which is slower: %s", error)
@@ -56,13 +58,13 @@ class OffloadedExperts(HostExperts):
         crossing: "Crossing",
         x: Any,
         bank: Bank,
-        choice: Choice[Any],
+        choice: Choice[Any] | None,
         activation: Activation = SILU,
         affines: Sequence[Affine] = NO_AFFINES,
         *,
         many: bool,
     ) -> Callable[[], Any]:
-        if not self.cache or bank not in self._layers:
+        if not self.cache or bank not in self._layers or not (many or choice):
             return super().record(crossing, x, bank, choice, activation, affines, many=many)
         layer, schedule = self._layers[bank], crossing.card.schedule
         fresh = OffloadRecorder(schedule, self.cache, self._card.device.tuning.ptx)
@@ -71,7 +73,7 @@ class OffloadedExperts(HostExperts):
         def placed(backend: Any) -> Any:
             return pytree.apply(lambda table: None if table is None else table.on(backend), affines)
 
-        if many:
+        if many or not choice:
             return partial(card.streamed, x, layer, choice, activation, placed(self._card))
         misses = card.misses(layer, choice.experts)
         rows, missed = crossing.to_host(x, misses)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from forerun.backends.common import pytree
+from forerun.backends.split.experts import Dense
 from forerun.backends.split.state import Resident
 from forerun.backends.split.trace import Constant, Node, Trace, Value
 from forerun.contracts.backend import Backend
@@ -124,7 +125,10 @@ class Replay:
 
     def _call(self, node: Node, device: int) -> None:
         arguments, named = self._operands(node, device, constants=True)
-        results = getattr(self._ops[device], node.op)(*arguments, **named)
+        if node.anchor and isinstance(node.anchor.handle, Dense):
+            results = node.anchor.handle.run(self._ops[device], arguments[0], arguments[-1])
+        else:
+            results = getattr(self._ops[device], node.op)(*arguments, **named)
         self._tensors[device].update(zip(pytree.leaves(node.results), pytree.leaves(results), strict=False))
 
     def _start_experts(self, node: Node) -> None:

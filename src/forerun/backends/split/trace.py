@@ -8,6 +8,7 @@ from typing import Any, cast, get_origin, get_type_hints
 from numpy.typing import NDArray
 
 from forerun.backends.common import pytree
+from forerun.backends.split.experts import Dense
 from forerun.backends.split.state import Resident, SplitState
 from forerun.contracts.backend import Backend
 from forerun.contracts.ops import Ops
@@ -108,12 +109,33 @@ class Trace:
         tracer, inputs = _Tracer(), pytree.apply(lambda _: Value(), largest)
         self.inputs: list[Value] = pytree.leaves(inputs)
         self.results = step(cast(Ops, tracer), inputs)
-        self.nodes = [node for node in tracer.nodes if not node.everywhere]
+        self.nodes = _with_networks([node for node in tracer.nodes if not node.everywhere])
         """In the step's order. Those that run everywhere are reached only through their results."""
         for before, between, after in _gaps(self.nodes):
             _assign(before, between, after)
         for node in self.nodes:
             node.device = node.anchor.device if node.anchor else node.device
+
+
+def _with_networks(nodes: Sequence[Node]) -> list[Node]:
+    """A dense network away from its layer becomes one `experts` op, which a card may take over."""
+    merged: list[Node] = []
+    for node in nodes:
+        merged.append(node)
+        if [each.op for each in merged[-3:]] != ["linears", "glu", "linears"]:
+            continue
+        first, glu, last = merged[-3:]
+        inputs, down = cast(Resident, first.anchor), cast(Resident, last.anchor)
+        chained = glu.operands == first.results and last.operands == [glu.results] and down.parts == 1
+        if chained and inputs.device == down.device != down.home:
+            bank, (result,) = (
+                Resident(Dense(inputs.handle, down.handle), down.device, down.home),
+                last.results,
+            )
+            arguments = *first.operands, bank, None, glu.arguments[2]
+            result.node = Node("experts", arguments, {}, result, bank, operands=first.operands)
+            merged[-3:] = [result.node]
+    return merged
 
 
 def _gaps(nodes: Sequence[Node]) -> Iterator[tuple[Resident, list[Node], Resident]]:

@@ -49,7 +49,10 @@ class ExpertCache:
         self._slots, self._uses = (_Twins(device, sum(counts)) for _ in range(2))
         self._orders = _Twins(device, 3 * sum(len(layer.slabs) * layer.experts for layer in layers))
         self._templates, self._layer_of = self._order_templates(), np.repeat(np.arange(len(layers)), counts)
-        self._popularity, self._counted = policy.Popularity(self._pools), np.zeros(sum(counts), np.int32)
+        self._popularity, self._counted = (
+            policy.Popularity(self._pools, sum(counts)),
+            np.zeros(sum(counts), np.int32),
+        )
         self.hits = self.misses = 0
         """Of rows' choices, up to the last look at the counts."""
         self._steps = 0

@@ -27,20 +27,23 @@ class Swaps(NamedTuple):
 
 
 def pools_for(sizes: Sequence[int], counts: Sequence[int], room: int) -> list[Pool]:
-    """Layer `i` has `counts[i]` experts of `sizes[i]` bytes. Each pool lists its layers' experts in turns."""
-    size_of, total = np.repeat(sizes, counts), int(np.dot(sizes, counts))
+    """Layer `i` has `counts[i]` experts of `sizes[i]` bytes. Each pool lists its layers' experts in turns.
+
+    A layer with one expert is dense, and is left out: it is cheaper to place it on the card for good.
+    """
+    size_of, routed = np.repeat(sizes, counts), np.repeat(counts, counts) > 1
+    total = max(int(size_of[routed].sum()), 1)
     in_turns = np.argsort(np.concatenate([np.arange(count) / count for count in counts]), kind="stable")
     pools = []
     for size in sorted(set(sizes)):
-        experts = in_turns[size_of[in_turns] == size]
+        experts = in_turns[(size_of * routed)[in_turns] == size]
         pools.append(Pool(experts, size, len(experts) * min(room, total) // total))
     return pools
 
 
 class Popularity:
-    def __init__(self, pools: Sequence[Pool]) -> None:
-        self._pools = pools
-        self._scores = np.zeros(sum(len(pool.experts) for pool in pools))
+    def __init__(self, pools: Sequence[Pool], experts: int) -> None:
+        self._pools, self._scores = pools, np.zeros(experts)
 
     def add(self, uses: NDArray[np.integer]) -> None:
         self._scores *= 0.5 ** (uses.mean() / HALF_LIFE)
