@@ -114,7 +114,8 @@ def test_the_cards_memory_decides_the_context(monkeypatch, tmp_path):
     device, folder = OfflineDevice("sm_89"), tiny_folder("llama", tmp_path)
     monkeypatch.setattr(plan, "choose_backend", lambda settings: lambda: GpuBackend(device))
     default, asked = (
-        plan.LoadPlan(Settings.resolve({"model": folder} | more)) for more in ({}, {"context": 4096})
+        plan.LoadPlan(Settings.resolve({"model": folder, "gpu_layers": "all"} | more))
+        for more in ({}, {"context": 4096})
     )
     device.free = default.needs(1024).total
     assert default.context == 1024

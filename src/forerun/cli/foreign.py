@@ -47,9 +47,11 @@ _ADVICE = {
     "--fa-window": "attention sees all that the model was trained to, so leave it out; --kv-type and --ctx "
     "bound its memory",
     "--ssd-streaming*": "the weights must fit in memory; forerun inspect says whether they do",
-    "--gpu-* --*tensor-parallel --role --target-device* --draft-device -mg --main-gpu -ts "
-    "--tensor-split -sm --split-mode": "a model runs on one device, which --backend chooses; serve "
-    "--replicas runs copies on several",
+    "--gpu-vram": "use --gpu-memory",
+    "--gpu-devices --device --*tensor-parallel --role --target-device* --draft-device -mg --main-gpu -ts "
+    "--tensor-split -sm --split-mode": "--devices spreads whole layers over cards by their free memory, and "
+    "the first has the drafter; serve --replicas runs copies",
+    "-ot --override-tensor": "use --n-cpu-moe, --n-cpu-ffn or --gpu-layers",
     "--spec-type": "all the drafters at hand are used; --draft chooses among them",
     "-hff --hf-file": "name the file's type after the repository, as in owner/repo:Q4_K_M",
     "-sysf --system-prompt-file": "give the text itself with --system",

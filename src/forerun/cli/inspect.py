@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, is_dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -83,6 +83,21 @@ def _memory(plan: "LoadPlan | EmbeddingPlan") -> dict[str, Any]:
     from forerun.loading import memory
 
     trained, available = plan.source.architecture.max_context, plan.available()[0]
+    if split := getattr(plan, "split", None):
+        devices = [
+            {"device": each.card or "cpu", **asdict(needs), "total": needs.total, "available": each.available}
+            for each, needs in split.used
+        ]
+        placement = {"summary": str(split), "flags": split.flags, "devices": devices}
+        first = {key: value for key, value in devices[0].items() if key != "device"}
+        largest = cast("LoadPlan", plan).largest_context(trained)
+        return {
+            "context": split.context,
+            **first,
+            "fits": split.fits,
+            "largest_context": largest,
+            "placement": placement,
+        }
     context = plan.usual_context
     if not plan.settings.context:
         context = memory.largest_context(plan.needs, available, context) or context
@@ -94,6 +109,7 @@ def _memory(plan: "LoadPlan | EmbeddingPlan") -> dict[str, Any]:
         "available": available,
         "fits": needs.total <= available,
         "largest_context": memory.largest_context(plan.needs, available, trained),
+        "placement": None,
     }
 
 
@@ -217,15 +233,27 @@ def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
             ),
             *((f"  {name}", format_bytes(size)) for name, size in logs.items()),
         ]
-    parts = {"weights": "weights", "key_values": "K/V", "recurrent": "recurrent state"}
-    parts |= {"drafter": "drafter", "scratch": "scratch"}
+    context = f"with a full context of {memory['context']}"
+    if placement := memory["placement"]:
+        lines += [("Placement", placement["summary"]), ("  pinned by", placement["flags"])]
+        for each in placement["devices"]:
+            lines += _memory_lines(each, f"on {each['device']}, {context}")
+    else:
+        lines += _memory_lines(memory, context)
     return [
         *lines,
-        ("Memory", f"{format_bytes(memory['total'])} with a full context of {memory['context']}"),
-        *((f"  {label}", format_bytes(memory[key])) for key, label in parts.items() if memory[key]),
-        (
-            "  available",
-            f"{format_bytes(memory['available'])}: {'fits' if memory['fits'] else 'does not fit'}",
-        ),
         ("  largest context", f"{memory['largest_context']} of the {report['max_context']} trained"),
+    ]
+
+
+def _memory_lines(memory: dict[str, Any], heading: str) -> list[tuple[str, str]]:
+    from forerun.util.memory import format_bytes
+
+    parts = {"weights": "weights", "key_values": "K/V", "recurrent": "recurrent state"}
+    parts |= {"drafter": "drafter", "cached_experts": "cached experts", "scratch": "scratch"}
+    verdict = "fits" if memory["total"] <= memory["available"] else "does not fit"
+    return [
+        ("Memory", f"{format_bytes(memory['total'])} {heading}"),
+        *((f"  {label}", format_bytes(memory[key])) for key, label in parts.items() if memory[key]),
+        ("  available", f"{format_bytes(memory['available'])}: {verdict}"),
     ]

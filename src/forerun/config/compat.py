@@ -30,6 +30,11 @@ _SPELLINGS = {
     "--draft-model": "-md --model-draft --spec-draft-model -hfd --hf-repo-draft",
     "--tree-nodes": "--ddtree-budget --budget",
     "--sequences": "-np --parallel",
+    "--gpu-layers": "-ngl --n-gpu-layers",
+    "--cpu-moe": "-cmoe",
+    "--n-cpu-moe": "-ncmoe",
+    "--n-cpu-ffn": "-ncffn",
+    "--devices": "-dev",
     "--verbose": "-v",
     "--stats": "--perf --show-timings",
     "--plain": "--nowordwrap",
@@ -48,7 +53,8 @@ PHRASES = {
     **{(flag, "on"): ("--think",) for flag in ("-rea", "--reasoning")},
     **{(flag, "off"): ("--nothink",) for flag in ("-rea", "--reasoning")},
     **{(flag, "auto"): () for flag in ("-rea", "--reasoning")},
-    **{(flag, "0"): ("--cpu",) for flag in ("-ngl", "--gpu-layers", "--n-gpu-layers")},
+    **{(flag, "0"): ("--cpu",) for flag in ("-ngl", "--n-gpu-layers")},
+    ("-dev", "none"): ("--cpu",),
 }
 """Flags whose meaning here depends on their value."""
 
@@ -58,6 +64,7 @@ AUTOMATIC = {
     "--seed": ("-1",),
     "--threads": ("-1",),
     "--sequences": ("-1",),
+    "--gpu-layers": ("-1", "auto"),
 }
 """The values by which llama.cpp and Ollama ask for what Forerun does by default."""
 
@@ -67,7 +74,7 @@ _NEEDLESS = {
     "--metrics --no-perf --ddtree": None,
     "-fa --flash-attn -co --color": "on|off|auto",
     "-b --batch-size -ub --ubatch-size -tb --threads-batch --cache-reuse": r"-?\d+",
-    "-ngl --gpu-layers --n-gpu-layers -ngld": r"-?\d+|all|auto",
+    "-ngld": r"-?\d+|all|auto",
     "--keepalive": r"-?\d[\w.]*",
 }
 

@@ -17,6 +17,7 @@ import platformdirs
 
 from forerun.config import parsers
 from forerun.config.compat import ForeignSettings, asks_for_threshold
+from forerun.config.placement import PlacementSettings
 from forerun.config.rows import Group, Row, setting
 from forerun.config.server import ServerSettings
 from forerun.contracts.errors import SettingsError
@@ -45,7 +46,7 @@ _PENALTY = parsers.number(-100, 100)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(ServerSettings, ForeignSettings):
+class Settings(ServerSettings, PlacementSettings, ForeignSettings):
     """Make one with `Settings.resolve`, which checks every value."""
 
     # fmt: off
@@ -259,7 +260,9 @@ def _listed() -> dict[str, Row]:
     """By group, with other engines' settings after Forerun's own."""
     rows = {each.name: each.metadata["row"] for each in fields(Settings)}
     groups, foreign = get_args(Group), {each.name for each in fields(ForeignSettings)}
-    return dict(sorted(rows.items(), key=lambda item: (groups.index(item[1].group), item[0] in foreign)))
+    placing = {each.name for each in fields(PlacementSettings)}
+    order = sorted(rows, key=lambda name: (groups.index(rows[name].group), name in foreign, name in placing))
+    return {name: rows[name] for name in order}
 
 
 ROWS = _listed()

@@ -1,10 +1,11 @@
 """Which backend runs here."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple, TypeAlias
 
 from forerun.backends import gpu, metal
 from forerun.config.settings import Settings
@@ -14,6 +15,17 @@ from forerun.contracts.kv_types import F16
 from forerun.layers.weights import Weights
 
 _log = logging.getLogger(__name__)
+
+Budget: TypeAlias = int | Mapping[str | None, int] | None
+"""The bytes that a model may take of each memory, or of those named: a card's, or under None the host's."""
+
+
+class Memory(NamedTuple):
+    """One device, as far as a plan goes."""
+
+    available: int
+    card: str | None
+    new_backend: Callable[[], Backend]
 
 
 def _wants_gpu(name: str) -> bool:
@@ -39,6 +51,9 @@ def _wants_metal(name: str) -> bool:
 
 
 def choose_backend(settings: Settings) -> Callable[[], Backend]:
+    """Of several `devices`, the first."""
+    if settings.gpu_layers == 0 and settings.backend != "reference":
+        settings = replace(settings, backend="cpu")
     chosen = _backend_for(settings)
     return chosen if settings.kv_types == F16 else partial(chosen, kv_types=settings.kv_types)
 
@@ -52,8 +67,9 @@ def _backend_for(settings: Settings) -> Callable[..., Backend]:
         return MetalBackend
     if _wants_gpu(settings.backend):
         from forerun.backends.gpu.backend import GpuBackend
+        from forerun.backends.gpu.cards import numbered_card
 
-        return GpuBackend
+        return partial(numbered_card, settings.devices[0]) if settings.devices else GpuBackend
     if settings.backend == "reference":
         from forerun.backends.reference import ReferenceBackend
 
@@ -85,8 +101,26 @@ def or_cpu(chosen: Callable[[], Backend], settings: Settings, weights: Weights) 
     return choose_backend(replace(settings, backend="cpu"))
 
 
-def memory_of(new_backend: Callable[[], Backend], budget: int | None) -> tuple[int, str | None]:
-    """The budget, or else the free memory; and the card that it is on, if any."""
+def memory_of(new_backend: Callable[[], Backend], budget: Budget, cap: float | None = None) -> Memory:
+    """The budget, or else the free memory. Of a card, no more than `cap` GiB less the driver's share."""
     with closing(new_backend()) as backend:
-        free = backend.available_bytes() if budget is None else budget
-        return free, backend.describe() if backend.capabilities.own_memory else None
+        card = backend.describe() if backend.capabilities.own_memory else None
+        given = budget.get(card) if isinstance(budget, Mapping) else budget
+        free = backend.available_bytes() if given is None else given
+        if cap and card:
+            from forerun.backends.gpu.cards import driver_bytes
+
+            free = min(free, max(int(cap * 2**30) - driver_bytes(backend), 0))
+        return Memory(free, card, new_backend)
+
+
+def memories_of(first: Callable[[], Backend], settings: Settings, budget: Budget) -> list[Memory]:
+    """Each of the cards, and then the host. A card that is named twice is two halves."""
+    numbers = settings.devices or (0,)
+    others = [choose_backend(replace(settings, devices=(number,))) for number in numbers[1:]]
+    cards = [memory_of(each, budget, settings.gpu_memory) for each in (first, *others)]
+    shares = [
+        card._replace(available=card.available // numbers.count(n))
+        for card, n in zip(cards, numbers, strict=True)
+    ]
+    return [*shares, memory_of(choose_backend(replace(settings, backend="cpu")), budget)]

@@ -9,7 +9,7 @@ from forerun.config.settings import Settings
 from forerun.contracts.backend import StepSize
 from forerun.contracts.progress import Progress
 from forerun.engine.embedder import Embedder, step_limits
-from forerun.loading.backends import choose_backend, memory_of, or_cpu
+from forerun.loading.backends import Budget, choose_backend, memory_of, or_cpu
 from forerun.loading.memory import RUNTIME_BYTES, MemoryNeeds, choose_context, default_context
 from forerun.models.embedding.bert import is_bert
 from forerun.models.embedding.source import EmbeddingSource
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 class EmbeddingPlan:
     """As `LoadPlan`, for an embedding model."""
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint, available: int | None = None) -> None:
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, available: Budget = None) -> None:
         self.settings, self._budget = settings, available
         rounding_asked = settings.quant or settings.model.lower().endswith(f":{checkpoint.quant}")
         if is_bert(checkpoint.metadata) and not rounding_asked:
@@ -43,7 +43,7 @@ class EmbeddingPlan:
         return MemoryNeeds(self._weights, limits.pages * self._page, 0, scratch)
 
     def available(self) -> tuple[int, str | None]:
-        return memory_of(self.new_backend, self._budget)
+        return memory_of(self.new_backend, self._budget, self.settings.gpu_memory)[:2]
 
     @property
     def usual_context(self) -> int:

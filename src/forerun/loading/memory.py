@@ -28,13 +28,15 @@ class MemoryNeeds:
     scratch: int
     recurrent: int = 0
     """States, snapshots and rollback logs."""
+    cached_experts: int = 0
+    """What a card has to spare for copies of the CPU's experts."""
 
     @property
     def total(self) -> int:
         return sum(astuple(self))
 
     def __str__(self) -> str:
-        labels = ("weights", "K/V", "drafter", "scratch", "recurrent state")
+        labels = ("weights", "K/V", "drafter", "scratch", "recurrent state", "cached experts")
         parts = [f"{label} {format_bytes(n)}" for label, n in zip(labels, astuple(self), strict=True) if n]
         return f"{format_bytes(self.total)} ({', '.join(parts)})"
 
@@ -43,12 +45,16 @@ def default_context(trained: int) -> int:
     return min(trained, MAX_DEFAULT_CONTEXT)
 
 
-def largest_context(needs: Callable[[int], MemoryNeeds], available: int, at_most: int) -> int:
+def longest_that(fits: Callable[[int], bool], at_most: int) -> int:
     """The longest context that fits, or 0. If below `at_most`, it is a round number."""
-    if needs(at_most).total <= available:
+    if fits(at_most):
         return at_most
     steps = range(MIN_DEFAULT_CONTEXT, at_most, MIN_DEFAULT_CONTEXT)
-    return MIN_DEFAULT_CONTEXT * bisect.bisect_right(steps, available, key=lambda n: needs(n).total)
+    return MIN_DEFAULT_CONTEXT * bisect.bisect_left(steps, True, key=lambda n: not fits(n))
+
+
+def largest_context(needs: Callable[[int], MemoryNeeds], available: int, at_most: int) -> int:
+    return longest_that(lambda context: needs(context).total <= available, at_most)
 
 
 def choose_context(
@@ -64,6 +70,11 @@ def choose_context(
             f"{name} with a context of {shown} needs {needs(shown)}, "
             f"but {format_bytes(available)} of memory is available; {advice}"
         )
+    report_context(name, fits, wanted, trained, available)
+    return fits
+
+
+def report_context(name: str, fits: int, wanted: int, trained: int, available: int) -> None:
     if fits < wanted:
         _log.warning(
             "the context is lowered from %d to %d tokens, to fit the %s of memory available",
@@ -74,4 +85,3 @@ def choose_context(
             "the context of %d tokens is beyond the %d that %s was trained for; replies may degrade there",
             *(fits, trained, name),
         )
-    return fits

@@ -5,7 +5,7 @@ from pathlib import Path
 from forerun.config.settings import Settings
 from forerun.contracts.errors import ModelError
 from forerun.contracts.progress import Progress
-from forerun.loading.backends import choose_backend, start_compiling
+from forerun.loading.backends import Budget, choose_backend, start_compiling
 from forerun.loading.embedding import EmbeddingPlan
 from forerun.loading.plan import LoadPlan
 from forerun.models.embedding.source import embeds
@@ -16,7 +16,7 @@ from forerun.weights.source import open_checkpoint
 def open_plan(
     settings: Settings,
     progress: Progress | None = None,
-    available: int | None = None,
+    available: Budget = None,
     *,
     headers_only: bool = False,
 ) -> LoadPlan | EmbeddingPlan:

@@ -4,13 +4,14 @@ import gc
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from forerun.cache.windows import PoolSize
 from forerun.config.settings import Settings
 from forerun.contracts.backend import Backend
+from forerun.contracts.drafter import Drafter
 from forerun.contracts.errors import BackendError, CapacityError, ModelError
 from forerun.contracts.policy import DEFAULT_ROLLBACK, Rollback
 from forerun.contracts.progress import Progress
@@ -18,7 +19,7 @@ from forerun.contracts.state import Recurrence, Recurrent
 from forerun.drafters.source import Footprint
 from forerun.engine import Engine, draft_rows
 from forerun.layers.transformer import Transformer
-from forerun.loading.backends import choose_backend, memory_of, or_cpu, start_compiling
+from forerun.loading.backends import Budget, choose_backend, memories_of, memory_of, or_cpu, start_compiling
 from forerun.loading.drafting import choose_drafters, find_drafters
 from forerun.loading.memory import (
     RUNTIME_BYTES,
@@ -26,7 +27,9 @@ from forerun.loading.memory import (
     choose_context,
     default_context,
     largest_context,
+    report_context,
 )
+from forerun.loading.placing import Pins, Planner, Split
 from forerun.models.source import Source
 from forerun.util.memory import format_bytes
 from forerun.weights.checkpoint import Checkpoint
@@ -37,6 +40,9 @@ SNAPSHOT_MB = 512
 
 CONTEXT_BEFORE_DRAFTERS = 8192
 """A drafter that nobody asked for may lower the default context, but not below this."""
+
+CONTEXT_BEFORE_SPLITTING = 4096
+"""To keep a model on one card, the default context is lowered, but not below this."""
 
 MIXTURE_CHUNKS = 2
 """A mixture's prefill chunk is so many times a dense model's, since each expert gets only some of the rows.
@@ -64,7 +70,7 @@ class LoadPlan:
         self,
         settings: Settings,
         progress: Progress | None = None,
-        available: int | None = None,
+        available: Budget = None,
         *,
         headers_only: bool = False,
         checkpoint: Checkpoint | None = None,
@@ -82,7 +88,7 @@ class LoadPlan:
             headers_only=headers_only,
         )
         self._apply_model_options()
-        self.new_backend = or_cpu(chosen, settings, self.source.architecture.weights)
+        self._new_device = or_cpu(chosen, settings, self.source.architecture.weights)
         self.drafter_sources, self._optional = find_drafters(
             settings, self.source, progress, headers_only=headers_only
         )
@@ -100,7 +106,46 @@ class LoadPlan:
         self._recurrent = self.recurrent_bytes(
             (self.rollback or DEFAULT_ROLLBACK).storage(settings.sequences)
         )
-        self._fit_drafters()
+        self._planner = self._planner_if_needed()
+        self.split = self._fit_split(self._planner) if self._planner else None
+        """None if one device holds it all."""
+        if self.split:
+            self.chunk = self.split.chunk
+        else:
+            self._fit_drafters()
+
+    def _planner_if_needed(self) -> Planner | None:
+        settings, architecture, (available, card) = self.settings, self.source.architecture, self.available()
+        if not card:
+            if flags := settings.placement_flags:
+                _log.warning("%s: no effect, since no CUDA or ROCm card is used", ", ".join(flags))
+            return None
+        pins = Pins.given(settings, architecture.config.depth)
+        least = settings.context or min(self.usual_context, CONTEXT_BEFORE_SPLITTING)
+        kept = [name for name in self.drafters if name not in self._optional]
+        whole = self._whole_needs(least, kept).total <= available if pins is None else not any(pins)
+        if whole and len(settings.devices or ()) < 2:
+            return None
+        storage = (self.rollback or DEFAULT_ROLLBACK).storage(settings.sequences)
+        memories = memories_of(self._new_device, settings, self._budget)
+        return Planner(settings, architecture, memories, storage, self.chunk)
+
+    def _fit_split(self, planner: Planner) -> Split:
+        """Drafters that nobody asked for stay, unless the model fits only without them."""
+        split, optional = (
+            planner.choose(self.usual_context, self._drafting),
+            self._optional & {*self.drafters},
+        )
+        if split.fits:
+            return split
+        kept = [name for name in self.drafters if name not in optional or name == "lookup"]
+        lighter = planner.choose(self.usual_context, partial(self._drafting, names=kept))
+        for name in [name for name in self.drafters if name not in kept and lighter.fits]:
+            self._leave_out(name, "there is no room for it on the card")
+        return lighter if lighter.fits else split
+
+    def new_backend(self) -> Backend:
+        return self.split.new_backend(self.source.architecture) if self.split else self._new_device()
 
     @property
     def drafters(self) -> tuple[str, ...]:
@@ -141,7 +186,7 @@ class LoadPlan:
     @contextmanager
     def _measuring(self) -> Iterator[tuple[Backend, Transformer]]:
         """The model, declared on a backend of its own with no context to speak of. Nothing is loaded."""
-        with closing(self.new_backend()) as backend:
+        with closing(self._new_device()) as backend:
             yield backend, self.source.architecture.build(backend, 2)
 
     def _apply_model_options(self) -> None:
@@ -164,22 +209,36 @@ class LoadPlan:
         return policy._replace(snapshots=min(MAX_SNAPSHOTS, (self.snapshot_mb << 20) // state))
 
     def recurrent_bytes(self, storage: Recurrence) -> int:
-        with closing(self.new_backend()) as backend:
+        with closing(self._new_device()) as backend:
             return backend.recurrent_bytes(self.source.architecture.state, storage)
 
     def needs(self, context: int, drafters: Sequence[str] | None = None) -> MemoryNeeds:
-        """With only these of its drafters, if any are named."""
+        """Of its first or only device. With only these of its drafters, if any are named."""
+        if self._planner:
+            return self._planner.split(context, partial(self._drafting, names=drafters)).needs[0]
+        return self._whole_needs(context, drafters)
+
+    def _drafting(self, context: int, size: PoolSize, names: Sequence[str] | None = None) -> int:
+        names = self.drafters if names is None else names
+        return sum(self._drafter_footprints[name].total(context, size) for name in names)
+
+    def _whole_needs(self, context: int, drafters: Sequence[str] | None) -> MemoryNeeds:
         own, sequences = self._footprint, self.settings.sequences
         size = PoolSize(max(context, self.settings.kv_tokens or 0), sequences, self._rows)
-        names = self.drafters if drafters is None else drafters
-        drafting = sum(self._drafter_footprints[name].total(context, size) for name in names)
-        histories = 4 * sequences * context  # the token ids that penalties count
+        drafting = self._drafting(context, size, drafters)
+        histories = 8 * sequences * context  # the token ids that penalties count, and the device loop's texts
         scratch = RUNTIME_BYTES + own.scratch + own.position * context + histories
         return MemoryNeeds(own.weights, own.key_values(size), drafting, scratch, self._recurrent)
 
     def available(self) -> tuple[int, str | None]:
         """The memory that it may use, and the card that this is on, if any."""
-        return memory_of(self.new_backend, self._budget)
+        return memory_of(self._new_device, self._budget, self.settings.gpu_memory)[:2]
+
+    def largest_context(self, at_most: int) -> int:
+        """The longest that fits, or 0."""
+        if self._planner:
+            return self._planner.largest_context(at_most, self._drafting)
+        return largest_context(self.needs, self.available()[0], at_most)
 
     @property
     def usual_context(self) -> int:
@@ -192,6 +251,8 @@ class LoadPlan:
         trained = self.source.architecture.max_context
         available, card = self.available()
         try:
+            if self.split:
+                return self._split_context(self.split)
             return choose_context(self.source.name, self.settings.context, trained, self.needs, available)
         except CapacityError as error:
             problem = str(error)
@@ -200,14 +261,34 @@ class LoadPlan:
             if self.rollback and (self.rollback.snapshots or self.settings.sequences > 1):
                 problem += "; a lower --snapshot-mb or --sequences shrinks the recurrent state"
             if card:
-                problem = f"on {card}, {problem}; --cpu uses the host's memory instead"
+                problem = (
+                    f"{f'on {card}, ' * (not self.split)}{problem}; --cpu uses the host's memory instead"
+                )
             raise CapacityError(problem) from None
 
-    def load(self, progress: Progress | None = None) -> Loaded:
+    def _split_context(self, split: Split) -> int:
+        name, trained = self.source.name, self.source.architecture.max_context
+        if split.fits:
+            available = sum(memory.available for memory in split.memories[:-1])
+            report_context(name, split.context, self.usual_context, trained, available)
+            return split.context
+        lacks = [
+            f"{needs} on {memory.card or 'the host'}, which has {format_bytes(memory.available)} available"
+            for memory, needs in split.used
+            if needs.total > memory.available
+        ]
+        fits = self.largest_context(split.context)
+        advice = f"--ctx {fits} is the most that fits" if fits else "free some, or use a smaller quantization"
+        raise CapacityError(
+            f"{name} with a context of {split.context} and {split} needs {' and '.join(lacks)}; {advice}"
+        )
+
+    def load(self, progress: Progress | None = None, drafters: Sequence[Drafter] = ()) -> Loaded:
+        """`drafters` are more of them, which need no weights."""
         context, backend = self.context, self.new_backend()
         try:
             self._announce(backend)
-            engine = self._build(backend, context, progress)
+            engine = self._build(backend, context, progress, drafters)
         except BaseException:
             backend.close()
             raise
@@ -215,9 +296,13 @@ class LoadPlan:
             gc.collect()  # recording makes a full collection due, which would stall a reply for 100 steps
         return Loaded(backend, engine)
 
-    def _build(self, backend: Backend, context: int, progress: Progress | None) -> Engine:
+    def _build(
+        self, backend: Backend, context: int, progress: Progress | None, more: Sequence[Drafter]
+    ) -> Engine:
         settings, architecture = self.settings, self.source.architecture
         model = architecture.build(backend, context)
+        if self.split:
+            model.state = self.split.placement.state(architecture.config)
         sources = reversed(self.drafter_sources.values())
         declared = [source.declare(backend, model, context, settings.sequences) for source in sources]
         backend.load(progress)
@@ -225,11 +310,11 @@ class LoadPlan:
             backend,
             model,
             context=context,
-            drafters=[build() for build in declared],
+            drafters=[*(build() for build in declared), *more],
             sequences=settings.sequences,
             chunk=self.chunk,
             rollback=self.rollback or DEFAULT_ROLLBACK,
-            traffic=architecture.bytes_read,
+            traffic=self.split.traffic(architecture) if self.split else architecture.bytes_read,
             pool_tokens=settings.kv_tokens,
         )
         if folder := settings.kv_disk_dir:
@@ -237,6 +322,8 @@ class LoadPlan:
             for rope in architecture.config.ropes:
                 if rope.long_frequencies:  # LongRoPE picks its table by the context
                     weights += f"\nlong RoPE {context > rope.original}"
+            if self.split:  # the devices round differently
+                weights += f"\n{self.split.placement.layers} {sorted(self.split.placement.feed_forwards)}"
             engine.keep_pages(Path(folder).absolute(), settings.kv_disk_space_mb << 20, weights)
         return engine
 
@@ -248,6 +335,11 @@ class LoadPlan:
         _log.info(
             "%s on %s; context %d; drafting %s", self.source.name, backend.describe(), self.context, drafting
         )
+        if self.split and self.split.placement.uses_host and self._planner and not self._planner.pins:
+            _log.info(
+                "this placement follows the free memory, and bears on the tokens; %s pins it",
+                self.split.flags,
+            )
         if quant := self.source.checkpoint.quant:
             _log.info("weights rounded to %s (--quant none keeps them as they are)", quant)
         elif self.settings.quant and self.source.checkpoint.format == "gguf":
