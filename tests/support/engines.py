@@ -11,6 +11,7 @@ from forerun.backends.reference import ReferenceBackend
 from forerun.contracts.backend import Capabilities
 from forerun.contracts.batch import Drawn
 from forerun.contracts.drafter import Draft, Drafter
+from forerun.contracts.loop import Fed
 from forerun.contracts.policy import Policy, Rules
 from forerun.contracts.sampling import Sampling
 from forerun.engine import Engine
@@ -128,8 +129,8 @@ class ScriptedEngine(Engine):
             state=lambda *_: SimpleNamespace(
                 caches=[None] * len(state), copy_page=lambda source, target: None
             ),
-            capabilities=Capabilities(weight_types=frozenset()),
-            compile=lambda step, largest: program,
+            capabilities=Capabilities(weight_types=frozenset(), trees=True),
+            compile=lambda step, largest: program if isinstance(largest, Fed) else lambda inputs: (),
         )
         model = SimpleNamespace(state=state, vocab_size=1 << 20)
         super().__init__(backend, model, context=context, drafters=drafters, clock=clock, **options)

@@ -3,7 +3,8 @@
 Siblings stand at one position, and so share its noise: the runners-up are ranked once that is added.
 """
 
-from typing import Any
+import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,10 @@ from forerun.contracts.sampling import MIN_TEMPERATURE, SHARPNESS, gumbel, noise
 
 TOP = 4
 """The likeliest tokens that a draw should report, for a sequence that `branches`."""
+
+
+HOPELESS = 30
+"""A logprob so far below 0 counts as nothing."""
 
 
 def top_logprobs(sequence: Decoding) -> int:
@@ -26,27 +31,34 @@ def noise(sequence: Decoding, tokens: NDArray[np.int32]) -> NDArray[np.float32]:
     return gumbel(keys.view(np.int32).reshape(-1, 2).T[..., None], tokens)
 
 
-def with_siblings(chain: Draft, sequence: Decoding, top: Any, logprobs: Any, floor: float) -> Draft:
+def with_siblings(
+    chain: Draft, sequence: Decoding, top: Sequence[list[int]], logprobs: Sequence[list[float]], floor: float
+) -> Draft:
     """`top` and `logprobs` have the line of `Drawn` for each guess. The leaves come last, the best first."""
     if not sequence.branches or not chain.tokens:
         return chain
-    top, logprobs = np.array(top)[:, :TOP], np.array(logprobs, np.float64)[:, : 1 + TOP]
-    with np.errstate(all="ignore"):
-        others = np.where(top == np.array(chain.tokens)[:, None], -np.inf, logprobs[:, 1:])
-        shares = np.fmin(np.exp(others) / -np.expm1(logprobs[:, :1]), 1)  # of what the chain's guess leaves
-        if (temperature := sequence.sampling.temperature) >= MIN_TEMPERATURE:
-            weights = np.exp(SHARPNESS * (others + min(temperature, 2) * noise(sequence, top)))
-            shares = weights * (np.fmin(shares.sum(axis=1), 1) / weights.sum(axis=1))[:, None]
-        chances = np.where(others > -np.inf, shares, 0) * (1 - np.array(chain.chances))[:, None]
-        worths = chances * np.cumprod([1, *chain.chances[:-1]])[:, None]
-        places, ranks = np.nonzero(worths > floor)
-    order = np.argsort(-worths[places, ranks])
-    places, ranks = places[order], ranks[order]
-    tokens = [*chain.tokens, *top[places, ranks].tolist()]
+    temperature, leaves, survival = sequence.sampling.temperature, [], 1.0
+    noises = (
+        noise(sequence, np.array(top, np.int32)[:, :TOP]).tolist() if temperature >= MIN_TEMPERATURE else ()
+    )
+    for place, (guess, chance) in enumerate(zip(chain.tokens, chain.chances, strict=True)):
+        own, *others = logprobs[place]
+        if survival * (1 - chance) > floor and own < 0:
+            ranks = [rank for rank in range(TOP) if top[place][rank] != guess and others[rank] > -HOPELESS]
+            shares = [math.exp(others[rank]) / -math.expm1(own) for rank in ranks]  # of what the guess leaves
+            if noises:
+                weights = [
+                    math.exp(SHARPNESS * (others[n] + min(temperature, 2) * noises[place][n])) for n in ranks
+                ]
+                shares = [weight * sum(shares) / sum(weights) for weight in weights]
+            for rank, share in zip(ranks, shares, strict=True):
+                if survival * (its := min(share, 1) * (1 - chance)) > floor:
+                    leaves.append((survival * its, top[place][rank], its, place - 1))
+        survival *= chance
+    if not leaves:
+        return chain
+    _, tokens, chances, parents = zip(*sorted(leaves, reverse=True), strict=True)
+    sources = [chain.sources[0]] * (len(chain.tokens) + len(leaves))
     return Draft(
-        tokens,
-        [*chain.chances, *chances[places, ranks].tolist()],
-        [chain.sources[0]] * len(tokens),
-        (),
-        [*chain.parent_of_each, *(places - 1).tolist()],
+        [*chain.tokens, *tokens], [*chain.chances, *chances], sources, (), [*chain.parent_of_each, *parents]
     )

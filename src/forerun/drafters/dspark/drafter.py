@@ -180,7 +180,8 @@ class BlockDrafter(Drafter):
             temperatures, biases = self._calibration
             heads = np.array([guess.confidence[0][:, 0] for guess in guesses]).T / temperatures + biases
         chains = self._rated(tokens, logprobs[..., 0].astype(np.float64), heads)
-        return [with_siblings(*each, floor) for each in zip(chains, sequences, top, logprobs, strict=True)]
+        lines = zip(chains, sequences, top.tolist(), logprobs.tolist(), strict=True)
+        return [with_siblings(*each, floor) for each in lines]
 
     def _rated(
         self, tokens: NDArray[Any], logprobs: NDArray[np.float64], heads: NDArray[np.float64] | None = None
