@@ -1,10 +1,12 @@
-"""The trees that the GPU grows from given logits and texts, against the reference's."""
+"""The GPU's side of the device's loop against the reference's, from given texts, logits and draws."""
 
 from contextlib import closing
 
 import numpy as np
 import pytest
 
+from forerun.backends.common import pytree
+from forerun.contracts.batch import Drawn
 from forerun.contracts.loop import (
     BEAM,
     END,
@@ -13,68 +15,135 @@ from forerun.contracts.loop import (
     STOPS,
     Cursor,
     DraftLayout,
+    Fed,
     Memory,
     Order,
     Orders,
     Rates,
 )
+from forerun.contracts.sampling import largest_draws
 from forerun.drafters.looping import room_for
 from forerun.engine.runner import largest_rows
 from tests.support.engines import new_backend
-from tests.support.ops import REFERENCE
+from tests.support.ops import REFERENCE, random_weights
 
-BLOCK, WIDTH, REPLIES, LINE = 3, 1100, 64, 700
-GREEDY = Rates(0, 1, 0, 1, 0, 0, 0.2, 0.9, -0.3, 1.1, 0.001, 0, 0)
+pytestmark = pytest.mark.gpu
+
+BLOCK, WIDTH, REPLIES, LINE, SPARE = 3, 1100, 64, 700, 13
+GREEDY = Rates(0, 1, 0, 1, 0, 0, 0.2, 0.9, -0.3, 1.1, 0.001, 0.002, 0)
 SAMPLED = GREEDY._replace(temperature=0.8, top_p=0.9, min_p=0.02, repeat=1.2, frequency=0.1, presence=0.3)
+PLACES = [np.arange(2, dtype=np.int32).repeat(BEAM) * BLOCK + row for row in range(BLOCK)]
 
 
-def grown(backend, seed, most):
-    """Two sequences in a few tokens, which lookup finds again, and which the logits favour."""
-    random, memory = np.random.default_rng(seed), Memory.blank(HEAD + REPLIES + NODES + 2 * LINE, 2)
-    memory.texts[HEAD : HEAD + REPLIES - 1], counts = 2 * random.integers(4, size=REPLIES - 1), []
-    for line, length in enumerate((9, 600)):
+def two_sequences(backend, seed, most=9):
+    """They use few tokens. One ends as an earlier reply went, and the other as its own text did."""
+    random, memory, counts = (
+        np.random.default_rng(seed),
+        Memory.blank(HEAD + REPLIES + NODES + 2 * LINE, 2),
+        [],
+    )
+    memory.texts[HEAD : HEAD + REPLIES - 1] = 2 * random.integers(4, size=REPLIES - 1)
+    for line, (length, copied) in enumerate([(9, 8), (600, 20)]):
         text = 2 * HEAD + REPLIES + NODES + line * LINE
-        memory.texts[text - HEAD :][: len(Cursor._fields)] = Cursor(length)
+        memory.texts[text - HEAD :][: len(Cursor._fields)] = Cursor(length, kept=2, draw=5 + line)
         memory.texts[text : text + length] = 2 * random.integers(4 + 9 * line, size=length)
-        copied = (8, 20)[line]
         memory.texts[text + length - copied :][:copied] = memory.texts[(HEAD + 9, text + 99)[line] :][:copied]
-        order = Order(
-            line, text, 5, length + 6, -7, seed, 12, -1, 1 - line, line or seed % 3, most, 1, LINE, *[0] * 9
+        order = Order(line, text, 5, length + 6, -7, seed, 12, -1, 1 - line, 1, most, 1, LINE, *[0] * 9)
+        order = order._replace(
+            branches=line + seed % 3 > 0, first=length - 3 - line, replies=REPLIES, spare=SPARE
         )
-        counts.append([*order._replace(branches=order.branches > 0, replies=REPLIES), *[END] * STOPS])
+        counts.append([*order, 1 + line, *[END] * (STOPS - 1)])
+    orders = Orders(np.array(counts, np.int32), np.array([SAMPLED, GREEDY], np.float32))
     logits, biases = (random.normal(0, 2, (rows, WIDTH)).astype(np.float32) for rows in (2 * BLOCK, 2 * BEAM))
     logits[:, :6] += 6
-    memory, ids = (
-        Memory._make(map(backend.constant, memory)),
-        backend.constant(np.arange(WIDTH, dtype=np.int32) * 2),
-    )
-
-    def step(ops, inputs):
-        orders, given, places, logits, biases = inputs
-        ops.draft_rows(memory, orders, given, DraftLayout("block", 2 * WIDTH, 1, BLOCK))
-        beams = [ops.branch(memory, orders, logits, ids, place, biases) for place in places]
-        return beams, ops.grow_trees(memory, orders)
-
-    orders = Orders(np.array(counts, np.int32), np.array([SAMPLED, GREEDY], np.float32))
-    places = [np.arange(2, dtype=np.int32).repeat(BEAM) * BLOCK + row for row in range(BLOCK)]
-    inputs = orders, room_for(largest_rows(2 * BLOCK, 2, 64), 2 * BLOCK), places, logits, biases
-    return backend.compile(step, inputs)(inputs)
+    return Memory._make(map(backend.constant, memory)), orders, logits, biases
 
 
-@pytest.mark.gpu
+def both(run):
+    with closing(new_backend("gpu")) as backend:
+        return run(backend), run(REFERENCE)
+
+
+def assert_alike(ours, expected):
+    """The GPU's arrays are as long as the host's bounds."""
+    for own, other in zip(pytree.leaves(ours), pytree.leaves(expected), strict=True):
+        np.testing.assert_allclose(own[: len(other)], other, rtol=2e-3 * (other.dtype == np.float32))
+
+
 @pytest.mark.parametrize(
     ("seed", "most"), [pytest.param(1, 9, marks=pytest.mark.interpreted), (2, 31), (3, 31)]
 )
-def test_beams_and_trees_are_the_references(seed, most):
-    with closing(new_backend("gpu")) as backend:
-        (beams, trees), (expected_beams, expected) = (
-            grown(each, seed, most) for each in (backend, REFERENCE)
+def test_a_whole_cycle(seed, most):
+    drawn = np.full(2 + SPARE, 2, np.int32)  # the second sequence's stop token
+
+    def run(backend):
+        memory, orders, *logits = two_sequences(backend, seed, most)
+        ids, bound = backend.constant(np.arange(WIDTH, dtype=np.int32) * 2), 2 + SPARE
+
+        def step(ops, inputs):
+            orders, block, places, (logits, biases), given, drawn = inputs
+            block = ops.draft_rows(memory, orders, block, DraftLayout("block", 2 * WIDTH, 1, BLOCK))
+            for place in places:
+                ops.branch(memory, orders, logits, ids, place, biases)
+            trees = ops.grow_trees(memory, orders)
+            fed, results = ops.lay_out(memory, orders, trees, given)
+            return block, trees, fed, ops.accept(memory, orders, trees, results, drawn)
+
+        def inputs(rows, drawn):
+            fed = largest_rows(rows, 2, 64)
+            fed = fed._replace(paths=fed.tokens, runs=np.ones((2, 7), np.int32))
+            given = Fed(fed, drawn, drawn, largest_draws(rows, 50 * rows))
+            return orders, room_for(largest_rows(2 * BLOCK, 2, 64), 2 * BLOCK), PLACES, logits, given, drawn
+
+        return backend.compile(step, inputs(bound, drawn))(
+            inputs(0 if backend is REFERENCE else bound, drawn)
         )
-    np.testing.assert_array_equal(np.array(beams)[..., BEAM:], np.array(expected_beams)[..., BEAM:])
-    np.testing.assert_array_equal(trees[:4], expected[:4])
-    np.testing.assert_allclose(trees[4:], expected[4:], rtol=2e-3, atol=1e-6)
+
+    _, trees, _, (results, _) = run(REFERENCE)
+    for (first, rows, *_), tokens, parents in zip(results, trees.tokens, trees.parents, strict=True):
+        drawn[first + 1 + parents[: rows - 1]] = tokens[: rows - 1]  # each row draws its least likely child
+    ours, expected = both(run)
+    assert_alike(ours, expected)
+    _, trees, fed, (results, _) = expected
     assert (
-        expected.hinted.any()
-        and (expected.worths[1, :most] > 0).all()
-        and not expected.hinted[1, :most].all()
+        0 < trees.hinted.sum() < (trees.worths > 0).sum()
+        and len(fed.wanted) == 2 + SPARE
+        and results[:, 2].any()
     )
+
+
+@pytest.mark.parametrize("kind", ["shifted", "anchored", "model"])
+def test_the_rows_of_a_chain(kind):
+    def run(backend):
+        memory, orders, logits, _ = two_sequences(backend, 1)
+
+        def step(ops, inputs):
+            given = ops.draft_rows(memory, *inputs[:2], DraftLayout(kind, 20, first_state=7))
+            return given, ops.branch(memory, inputs[0], inputs[2], None)
+
+        rows = largest_rows(8, 2, 64)._replace(
+            runs=np.arange(14, dtype=np.int32).reshape(2, 7) if kind == "model" else ()
+        )
+        inputs = orders, room_for(rows, 8), logits[:2]
+        program = backend.compile(step, inputs)
+        return [pytree.apply(np.copy, program(inputs)) for _ in range(3)]
+
+    assert_alike(*both(run))
+
+
+def test_a_selectors_candidates():
+    def run(backend):
+        memory, orders, logits, queries = two_sequences(backend, 2)
+        table = backend.table(random_weights("Q8_0", 40, 96))
+        backend.load()
+
+        def step(ops, inputs):
+            orders, drawn, places, queries = inputs
+            beams = [ops.branch_among(memory, orders, drawn, 5, place, queries, table) for place in places]
+            return beams, ops.grow_trees(memory, orders)
+
+        top = np.argsort(logits[:, :40]).astype(np.int32)[:, :20].copy()
+        inputs = orders, Drawn(top[:, 0].copy(), logits[:, :21] / 4, top), PLACES, queries[:, :96] / 9
+        return backend.compile(step, inputs)(inputs)
+
+    assert_alike(*both(run))

@@ -16,6 +16,9 @@ TOP = 4
 """The likeliest tokens that a draw should report, for a sequence that `branches`."""
 
 
+LEAF_FLOOR = 2.5
+"""Nothing can raise a leaf's chance much, so it must be this many times as likely as the drafter's floor."""
+
 HOPELESS = 30
 """A logprob so far below 0 counts as nothing."""
 
@@ -37,7 +40,7 @@ def with_siblings(
     """`top` and `logprobs` have the line of `Drawn` for each guess. The leaves come last, the best first."""
     if not sequence.branches or not chain.tokens:
         return chain
-    temperature, leaves, survival = sequence.sampling.temperature, [], 1.0
+    temperature, leaves, survival, floor = sequence.sampling.temperature, [], 1.0, floor * LEAF_FLOOR
     noises = (
         noise(sequence, np.array(top, np.int32)[:, :TOP]).tolist() if temperature >= MIN_TEMPERATURE else ()
     )

@@ -57,7 +57,7 @@ def _allot(lines: Lines, worths: Read, count: Tile, SEQUENCES: tl.constexpr) -> 
     keys = tl.where(worth >= rate(lines, 0, RATE.floor), keys, -1)
     spare, cut = order(lines, 0, ORDER.spare), -1
     if tl.sum((keys >= 0).to(tl.int32)) > spare:
-        cut, bit = 0, tl.full((), 1 << KEY_BITS, tl.int32)
+        cut, bit = 0, tl.full((), 2**KEY_BITS, tl.int32)
         for _ in range(KEY_BITS):
             bit >>= 1
             higher = bit | cut
