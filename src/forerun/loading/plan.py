@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from copy import copy
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from forerun.config.settings import Settings
 from forerun.contracts.backend import Backend
 from forerun.contracts.drafter import Drafter
 from forerun.contracts.errors import BackendError, CapacityError, ModelError
+from forerun.contracts.kv_types import F16
 from forerun.contracts.policy import DEFAULT_ROLLBACK, Rollback
 from forerun.contracts.progress import Progress
 from forerun.contracts.state import Recurrence, Recurrent
@@ -21,6 +23,7 @@ from forerun.engine import Engine, draft_rows
 from forerun.layers.transformer import Transformer
 from forerun.loading.backends import Budget, choose_backend, memories_of, memory_of, or_cpu, start_compiling
 from forerun.loading.drafting import choose_drafters, find_drafters
+from forerun.loading.kv_types import kept_in_f16, smaller_types
 from forerun.loading.memory import (
     RUNTIME_BYTES,
     MemoryNeeds,
@@ -93,20 +96,13 @@ class LoadPlan:
             settings, self.source, progress, headers_only=headers_only
         )
 
-        config, draws = self.source.architecture.config, settings.sequences + draft_rows(settings.sequences)
-        with self._measuring() as (backend, _):
-            self.chunk = backend.capabilities.prefill_rows * (MIXTURE_CHUNKS if config.mixture else 1)
-            """Prompt tokens in one step."""
-            self._rows = self.chunk + draws
-            self._footprint = Footprint.of_model(backend, config, self._rows, draws)
-        self._drafter_footprints: dict[str, Footprint] = {}
-        self._measure_drafters()
         self.rollback = self._choose_rollback()
         """None for a model whose state is all in pages."""
-        self._recurrent = self.recurrent_bytes(
-            (self.rollback or DEFAULT_ROLLBACK).storage(settings.sequences)
-        )
-        self._planner = self._planner_if_needed()
+        if (flags := settings.placement_flags) and not self.available()[1]:
+            _log.warning("%s: no effect, since no CUDA or ROCm card is used", ", ".join(flags))
+        for notice in kept_in_f16(settings.kv_types, self.source.architecture.state):
+            _log.warning("%s", notice)
+        self._measure()
         self.split = self._fit_split(self._planner) if self._planner else None
         """None if one device holds it all."""
         if self.split:
@@ -114,11 +110,33 @@ class LoadPlan:
         else:
             self._fit_drafters()
 
+    def _measure(self) -> None:
+        config, sequences = self.source.architecture.config, self.settings.sequences
+        draws = sequences + draft_rows(sequences)
+        with self._measuring() as (backend, _):
+            self.chunk = backend.capabilities.prefill_rows * (MIXTURE_CHUNKS if config.mixture else 1)
+            """Prompt tokens in one step."""
+            self._rows = self.chunk + draws
+            self._footprint = Footprint.of_model(backend, config, self._rows, draws)
+        self._drafter_footprints: dict[str, Footprint] = {}
+        self._measure_drafters()
+        self._recurrent = self.recurrent_bytes((self.rollback or DEFAULT_ROLLBACK).storage(sequences))
+        self._planner = self._planner_if_needed()
+
+    def _fits_with(self, kv_type: str) -> bool:
+        """Whether the usual context would, with no more drafters than were asked for."""
+        trial = copy(self)
+        trial.settings = self.settings.with_kv_type(kv_type)
+        trial.drafter_sources = {
+            n: each for n, each in self.drafter_sources.items() if n not in self._optional
+        }
+        trial._new_device = partial(self._new_device, kv_types=trial.settings.kv_types)  # type: ignore[call-arg]
+        trial._measure()
+        return trial.largest_context(self.usual_context) == self.usual_context
+
     def _planner_if_needed(self) -> Planner | None:
         settings, architecture, (available, card) = self.settings, self.source.architecture, self.available()
         if not card:
-            if flags := settings.placement_flags:
-                _log.warning("%s: no effect, since no CUDA or ROCm card is used", ", ".join(flags))
             return None
         pins = Pins.given(settings, architecture.config.depth)
         least = settings.context or min(self.usual_context, CONTEXT_BEFORE_SPLITTING)
@@ -256,6 +274,10 @@ class LoadPlan:
             return choose_context(self.source.name, self.settings.context, trained, self.needs, available)
         except CapacityError as error:
             problem = str(error)
+            with closing(self._new_device()) as backend:
+                smaller = [] if backend.name == "metal" else smaller_types(self.settings.kv_types)
+            if kind := next(filter(self._fits_with, smaller), None):
+                problem += f"; with --kv-type {kind}, a context of {self.usual_context} would fit"
             if self.settings.kv_tokens:
                 problem += "; a lower --kv-tokens shrinks the K/V"
             if self.rollback and (self.rollback.snapshots or self.settings.sequences > 1):
@@ -340,6 +362,8 @@ class LoadPlan:
                 "this placement follows the free memory, and bears on the tokens; %s pins it",
                 self.split.flags,
             )
+        if self.settings.kv_types != F16:
+            _log.info("K/V rounded to %s (--kv-type f16 keeps more precision)", self.settings.kv_types)
         if quant := self.source.checkpoint.quant:
             _log.info("weights rounded to %s (--quant none keeps them as they are)", quant)
         elif self.settings.quant and self.source.checkpoint.format == "gguf":
