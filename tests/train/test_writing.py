@@ -52,18 +52,16 @@ def test_a_reasoning_model_replies_with_and_without_thinking(tmp_path):
     assert set(tokenizer.decode(before_replies.tolist())) == {"!", "?"}
 
 
-def test_thinking_gets_its_own_system_prompt_and_a_long_one_is_mostly_shortened(tmp_path):
+def test_thinking_may_change_a_conversations_opening_too(tmp_path):
     folder = tiny_folder("qwen2", tmp_path)
     mode = "{{ 'Q' if enable_thinking is false else 'T' }}"
-    system = "{% if messages[0].role != 'system' %}" + "_" * 200 + "{% endif %}"
-    (folder / "chat_template.jinja").write_text(mode + system + TEMPLATE + mode)
+    (folder / "chat_template.jinja").write_text(mode + TEMPLATE + mode)
     tokenizer = Source(str(folder)).tokenizer
     program, starts, *_ = make_scripts(tokenizer, 288, [], 400, seed=0)
     scripts = np.split(program, starts[1:])
     modes = [tokenizer.decode([each[0], each[each.tolist().index(ORDERS["reply"]) - 1]]) for each in scripts]
     assert set(modes) == {"TT", "QQ"}
     assert modes.count("TT") == pytest.approx(280, abs=30)
-    assert sum(tokenizer.decode([each[1]]) == "_" for each in scripts) == pytest.approx(92, abs=25)
 
 
 def test_the_users_material_stays_text_and_is_never_cut(source):

@@ -42,8 +42,6 @@ OWN_SHARE = 0.4  # of the scripts start from the user's material, if there is an
 RECORDED_SHARE = 0.8  # likewise, with recorded conversations; the rest keep what the drafter knew
 USUAL_MODE_SHARE = 0.7  # of the scripts think or not as the template does by default
 SYSTEM_SHARE = 0.08
-LONG_OPENING, LONG_OPENING_SHARE = 128, 0.25
-"""A default system prompt of more tokens would take much of the time, so most scripts have a short one."""
 FOLLOW_UP_SHARE = 0.2
 EXCERPT_CHARACTERS = 1200
 
@@ -156,13 +154,10 @@ def make_scripts(
         return [entry for index, part in parts for entry in ([ORDERS[part]] if index % 2 else encode(part))]
 
     def opening(turns: Turns) -> Sequence[int]:
+        """Mostly the template's own, however long: without its system prompt, SmolLM3 does not think."""
         if turns.around_system and rng.random() < SYSTEM_SHARE:
-            systems = openers["systems"]
-        elif turns.around_system and len(turns.opening) > LONG_OPENING and rng.random() > LONG_OPENING_SHARE:
-            systems = openers["short_systems"]
-        else:
-            return turns.opening
-        return [*turns.around_system[0], *message(systems), *turns.around_system[1]]
+            return [*turns.around_system[0], *message(openers["systems"]), *turns.around_system[1]]
+        return turns.opening
 
     program: list[int] = []
     starts = []
