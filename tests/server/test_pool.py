@@ -16,6 +16,7 @@ from forerun.loading.plan import LoadPlan
 from tests.support.chats import chat_model
 from tests.support.hub import REPO, imitation_hub
 from tests.support.serving import eventually, hanging_on, metric, served_here, served_pool, stored_at
+from tests.support.split import pretend_cards
 from tests.support.tiny import tiny_folder
 
 A, B, C = NAMES = "test/a", "test/b", "test/c"
@@ -247,3 +248,18 @@ def test_without_the_default_model_the_stored_ones_are_served(store, pool):
         C,
     )
     assert set(loaded(client)) == {B, C}
+
+
+def test_a_split_model_needs_room_on_the_card_and_on_the_host(store, monkeypatch):
+    """The card has room for all three, and the host for two."""
+    pytest.importorskip("triton")
+    pretend_cards(monkeypatch)
+    settings = SETTINGS | {"backend": "auto", "n_cpu_ffn": 1}
+    card, host = LoadPlan(Settings.resolve({"model": store.folders[A], **settings})).split.needs
+    monkeypatch.setattr("forerun.util.memory.available_memory", lambda: int(2.5 * host.total))
+    with served_pool(default_model=A, **settings) as client:
+        for name in NAMES:
+            ask(client, name)
+        assert loaded(client).keys() == {B, C}
+        sizes = client.get("/api/ps").json()["models"][0]
+    assert (sizes["size"], sizes["size_vram"]) == (card.total + host.total, card.total)

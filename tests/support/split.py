@@ -1,6 +1,12 @@
 """Tiny models over several backends."""
 
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+from forerun.backends.reference import ReferenceBackend
 from forerun.backends.split.backend import SplitBackend
+from forerun.backends.split.experts import HostExperts
 from forerun.backends.split.placement import Placement
 from forerun.models import read_architecture
 from forerun.weights.source import open_checkpoint
@@ -29,3 +35,35 @@ def split_model(architecture, placed, card="cpu", host="cpu", context=512, new_e
     model.state = placement.state(architecture.config)
     backend.load()
     return backend, model
+
+
+class PretendCard(ReferenceBackend):
+    """Has memory of its own, as far as a plan can tell, and the bits of the backend that plays the host."""
+
+    name, free = "cuda", 1 << 40
+    capabilities = replace(ReferenceBackend.capabilities, own_memory=True)
+    device = SimpleNamespace(card=SimpleNamespace(integrated=False, processors=0))
+
+    def __init__(self, number=0):
+        super().__init__()
+        self.number = number
+
+    def describe(self):
+        return f"card {self.number}"
+
+    def available_bytes(self):
+        return self.free
+
+
+def pretend_cards(monkeypatch):
+    """Plans then have such cards, and the reference backend as their CPU."""
+
+    def chosen(settings):
+        return (
+            ReferenceBackend
+            if settings.backend == "cpu"
+            else partial(PretendCard, *(settings.devices or ())[:1])
+        )
+
+    monkeypatch.setattr("forerun.loading.backends._backend_for", chosen)
+    monkeypatch.setattr("forerun.loading.placing._experts", lambda card, room: HostExperts())

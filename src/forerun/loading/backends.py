@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from forerun.backends import gpu, metal
 from forerun.config.settings import Settings
@@ -124,3 +124,8 @@ def memories_of(first: Callable[[], Backend], settings: Settings, budget: Budget
         for card, n in zip(cards, numbers, strict=True)
     ]
     return [*shares, memory_of(choose_backend(replace(settings, backend="cpu")), budget)]
+
+
+def shares_host_memory(new_card: Callable[[], Backend]) -> bool:
+    with closing(new_card()) as backend:
+        return bool(cast(Any, backend).device.card.integrated)

@@ -1,6 +1,7 @@
 """Opens a model of either kind: one that writes text, or one that embeds it."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from forerun.config.settings import Settings
 from forerun.contracts.errors import ModelError
@@ -11,6 +12,13 @@ from forerun.loading.plan import LoadPlan
 from forerun.models.embedding.source import embeds
 from forerun.models.source import vet_any_model
 from forerun.weights.source import open_checkpoint
+
+
+class Holding(NamedTuple):
+    """Bytes of one memory."""
+
+    size: int
+    available: int
 
 
 def open_plan(
@@ -36,6 +44,18 @@ def open_plan(
     if embeds(checkpoint):
         return EmbeddingPlan(settings, checkpoint, available)
     return LoadPlan(settings, progress, available, headers_only=headers_only, checkpoint=checkpoint)
+
+
+def holdings(plan: LoadPlan | EmbeddingPlan) -> dict[str | None, Holding]:
+    """By card, or under None for the host. Raises CapacityError if the model does not fit."""
+    context, held = plan.context, dict[str | None, Holding]()
+    if not isinstance(plan, LoadPlan) or not plan.split:
+        available, card = plan.available()
+        return {card: Holding(plan.needs(context).total, available)}
+    for memory, needs in plan.split.used:
+        size, available = held.get(memory.card, (0, 0))
+        held[memory.card] = Holding(size + needs.total, available + memory.available)
+    return held
 
 
 def is_embedding_model(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """Decides what goes on each card and what on the CPU, for a model that is not simply all on one card."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from forerun.contracts.state import Recurrence
 from forerun.drafters.source import Footprint, step_size
 from forerun.engine import draft_rows
 from forerun.layers.experts import MixtureSpec
+from forerun.layers.transformer import ModelConfig
 from forerun.loading.backends import Memory
 from forerun.loading.memory import MIN_DEFAULT_CONTEXT, RUNTIME_BYTES, MemoryNeeds, longest_that
 from forerun.models import Architecture
@@ -38,6 +40,8 @@ Drafting = Callable[[int, PoolSize], int]
 HOST_SLOWNESS = 16
 """How much longer a byte of weights takes on the CPU. The scheduler starts from this, and then measures."""
 
+_log = logging.getLogger(__name__)
+
 
 class Pins(NamedTuple):
     """A placement in the words of its flags. Each counts from the first layer."""
@@ -47,12 +51,29 @@ class Pins(NamedTuple):
     feed_forwards: int = 0
 
     @classmethod
-    def given(cls, settings: Settings, depth: int) -> Self | None:
+    def given(cls, settings: Settings, config: ModelConfig) -> Self | None:
+        """A count of weights that the model does not have is 0."""
+        depth, sparse = config.depth, _sparse_layers(config)
         on_card, experts = settings.gpu_layers, depth if settings.cpu_moe else settings.n_cpu_moe
         if (on_card, experts, settings.n_cpu_ffn) == (None, None, None):
             return None
+        if experts and not any(sparse):
+            _log.warning("--cpu-moe and --n-cpu-moe have no effect: this model has no routed experts")
+        if settings.n_cpu_ffn and all(sparse):
+            _log.warning(
+                "--n-cpu-ffn has no effect: all of this model's layers have experts; use --n-cpu-moe"
+            )
         on_host = 0 if on_card is None else max(depth - on_card, 0)
-        return cls(on_host, min(experts or 0, depth), min(settings.n_cpu_ffn or 0, depth))
+        experts, dense = (experts or 0) * any(sparse), (settings.n_cpu_ffn or 0) * (not all(sparse))
+        return cls(on_host, min(experts, depth), min(dense, depth))
+
+
+def _sparse_layers(config: ModelConfig) -> list[bool]:
+    return [isinstance(layer.feed_forward, MixtureSpec) for layer in config.layers]
+
+
+def _layers(count: int, kind: str = "") -> str:
+    return f"{count} {kind}layer{'s' * (count != 1)}"
 
 
 @dataclass(frozen=True)
@@ -73,6 +94,10 @@ class Split:
         return all(needs.total <= memory.available for memory, needs in self.used)
 
     @property
+    def fits_cards(self) -> bool:
+        return all(needs.total <= memory.available for memory, needs in self.used if memory.card)
+
+    @property
     def used(self) -> list[tuple[Memory, MemoryNeeds]]:
         return [pair for pair in zip(self.memories, self.needs, strict=True) if pair[1].total]
 
@@ -88,9 +113,9 @@ class Split:
     def __str__(self) -> str:
         placement, (on_host, experts, dense) = self.placement, self.pins
         kinds = " and ".join(["routed experts"] * bool(experts) + ["feed-forward weights"] * bool(dense))
-        phrases = [f"{on_host} whole layers"] * bool(on_host)
+        phrases = [_layers(on_host, "whole ")] * bool(on_host)
         if placement.feed_forwards:
-            phrases.append(f"the {kinds} of {len(placement.feed_forwards)}{' more' * bool(on_host)} layers")
+            phrases.append(f"the {kinds} of {_layers(len(placement.feed_forwards), 'more ' * bool(on_host))}")
         shares = " + ".join(str(placement.layers.count(card)) for card in range(placement.cards))
         cards = f"{shares} of {len(placement.layers)} layers on the card{'s' * (placement.cards > 1)}"
         return cards + f", with {' and '.join(phrases)} on the CPU" * bool(phrases)
@@ -173,15 +198,16 @@ class Planner:
         memories: Sequence[Memory],
         recurrence: Recurrence,
         least_chunk: int,
+        pins: Pins | None,
     ) -> None:
         """`memories` has the cards, and then the host."""
         self._settings, self._config, self.memories = settings, architecture.config, memories
         self._recurrence, self._least_chunk = recurrence, least_chunk
         self._draws = settings.sequences + draft_rows(settings.sequences)
         self._card, self._host = (_Sizes(architecture, memories[n].new_backend) for n in (0, -1))
-        self._sparse = [isinstance(layer.feed_forward, MixtureSpec) for layer in self._config.layers]
+        self._sparse = _sparse_layers(self._config)
         self._table = 0 if self._config.tied else architecture.weights["token_embd.weight"].nbytes
-        self.pins = Pins.given(settings, self._config.depth)
+        self.pins = pins
 
     def choose(self, usual: int, drafter: Drafting) -> Split:
         """With the context that was asked for. The default one is shorter if it would crowd weights out."""
@@ -205,19 +231,19 @@ class Planner:
 
     def split(self, context: int, drafter: Drafting) -> Split:
         """The one that was pinned, or the best that fits, or else the one with least on the cards."""
-        if not self.pins and any(self._sparse):
-            whole, split = (self._split(Pins(experts=n), context, drafter) for n in (0, self._config.depth))
-            if split.fits and not whole.fits:  # the card then caches the busiest experts of all layers
-                return split
         for pins in [self.pins] if self.pins else self._candidates():
-            split = self._split(pins, context, drafter)
-            if all(n.total <= m.available for m, n in zip(self.memories[:-1], split.needs, strict=False)):
+            if (split := self._split(pins, context, drafter)).fits:
                 break
+            if split.fits_cards and pins != Pins(experts=self._config.depth):
+                break  # it is the host that lacks room, and later candidates give it more
         return split
 
     def _candidates(self) -> Iterator[Pins]:
         depth, pins = self._config.depth, Pins()
-        yield pins
+        if len(self.memories) > 2:  # one card is known to be too small
+            yield pins
+        if any(self._sparse):  # the card then caches the busiest experts of all layers
+            yield Pins(experts=depth)
         for name, sparse in ("experts", True), ("feed_forwards", False):
             for layer in range(depth):
                 if self._sparse[layer] == sparse:

@@ -21,7 +21,15 @@ from forerun.contracts.state import Recurrence, Recurrent
 from forerun.drafters.source import Footprint
 from forerun.engine import Engine, draft_rows
 from forerun.layers.transformer import Transformer
-from forerun.loading.backends import Budget, choose_backend, memories_of, memory_of, or_cpu, start_compiling
+from forerun.loading.backends import (
+    Budget,
+    choose_backend,
+    memories_of,
+    memory_of,
+    or_cpu,
+    shares_host_memory,
+    start_compiling,
+)
 from forerun.loading.drafting import choose_drafters, find_drafters
 from forerun.loading.kv_types import kept_in_f16, smaller_types
 from forerun.loading.memory import (
@@ -138,15 +146,17 @@ class LoadPlan:
         settings, architecture, (available, card) = self.settings, self.source.architecture, self.available()
         if not card:
             return None
-        pins = Pins.given(settings, architecture.config.depth)
+        pins = Pins.given(settings, architecture.config)
         least = settings.context or min(self.usual_context, CONTEXT_BEFORE_SPLITTING)
         kept = [name for name in self.drafters if name not in self._optional]
         whole = self._whole_needs(least, kept).total <= available if pins is None else not any(pins)
+        if pins is None and shares_host_memory(self._new_device):
+            whole = True  # the CPU has no room of its own to add
         if whole and len(settings.devices or ()) < 2:
             return None
         storage = (self.rollback or DEFAULT_ROLLBACK).storage(settings.sequences)
         memories = memories_of(self._new_device, settings, self._budget)
-        return Planner(settings, architecture, memories, storage, self.chunk)
+        return Planner(settings, architecture, memories, storage, self.chunk, pins)
 
     def _fit_split(self, planner: Planner) -> Split:
         """Drafters that nobody asked for stay, unless the model fits only without them."""
@@ -156,7 +166,7 @@ class LoadPlan:
         )
         if split.fits:
             return split
-        kept = [name for name in self.drafters if name not in optional or name == "lookup"]
+        kept = [name for name in self.drafters if name not in optional]
         lighter = planner.choose(self.usual_context, partial(self._drafting, names=kept))
         for name in [name for name in self.drafters if name not in kept and lighter.fits]:
             self._leave_out(name, "there is no room for it on the card")

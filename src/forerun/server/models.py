@@ -12,6 +12,7 @@ from forerun.contracts.progress import Progress
 from forerun.generation.chat import ChatModel
 from forerun.generation.embedding import EmbeddingModel
 from forerun.loading.embedding import EmbeddingPlan
+from forerun.loading.opening import holdings
 from forerun.loading.plan import LoadPlan
 from forerun.server.visit import Visit
 from forerun.weights.store import StoredModel, describe
@@ -38,10 +39,8 @@ class Resident:
 
     stored: StoredModel
     model: Model
-    size: int
-    """The bytes that its plan counts."""
-    card: str | None
-    """The GPU whose memory it takes, if not the host's."""
+    sizes: dict[str | None, int]
+    """The bytes that its plan counts, by card, or under None for the host."""
     keep_alive: float = math.inf
     """The seconds for which it may stay idle."""
     requests: int = 0
@@ -51,7 +50,13 @@ class Resident:
     @classmethod
     def of(cls, model: Model, stored: StoredModel | None = None) -> "Resident":
         plan = model.plan
-        return cls(stored or files_of(plan), model, plan.needs(plan.context).total, plan.available()[1])
+        return cls(
+            stored or files_of(plan), model, {card: held.size for card, held in holdings(plan).items()}
+        )
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values())
 
     @property
     def name(self) -> str:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from forerun.config.settings import Settings
 from forerun.contracts.errors import BackendError, CapacityError, ModelError
 from forerun.contracts.progress import Progress
-from forerun.loading.opening import open_plan
+from forerun.loading.opening import holdings, open_plan
 from forerun.server.errors import RefusalError
 from forerun.server.models import Model, Models, Plan, Resident, files_of, load_model
 from forerun.server.visit import ClientLeftError, Visit
@@ -34,8 +34,7 @@ class _Waiter(NamedTuple):
 
 class _Fitted(NamedTuple):
     plan: Plan
-    size: int
-    card: str | None
+    sizes: dict[str | None, int]
 
 
 class ModelPool(Models):
@@ -220,7 +219,7 @@ class ModelPool(Models):
     async def _load(self, stored: StoredModel) -> None:
         """A model that is refused by its plan unloads no other."""
         in_loader = partial(asyncio.get_running_loop().run_in_executor, self._loader)
-        cards = {each.card for each in self._loaded.values()}
+        cards = {card for each in self._loaded.values() for card in each.sizes}
         fitted = await in_loader(self._fit, self._settings_for(stored), cards)
         self._making_room = True
         try:
@@ -244,18 +243,19 @@ class ModelPool(Models):
         if outdated and outdated.requests:
             return None
         leaving = [outdated] if outdated else []
-        others = [each for each in self._loaded.values() if each.card == fitted.card and each is not outdated]
-        lacking = fitted.size + sum(each.size for each in others) - self._budgets[fitted.card]
+        others = [each for each in self._loaded.values() if each is not outdated]
+        lacking = {
+            card: size + sum(each.sizes.get(card, 0) for each in others) - self._budgets[card]
+            for card, size in fitted.sizes.items()
+        }
         for each in sorted(others, key=lambda each: each.last_used):
-            if lacking > 0 and not each.requests:
+            if not each.requests and any(lacking.get(card, 0) > 0 for card in each.sizes):
                 leaving.append(each)
-                lacking -= each.size
-        return leaving if lacking <= 0 else None
+                lacking = {card: size - each.sizes.get(card, 0) for card, size in lacking.items()}
+        return leaving if max(lacking.values()) <= 0 else None
 
     def _add(self, stored: StoredModel, fitted: _Fitted, model: Model) -> Resident:
-        self._loaded[stored.name] = Resident(
-            stored, model, fitted.size, fitted.card, self.settings.keep_alive
-        )
+        self._loaded[stored.name] = Resident(stored, model, fitted.sizes, self.settings.keep_alive)
         self._default = stored if self._is_default(stored) else self._default
         return self._loaded[stored.name]
 
@@ -272,15 +272,11 @@ class ModelPool(Models):
         Free memory tells the budget only where no model is loaded: one has not touched all that it may take.
         """
         given = self.settings.memory_mb and self.settings.memory_mb << 20
-        likely = given or next((self._budgets[card] for card in cards_in_use), None)
-        plan = open_plan(settings, progress, available=likely)
-        card = plan.available()[1]
-        budget = given or (self._budgets[card] if card in cards_in_use else None)
-        if budget != likely:
-            plan = open_plan(settings, progress, available=budget)
-        size = plan.needs(plan.context).total
-        self._budgets[card] = budget or max(size, plan.available()[0])
-        return _Fitted(plan, size, card)
+        known = {card: self._budgets[card] for card in cards_in_use}
+        plan = open_plan(settings, progress, available=given or known)
+        held = holdings(plan)
+        self._budgets |= {card: given or known.get(card) or max(each) for card, each in held.items()}
+        return _Fitted(plan, {card: each.size for card, each in held.items()})
 
 
 def _own_settings(settings: Settings, default: Checkpoint) -> dict[str, Any]:

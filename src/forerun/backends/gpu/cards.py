@@ -56,7 +56,3 @@ def beside(card: Backend, helper: T) -> T:
 
 def driver_bytes(card: Backend) -> int:
     return DRIVER_BYTES + DRIVER_BYTES_A_PROCESSOR * cast(GpuBackend, card).device.card.processors
-
-
-def shares_host_memory(card: Backend) -> bool:
-    return cast(GpuBackend, card).device.card.integrated

@@ -30,7 +30,7 @@ def shared_capabilities(backends: Sequence[Backend]) -> Capabilities:
     each = [backend.capabilities for backend in backends]
     switches = [field.name for field in fields(Capabilities) if field.type is bool]
     common: dict[str, Any] = {name: all(getattr(own, name) for own in each) for name in switches}
-    common |= {"own_memory": each[0].own_memory, "asynchronous": False}
+    common |= {"own_memory": each[0].own_memory, "asynchronous": False, "loop": False}
     return replace(each[0], weight_types=frozenset.intersection(*(c.weight_types for c in each)), **common)
 
 

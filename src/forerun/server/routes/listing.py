@@ -93,7 +93,7 @@ def _process(resident: Resident) -> dict[str, Any]:
     idle_since = time.time() if resident.requests else resident.last_used
     return _tag(resident.stored, resident.model.plan) | {
         "size": resident.size,
-        "size_vram": resident.size if resident.card else 0,
+        "size_vram": resident.size - resident.sizes.get(None, 0),
         "expires_at": timestamp(idle_since + min(resident.keep_alive, CENTURY)),
         "context_length": resident.model.context,
         "requests": resident.requests,
