@@ -62,38 +62,47 @@ def card_peak() -> Iterator[list[float]]:
         watcher.join()
 
 
+def llama_bench(options: argparse.Namespace, test: str, on_cpu: str) -> tuple[float, float]:
+    """The speed of its best variant, and its peak."""
+    threads = cores.default_threads()
+    flags = ["-m", options.model, "-fa", "on", "-r", 2, "-o", "json", "-ot", f"{on_cpu}=CPU"]
+    if test == "decoding":
+        flags += ["-p", 0, "-n", options.peer_tokens, "-t", f"{threads},{threads * 3 // 4}"]
+        flags += options.peer_decoding.split()
+    else:
+        flags += ["-p", PROMPT, "-n", 0, "-ub", PROMPT, "-t", threads, "-lm", "none"]
+    with card_peak() as most:
+        done = subprocess.run(
+            [options.peer / "llama-bench", *map(str, flags)], capture_output=True, text=True
+        )
+    if done.returncode:
+        sys.exit(f"llama-bench failed:\n{done.stderr[-2000:]}")
+    variants = json.loads(done.stdout)
+    for each in variants:
+        named = ", ".join(f"{key} {each.get(key)}" for key in ("n_threads", "no_host", "load_mode"))
+        print(f"  {named}: {max(each['samples_ts']):.1f} t/s")
+    return max(max(each["samples_ts"]) for each in variants), most[0]
+
+
 def peer(options: argparse.Namespace, test: str) -> float:
     """It runs again if its peak shows that it was over the cap, or had room for another layer."""
     weights, sizes = Source(str(options.model)).architecture.weights, Counter()
     for name, tensor in weights.items():
-        if name != "token_embd.weight":
-            sizes[part.layer if (part := part_of(name, weights)).feed_forward else None] += (
-                tensor.nbytes / GIB
-            )
-    kept = [sum(sizes.values()) - sum(sizes[n] for n in range(count)) for count in range(len(sizes))]
-    reserve, tried = options.reserve or PEER_RESERVE[test], {}
-    while (count := next(n for n, size in enumerate(kept) if size + reserve <= options.gib)) not in tried:
-        suffix = "_exps" * any("_exps" in name for name in weights)
-        layers = "|".join(map(str, range(count)))
-        flags = ["-m", options.model, "-t", cores.default_threads(), "-fa", "on", "-r", 2, "-o", "json"]
-        flags += [
-            "-ot",
-            rf"blk\.({layers})\.ffn_(up|down|gate){suffix}\.weight=CPU",
-            *options.peer_flags.split(),
-        ]
-        flags += (
-            ["-p", 0, "-n", options.tokens] if test == "decoding" else ["-p", PROMPT, "-n", 0, "-ub", PROMPT]
+        part = part_of(name, weights)
+        sizes[part.layer if part.feed_forward else None] += (
+            tensor.nbytes / GIB * (name != "token_embd.weight")
         )
-        with card_peak() as most:
-            done = subprocess.run(
-                [options.peer / "llama-bench", *map(str, flags)], capture_output=True, text=True
-            )
-        if done.returncode:
-            sys.exit(f"llama-bench failed:\n{done.stderr[-2000:]}")
-        speed, reserve = max(json.loads(done.stdout)[0]["samples_ts"]), most[0] - kept[count]
+    kept = [sum(sizes.values()) - sum(sizes[n] for n in range(count)) for count in range(len(sizes))]
+    suffix = "_exps" * any("_exps" in name for name in weights)
+    reserve, tried = getattr(options, f"{test}_reserve"), {}
+    while (count := next(n for n, size in enumerate(kept) if size + reserve <= options.gib)) not in tried:
+        started, layers = time.perf_counter(), "|".join(map(str, range(count)))
+        speed, peak = llama_bench(options, test, rf"blk\.({layers})\.ffn_(up|down|gate){suffix}\.weight")
+        reserve, tried[count] = peak - kept[count], speed if peak <= options.gib else 0
         print(f"llama.cpp, {count} layers on the CPU: {test} {speed:.1f} t/s", end="; ")
-        print(f"peak {most[0]:.2f} GiB, of which {reserve:.2f} are not weights")
-        tried[count] = speed if most[0] <= options.gib else 0
+        print(
+            f"peak {peak:.2f} GiB, {reserve:.2f} beside weights; took {time.perf_counter() - started:.0f} s"
+        )
         if options.once:
             return speed
     return max(tried.values())
@@ -192,9 +201,11 @@ def main() -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE", help="Forerun's settings")
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--peer", type=Path, metavar="LLAMA_BIN")
-    parser.add_argument("--peer-flags", default="-lm none", help="more flags for llama-bench")
+    parser.add_argument("--peer-decoding", default="-lm mmap --no-host 0,1", help="llama-bench's variants")
+    parser.add_argument("--peer-tokens", type=int, default=24)
     parser.add_argument("--peer-only", action="store_true")
-    parser.add_argument("--reserve", type=float, help="GiB that llama.cpp needs beside its weights")
+    for test, reserve in PEER_RESERVE.items():
+        parser.add_argument(f"--{test}-reserve", type=float, default=reserve, help="GiB beside its weights")
     parser.add_argument("--once", action="store_true", help="do not correct that by running it again")
     options = parser.parse_args()
     pynvml.nvmlInit()

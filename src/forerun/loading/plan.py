@@ -129,7 +129,7 @@ class LoadPlan:
         self._drafter_footprints: dict[str, Footprint] = {}
         self._measure_drafters()
         self._recurrent = self.recurrent_bytes((self.rollback or DEFAULT_ROLLBACK).storage(sequences))
-        self._planner = self._planner_if_needed()
+        self._planner: Planner | None = self._planner_if_needed()
 
     def _fits_with(self, kv_type: str) -> bool:
         """Whether the usual context would, with no more drafters than were asked for."""

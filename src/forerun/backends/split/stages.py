@@ -87,7 +87,7 @@ def _connect(stage: Stage, wanted: Mapping[Value, None], last: bool) -> None:
     stage.outputs = {device: [] for device in inputs}
     for value in wanted:
         if value.node in own:
-            stage.outputs[device_of(value.node)].append(value)  # type: ignore[arg-type]
+            stage.outputs[device_of(value.node)].append(value)
         elif value.node and value.everywhere and last:
             stage.outputs[first].append(value)
             need(value, first)
