@@ -2,6 +2,8 @@
 
     python tools/useless_drafters.py MODEL SMALL_MODEL PROMPTS.jsonl
 
+SMALL_MODEL may be `none`. Settings such as the placement come from the environment.
+
 A free drafter, the shipped DSpark drafter and a small model each do their real work, claim their real
 confidence, and have their tokens replaced. The engines take turns step by step, so that drift hits all;
 on a GPU, where an engine starts a step ahead, they take turns by the reply.
@@ -62,8 +64,10 @@ def main() -> None:
     options = parser.parse_args()
     ratios = defaultdict(list)
     with ExitStack() as stack:
-        given = {"model": options.model, "draft_model": options.small, "context": 2048, "lookup_history": 0}
-        plan = LoadPlan(Settings.resolve(given))
+        given = {"model": options.model, "context": 2048, "lookup_history": 0}
+        plan = LoadPlan(
+            Settings.resolve(given | ({} if options.small == "none" else {"draft_model": options.small}))
+        )
         backend = stack.enter_context(closing(choose_backend(plan.settings)()))
         model = plan.source.architecture.build(backend, 2048)
         declared = [source.declare(backend, model, 2048, 1) for source in plan.drafter_sources.values()]

@@ -205,6 +205,7 @@ class Engine:
         spans, size = {}, self.runner.vocab_size
         for request, (draft, length, _) in proposals.items():
             guesses, path = request.verifiable(draft.cut(length), size)
+            assert self.runner.trees or not path.paths, "this model takes only chains"
             if len(guesses) < length:
                 rest = [guess for guess in range(len(draft.tokens)) if guess not in guesses]
                 proposals[request] = Proposal(draft.only([*guesses, *rest]), len(guesses))

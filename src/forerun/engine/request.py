@@ -115,6 +115,8 @@ class Request(Decoding):
 
         A branch ends where it leaves the grammar, or has an id that only the drafter's vocabulary has.
         """
+        if not draft.tokens and not self.grammar:
+            return [], Path(self.sampling, self.tokens, self.prompt_length)
         guesses, masks = [*range(len(draft.tokens))], []
         if self.grammar or (guesses and not 0 <= min(draft.tokens) <= max(draft.tokens) < vocab_size):
             reached = self._masks(draft, vocab_size)

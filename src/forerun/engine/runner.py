@@ -95,7 +95,10 @@ def plan_rows(spans: Sequence[Span], table_width: int) -> Rows[Ints]:
 
 def _with_trees(rows: Rows[Ints], spans: Sequence[Span]) -> Rows[Ints]:
     """A tree's guesses lie in consecutive cells, but each stands at the position after its parent's."""
-    paths, positions, end = np.zeros_like(rows.cells), rows.cells.copy(), 0
+    paths, end = np.zeros(len(rows.cells), np.int32), 0
+    if not any(span.path and span.path.paths for span in spans):
+        return rows._replace(paths=paths)
+    positions = rows.cells.copy()
     for span in spans:
         end += len(span.tokens)
         if span.path and (tree := span.path.paths):
@@ -272,7 +275,6 @@ class Runner:
         rows = plan_rows(spans, pool_pages(self.context))
         if self.trees:
             rows = _with_trees(rows, spans)
-        assert self.trees or not any(span.path and span.path.paths for span in spans), "only chains fit"
         if self.rollback:
             rows = rows._replace(runs=np.array(runs, np.int32).reshape(-1, len(Run._fields)))
         windows = self._window_table([span.slot for span in spans], [span.end for span in spans])

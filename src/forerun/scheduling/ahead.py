@@ -37,8 +37,9 @@ LEAST_DEEPER = 0.05
 MEMORY = 0.8
 """Of what the last trees were worth. It is short, since copying a passage starts and ends at once."""
 
-TRIAL_PERIOD, TRIAL_LOSS = 8, 0.1
-"""One cycle in so many tries the second best width, if that should lose less than this share of tokens."""
+TRIAL_PERIODS, YOUTH, TRIAL_LOSS = (8, 32), 128, 0.1
+"""One cycle in so many tries the second best width, if that should lose less than this share of tokens.
+The first period holds for the cycles of youth."""
 
 SETTLED = 2
 """The drafts of a step that calibration learns from."""
@@ -199,7 +200,7 @@ class AheadScheduler(Learner):
         if (gains := self._gains.get(tuple(plan.drafters))) is None:
             return min(plan.room, 7 * plan.anchors)
         best, *others = sorted(self._options(plan, gains), reverse=True)
-        if others and best.spare and not self._cycles % TRIAL_PERIOD:
+        if others and best.spare and not self._cycles % TRIAL_PERIODS[self._cycles > YOUTH]:
             close = best.value - others[0].value < TRIAL_LOSS * (plan.anchors + best.tokens)
             return others[0].spare if close else best.spare
         return best.spare
