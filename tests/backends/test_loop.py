@@ -92,7 +92,9 @@ def test_a_whole_cycle(seed, most):
         def inputs(rows, drawn):
             fed = largest_rows(rows, 2, 64)
             fed = fed._replace(paths=fed.tokens, runs=np.ones((2, 7), np.int32))
-            given = Fed(fed, drawn, drawn, largest_draws(rows, 50 * rows))
+            given = Fed(
+                fed, drawn, drawn, largest_draws(rows, 2 * rows)._replace(biases=np.zeros(rows, np.float32))
+            )
             return orders, room_for(largest_rows(2 * BLOCK, 2, 64), 2 * BLOCK), PLACES, logits, given, drawn
 
         return backend.compile(step, inputs(bound, drawn))(

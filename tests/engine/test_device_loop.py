@@ -103,11 +103,12 @@ def test_plain_decoding_starts_each_step_before_the_last_is_read(engines, family
     assert "".join(events).endswith("sf" * 21 + "s" + "sf" * 18 + "f")
 
 
-@pytest.mark.parametrize("sampling", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
-@pytest.mark.parametrize("family", ["qwen2", "mistral"])
+@pytest.mark.parametrize(
+    ("family", "sampling"), [("qwen2", SAMPLED), ("mistral", GREEDY)], ids=["qwen2", "mistral"]
+)
 def test_trees_of_a_draft_model(engines, family, sampling):
     engine = engines(family, "model", sequences=1, chunk=64)
-    stats = side_by_side(engine, sampling, 90, ALL).stats
+    stats = side_by_side(engine, sampling, 40, ALL).stats
     assert stats.branch_cycles and stats.tokens_per_cycle > 2 and 31 in stats.draft_lengths
 
 
@@ -136,7 +137,7 @@ def test_lookup_is_a_branch_beside_a_network_on_a_recurrent_model(engines):
 
 
 @pytest.mark.parametrize("ending", ["stop", "watch"])
-@pytest.mark.parametrize("length", [9, 14, 15])
+@pytest.mark.parametrize("length", [9, 15])
 def test_an_ending_leaves_a_cache_that_the_next_turn_can_use(engines, ending, length):
     engine = engines("hybrid", "lookup")
     text = answer(

@@ -1,5 +1,6 @@
 """Drafts that branch: whichever path is accepted, tokens and logprobs are those of plain decoding."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,16 @@ import pytest
 from forerun.contracts.policy import Policy, Rollback
 from forerun.contracts.sampling import Sampling
 from forerun.engine import Engine
-from tests.support.engines import EVERYTHING, PLAIN, TreeOracle, answer, drain, random_tokens
+from tests.support.engines import (
+    EVERYTHING,
+    GPU,
+    PLAIN,
+    TreeOracle,
+    answer,
+    drain,
+    new_backend,
+    random_tokens,
+)
 from tests.support.hybrid import hybrid_architecture
 from tests.support.tiny import tiny_model
 
@@ -29,10 +39,10 @@ def outcome(request):
     return request.output, request.logprobs
 
 
-@pytest.fixture(autouse=True)
-def only_with_trees(backend):
-    if not backend.capabilities.trees:
-        pytest.skip("its drafts are chains")
+@pytest.fixture(scope="module", params=["cpu", GPU])
+def backend(request):
+    with closing(new_backend(request.param)) as backend:
+        yield backend
 
 
 @pytest.mark.parametrize(("sampling", "seed"), [(GREEDY, 2), (SAMPLED, 12)], ids=["greedy", "sampled"])

@@ -31,8 +31,9 @@ from forerun.contracts.loop import (
 from forerun.contracts.ops import Ops
 from forerun.contracts.sampling import seed_key
 from forerun.contracts.scheduler import Proposal
+from forerun.engine.looped_step import MAX_REPLIES, Looped, Results
 from forerun.engine.request import Request, Taken
-from forerun.engine.runner import MAX_REPLIES, Looped, Results, Runner
+from forerun.engine.runner import Runner
 from forerun.scheduling.ahead import NO_DRAFTS, AheadScheduler, Plan
 
 _MOST, _LOOKS_UP, _CELLS, _REPLIES, _SPARE = map(

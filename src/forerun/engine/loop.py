@@ -22,9 +22,10 @@ from forerun.contracts.sampling import Sampling
 from forerun.contracts.scheduler import Proposal
 from forerun.engine.admission import Admission
 from forerun.engine.device_loop import DeviceLoop, Launch
+from forerun.engine.looped_step import Results
 from forerun.engine.prefill import Prefill
 from forerun.engine.request import Grammar, Request, Taken
-from forerun.engine.runner import Results, Runner, Span
+from forerun.engine.runner import Runner, Span
 from forerun.engine.speculator import Speculator
 from forerun.engine.statistics import Stats
 from forerun.engine.step import Outcome, Step, Times

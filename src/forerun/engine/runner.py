@@ -1,10 +1,10 @@
 """A model with its pages and its compiled step: feeds spans of tokens, and draws what follows them."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Generic, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,20 +14,18 @@ from forerun.cache.recurrent import RecurrentPool
 from forerun.cache.sequences import SequenceCache
 from forerun.cache.windows import PoolSize, WindowPool
 from forerun.contracts.backend import Backend, LoopProgram, Program
-from forerun.contracts.batch import Drawn, Rows, Run, T, Tensor
+from forerun.contracts.batch import Drawn, Rows, Run, Tensor
 from forerun.contracts.drafter import MAX_DRAFT, HiddenStateConsumer, NextTokens
 from forerun.contracts.errors import CapacityError
-from forerun.contracts.loop import HEAD, NODES, Fed, LoopOps, Memory, Order, Orders, Trees
+from forerun.contracts.loop import HEAD, NODES, Fed, Memory, Orders
 from forerun.contracts.model import Model
 from forerun.contracts.ops import Ops
 from forerun.contracts.policy import DEFAULT_ROLLBACK, Rollback
 from forerun.contracts.sampling import Path, largest_draws, plan_draws
 from forerun.contracts.state import Cache
+from forerun.engine.looped_step import MAX_REPLIES, Looped, Results, joined, looping_step
 
 Ints = NDArray[np.int32]
-
-MAX_REPLIES = 1 << 18
-"""The most tokens of earlier replies that the device's lookup draws on. It reads them all in every cycle."""
 
 
 class Span(NamedTuple):
@@ -51,27 +49,6 @@ class Span(NamedTuple):
     def sure(self) -> int:
         """Rows that are not drafts."""
         return max(0, len(self.tokens) - len(self.path.draft)) if self.path else len(self.tokens)
-
-
-class Looped(NamedTuple):
-    """The sequences whose rows the device adds to the spans' own: see `contracts/loop.py`."""
-
-    orders: Orders[NDArray[Any]]
-    """As if there were no spans."""
-    tables: Rows[Ints]
-    """From `Runner.tables`."""
-    biases: Sequence[float]
-    rows: int
-    """A bound."""
-
-
-class Results(NamedTuple, Generic[T]):
-    """Of a step that the device's loop takes part in."""
-
-    drawn: Drawn[T]
-    results: T
-    """A `loop.Result` for each looped sequence."""
-    trees: Trees[T] | tuple[()]
 
 
 def plan_rows(spans: Sequence[Span], table_width: int) -> Rows[Ints]:
@@ -170,7 +147,7 @@ class Runner:
         step = partial(_step, model, self.cache.model_caches, consumers)
         self._step: Program
         if self.memory:
-            looping = partial(_looping_step, step, self.cache, self.memory, drafts)
+            looping = partial(looping_step, step, self.cache, self.memory, drafts)
             self._step = backend.compile(looping, (largest, Orders.blank(sequences)))
         else:
             self._step = backend.compile(step, largest)
@@ -211,7 +188,7 @@ class Runner:
         inputs: Any = self._inputs(spans) if spans else self._no_spans
         self._fed = inputs.rows
         if self.memory:
-            inputs = _joined(inputs, looped) if looped else (inputs, self._no_orders)
+            inputs = joined(inputs, looped) if looped else (inputs, self._no_orders)
         try:
             if self.overlaps:
                 self._step.start(inputs)
@@ -281,49 +258,6 @@ class Runner:
         rows = rows._replace(window_pages=windows)
         draws = plan_draws([span.path for span in spans if span.path])
         return Fed(rows, np.array(following, np.int32), np.array(wanted, np.int32), draws)
-
-
-_AFTER_SPANS = [
-    *map(
-        Order._fields.index,
-        ("host_rows", "host_draws", "host_slots", "history", "biases_start", "biases_end"),
-    )
-]
-
-
-def _joined(fed: Fed[Any], looped: Looped) -> tuple[Fed[Any], Orders[Any]]:
-    """The looped sequences come after the spans, in every array."""
-    (rows, following, wanted, draws), (orders, tables, biases, bound) = fed, looped
-    if len(rows.pages):
-        counts = orders.counts.copy()
-        counts[:, _AFTER_SPANS] += [
-            *map(len, (following, wanted, rows.pages, draws.history, draws.biases, draws.biases))
-        ]
-        orders, names = orders._replace(counts=counts), ("pages", "runs", "window_pages")
-        pairs = {name: (getattr(rows, name), getattr(tables, name)) for name in names}
-        tables = rows._replace(**{name: np.concatenate(pair) for name, pair in pairs.items() if len(pair[0])})
-    if biases:
-        draws = draws._replace(biases=np.concatenate([draws.biases, np.array(biases, np.float32)]))
-    room = np.zeros(bound, np.int32)
-    return Fed(tables, np.concatenate([following, room]), np.concatenate([wanted, room]), draws), orders
-
-
-def _looping_step(
-    step: Callable[[Ops, Fed[Tensor]], Drawn[Tensor]],
-    cache: SequenceCache,
-    memory: Memory[Tensor],
-    drafts: bool,
-    given_ops: Ops,
-    inputs: tuple[Fed[Tensor], Orders[Tensor]],
-) -> Results[Tensor]:
-    ops, (given, orders) = cast(LoopOps, given_ops), inputs
-    trees = ops.grow_trees(memory, orders) if drafts else None
-    fed, results = ops.lay_out(memory, orders, trees, given)
-    drawn = step(ops, fed)
-    results, ends = ops.accept(memory, orders, trees, results, drawn.tokens)
-    if drafts and cache.takes_trees:
-        cache.keep_path(ops, fed.rows, ends)
-    return Results(drawn, results, trees or ())
 
 
 def _keep(cache: SequenceCache, ops: Ops, inputs: tuple[Rows[Tensor], Tensor]) -> tuple[()]:
