@@ -9,3 +9,15 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Where there is none, Triton's interpreter stands in."""
+    packed = pytest.importorskip("forerun.train.kernels.packed")
+    from tests.support.gpu import interpreted_backend
+
+    torch.manual_seed(0)
+    if not torch.cuda.is_available():
+        device = interpreted_backend().device
+        monkeypatch.setattr(packed, "current_device", lambda: device)

@@ -13,21 +13,10 @@ from tests.support.ops import random_weights
 
 kernels = pytest.importorskip("forerun.train.kernels")
 
-pytestmark = [pytest.mark.gpu, pytest.mark.interpreted]
+pytestmark = [pytest.mark.gpu, pytest.mark.interpreted, pytest.mark.usefixtures("card")]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 NARROW = layers.product_dtype(DEVICE)
 TOLERANCE = 2e-2 if DEVICE.type == "cuda" else 1e-4
-
-
-@pytest.fixture(autouse=True)
-def card(monkeypatch):
-    from forerun.train.kernels import packed
-    from tests.support.gpu import interpreted_backend
-
-    torch.manual_seed(0)
-    if DEVICE.type == "cpu":
-        device = interpreted_backend().device
-        monkeypatch.setattr(packed, "current_device", lambda: device)
 
 
 def rows(*shape):

@@ -5,6 +5,7 @@ import transformers
 from forerun.backends.reference import ReferenceBackend
 from forerun.models import read_architecture
 from forerun.models.registry import FAMILIES
+from forerun.train import layers
 from forerun.train.teacher import Teacher, layouts
 from forerun.weights.source import open_checkpoint
 from tests.support.converted import BUILT, CONVERTED, DEEPSEEK, SPARSE, converted_path
@@ -14,6 +15,7 @@ from tests.support.sparse import sparse_folder
 from tests.support.tiny import tiny_folder
 
 CPU = torch.device("cpu")
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
 FILES = [*CONVERTED, *BUILT, *SPARSE, *DEEPSEEK, "qwen35-x2-mtp"]
 LENGTHS = 30, 1, 9
 """The first is longer than the models' windows."""
@@ -101,14 +103,22 @@ def test_a_folder_matches_transformers(make, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", FILES)
-def test_a_gpu_agrees_with_the_cpu(name):
-    architecture, (_, tokens, positions) = architecture_of(converted_path(name)), conversations(LENGTHS)
-    cpu, gpu = Teacher(architecture, CPU), Teacher(architecture, torch.device("cuda", 0), quantized=True)
-    expected = cpu.logits(cpu.forward(tokens, positions, [0])[1])
-    tokens, positions = tokens.cuda(), positions.cuda()
-    packed = gpu.logits(gpu.forward(tokens, positions, [0])[1])
-    for logits in packed, *stepped_logits(gpu, tokens, positions, LENGTHS[-1]):
+@pytest.mark.parametrize("name", FILES if DEVICE.type == "cuda" else ["granitemoe", "qwen35moe", "gpt-oss"])
+def test_the_kernels_give_the_same_logits(name, request, monkeypatch):
+    lengths = LENGTHS if DEVICE.type == "cuda" else (3, 1)
+    architecture, (_, tokens, positions) = architecture_of(converted_path(name)), conversations(lengths)
+    plain = Teacher(architecture, CPU)
+    expected = plain.logits(plain.forward(tokens, positions, [0])[1])
+    request.getfixturevalue("card")
+    monkeypatch.setattr(layers, "uses_kernels", lambda device: True)
+    teacher, tokens, positions = (
+        Teacher(architecture, DEVICE, quantized=True),
+        tokens.to(DEVICE),
+        positions.to(DEVICE),
+    )
+    packed = teacher.logits(teacher.forward(tokens, positions, [0])[1])
+    for logits in packed, *stepped_logits(teacher, tokens, positions, lengths[-1]):
         errors = (logits.cpu() - expected).norm(dim=1) / expected.norm(dim=1)
-        assert errors.median() < 0.05  # rounding tips some rows' choice of experts
+        assert errors.median() < (
+            0.05 if DEVICE.type == "cuda" else 0.005
+        )  # rounding tips some rows' experts
