@@ -51,7 +51,7 @@ def with_kernel(plain: Function) -> Function:
 @with_kernel
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """As `Ops.rms_norm`."""
-    runs = x.float().unflatten(1, (-1, len(weight)))
+    runs: Tensor = x.float().unflatten(1, (-1, len(weight)))
     return (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight).flatten(1)
 
 

@@ -16,10 +16,10 @@ from forerun.train.teacher.layouts import PIECE_ROWS, Cache, Layout, Piece
 
 
 def _rounded(x: Tensor, kind: Minifloat) -> Tensor:
-    blocks = pad(x.float(), (0, -x.shape[-1] % kind.block)).unflatten(-1, (-1, kind.block))
+    blocks: Tensor = pad(x.float(), (0, -x.shape[-1] % kind.block)).unflatten(-1, (-1, kind.block))
     scales = (blocks.abs().amax(-1, True).clamp(min=kind.floor) / kind.largest).log2().ceil().exp2()
     steps = blocks.abs().maximum(scales * kind.least_normal).log2().floor().exp2() / 2**kind.fraction_bits
-    return ((blocks / steps).round() * steps).flatten(-2)[..., : x.shape[-1]]
+    return torch.mul((blocks / steps).round(), steps).flatten(-2)[..., : x.shape[-1]]
 
 
 def _butterfly(heads: Tensor, level: int) -> Tensor:
