@@ -4,7 +4,7 @@
 
 Both sides take one sequence of random tokens, so that rows choose varied experts even with random weights.
 llama.cpp gets as many feed-forward weights on the card as fit, with a batch that suits each test. A peak is
-the card's, less what was in use before, so nothing else may run on it.
+the card's, less what was in use before, so nothing else may run on it. It needs nvidia-ml-py.
 """
 
 import argparse
