@@ -316,10 +316,13 @@ def _round_q8_0(values: NDArray[np.float32]) -> Bytes:
     flat = np.ascontiguousarray(values, np.float32).reshape(-1)
     sizes = np.abs(flat).view(np.int32)  # these are ordered as the floats are, and compared faster
     scales = np.maximum.reduceat(sizes, np.arange(0, len(flat), 32)).view(np.float32)[:, None] / 127
-    scaled = flat.reshape(-1, 32) * np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0)
-    whole = scaled.astype(np.int32)
-    scaled *= 2
+    scaled = np.repeat(np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0), 32)
+    scaled *= flat
+    # Halves round away from zero: add the float just below 0.5, with the value's sign, and truncate.
+    sizes ^= flat.view(np.int32)
+    sizes |= np.nextafter(np.float32(0.5), np.float32(0)).view(np.int32)
+    scaled += sizes.view(np.float32)
     blocks = np.empty((len(scales), 34), np.uint8)
     blocks[:, :2] = scales.astype(np.float16).view(np.uint8)
-    blocks[:, 2:] = (scaled.astype(np.int32) - whole).astype(np.uint8)  # halves round away from zero
+    blocks[:, 2:] = scaled.astype(np.int8).view(np.uint8).reshape(-1, 32)
     return blocks.reshape(len(values), TYPES["Q8_0"].row_bytes(values.shape[-1]))
