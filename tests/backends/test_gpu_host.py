@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 
@@ -112,7 +113,7 @@ def test_a_model_goes_to_the_cpu_if_the_card_lacks_its_types_and_is_not_asked_fo
 
 def test_the_cards_memory_decides_the_context(monkeypatch, tmp_path):
     device, folder = OfflineDevice("sm_89"), tiny_folder("llama", tmp_path)
-    monkeypatch.setattr(plan, "choose_backend", lambda settings: lambda: GpuBackend(device))
+    monkeypatch.setattr(plan, "choose_backend", lambda settings: partial(GpuBackend, device))
     default, asked = (
         plan.LoadPlan(Settings.resolve({"model": folder, "gpu_layers": "all"} | more))
         for more in ({}, {"context": 4096})

@@ -45,6 +45,9 @@ class HostDevice(Device):
     free = 1 << 33
     stopwatch = HostStopwatch
 
+    def untested(self):
+        return None
+
     def available(self):
         return self.free
 

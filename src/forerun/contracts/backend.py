@@ -34,6 +34,8 @@ class Capabilities:
     """Its attention and recurrent layers take `Rows.paths`."""
     loop: bool = False
     """It has `LoopOps`, and its programs are `LoopProgram`s. That is of use only if it is `asynchronous`."""
+    untested: str | None = None
+    """Set where the tests have never run its kernels: the device and compiler, then lines of detail."""
 
     @property
     def runs_ahead(self) -> bool:

@@ -12,6 +12,7 @@ from forerun.config.settings import Settings
 from forerun.contracts.backend import Backend
 from forerun.contracts.errors import BackendError
 from forerun.contracts.kv_types import F16
+from forerun.contracts.progress import Progress
 from forerun.layers.weights import Weights
 
 _log = logging.getLogger(__name__)
@@ -89,15 +90,31 @@ def start_compiling(settings: Settings) -> None:
             backend.prepare()
 
 
-def or_cpu(chosen: Callable[[], Backend], settings: Settings, weights: Weights) -> Callable[[], Backend]:
-    """The CPU, if the backend was chosen by `auto` and lacks a type of these weights."""
-    if settings.backend != "auto":
+def or_cpu(
+    chosen: Callable[[], Backend],
+    settings: Settings,
+    weights: Weights,
+    progress: Progress | None = None,
+    check: bool = True,
+) -> Callable[[], Backend]:
+    """The CPU, if the backend was chosen by `auto` and lacks a type of these weights or fails its `check`."""
+    if settings.backend not in ("auto", *gpu.DRIVER_FILES):
         return chosen
     with closing(chosen()) as backend:
-        missing = backend.capabilities.lacking(weights.values())
-    if not missing:
+        missing, untested = backend.capabilities.lacking(weights.values()), backend.capabilities.untested
+    if missing and settings.backend == "auto":
+        _log.info("the GPU is not used: the %s backend does not support %s", backend.name, ", ".join(missing))
+        return choose_backend(replace(settings, backend="cpu"))
+    if missing or not (untested and check):
         return chosen
-    _log.info("the GPU is not used: the %s backend does not support %s", backend.name, ", ".join(missing))
+    from forerun.loading.kernel_check import disagreement
+
+    kinds = {tensor.kind for tensor in weights.values() if len(tensor.shape) > 1}
+    if not (problem := disagreement(chosen, untested, kinds, progress)):
+        return chosen
+    if settings.backend != "auto":
+        raise BackendError(f"the {backend.name} backend cannot run here (--cpu can): {problem}")
+    _log.warning("the GPU is not used, and the CPU takes its place: %s", problem)
     return choose_backend(replace(settings, backend="cpu"))
 
 

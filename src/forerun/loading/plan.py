@@ -99,7 +99,9 @@ class LoadPlan:
             headers_only=headers_only,
         )
         self._apply_model_options()
-        self._new_device = or_cpu(chosen, settings, self.source.architecture.weights)
+        self._new_device = or_cpu(
+            chosen, settings, self.source.architecture.weights, progress, not headers_only
+        )
         self.drafter_sources, self._optional = find_drafters(
             settings, self.source, progress, headers_only=headers_only
         )

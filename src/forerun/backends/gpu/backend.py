@@ -15,6 +15,7 @@ from forerun.backends.gpu.kernels.probe import read_through
 from forerun.backends.gpu.memory import total_bytes
 from forerun.backends.gpu.program import RecordedProgram
 from forerun.backends.gpu.tensor import Tensor
+from forerun.backends.gpu.tuning import Tuning
 from forerun.contracts.backend import Capabilities, StepSize
 from forerun.contracts.kv_types import F16, KeyValueTypes
 from forerun.contracts.ops import Ops
@@ -40,12 +41,17 @@ class GpuBackend:
     def __init__(self, device: Device | None = None, kv_types: KeyValueTypes = F16) -> None:
         self.device = device or Device(current_card())
         self.name = "cuda" if self.device.card.arch.startswith("sm_") else "rocm"
+        self.capabilities = replace(self.capabilities, untested=self.device.untested())
         self._matrices: list[weights.PackedMatrix] = []
         self._loaded, self._kv_types = 0, kv_types
         self._progress: Progress | None = None
 
     def describe(self) -> str:
         return f"{self.name} ({self.device.card.name})"
+
+    def retune(self, tuning: Tuning) -> None:
+        """For the steps that are compiled from now on."""
+        self.device = type(self.device)(self.device.card, tuning)
 
     def matrix(self, *parts: StoredTensor) -> weights.PackedMatrix:
         self._matrices.append(weights.PackedMatrix(parts))

@@ -1,6 +1,7 @@
 """The card: its memory, and compiling, capturing and replaying launches."""
 
 import os
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import torch
 import triton
 from numpy.typing import NDArray
 
+from forerun.backends.gpu.tuned import saved_tuning
 from forerun.backends.gpu.tuning import Card, Tuning, tuning_for
 from forerun.contracts.errors import BackendError, CapacityError
 from forerun.contracts.profile import Watch
@@ -19,6 +21,7 @@ from forerun.contracts.progress import Progress
 from forerun.util.memory import available_memory, format_bytes
 
 THREADS = min(os.cpu_count() or 1, 16)
+TESTED_CARDS, TESTED_TRITON = re.compile(r"\bH[12]00\b"), "3.6."
 
 Start = Callable[[], object]
 """Puts work on the card's queue."""
@@ -98,7 +101,7 @@ class Device:
     where = torch.device("cuda")
 
     def __init__(self, card: Card, tuning: Tuning | None = None) -> None:
-        self.card, self.tuning = card, tuning or tuning_for(card)
+        self.card, self.tuning = card, tuning or saved_tuning(card)
         self.watch: Watch | None = None
         self.options: dict[str, Any] = {"enable_fp_fusion": False, "CHAINED": self.tuning.chained}
         """What every launch of a step is given."""
@@ -106,6 +109,14 @@ class Device:
             self.options["launch_pdl"] = True
         if card.arch.startswith("gfx"):
             self.options["matrix_instr_nonkdim"] = 16  # or the order of a sum would vary with the rows
+
+    def untested(self) -> str | None:
+        """As `Capabilities.untested`."""
+        card, usual = self.card, self.tuning == tuning_for(self.card)
+        if usual and TESTED_CARDS.search(card.name) and triton.__version__.startswith(TESTED_TRITON):
+            return None
+        runtime = torch.version.cuda or torch.version.hip
+        return f"{card.name} with Triton {triton.__version__}\n{torch.__version__} {runtime} {self.tuning}"
 
     def available(self) -> int:
         """Bytes. A card that shares the host's memory counts the file cache as taken, so ask the host."""

@@ -1,4 +1,4 @@
-"""Launch shapes, by device. Nothing is tuned at run time, so a device always gives the same bits.
+"""Launch shapes, by device. `tuned.py` has those that a user may change.
 
 Only `programs`, `expert_programs`, `cells` and `splits` bear on the order of a sum, and none of them
 depends on the row count.
@@ -21,6 +21,11 @@ class Card(NamedTuple):
     """The shared memory that one program may have."""
     integrated: bool = False
     """Whether its memory is the host's."""
+
+    @property
+    def can_chain(self) -> bool:
+        """Whether it has programmatic dependent launch."""
+        return self.arch.startswith("sm_") and int(self.arch[3:]) >= 90
 
 
 class Tiling(NamedTuple):

@@ -1,5 +1,6 @@
 """`forerun bench tune`."""
 
+import gc
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from forerun.cli import terminal
-from forerun.cli.bench import common
+from forerun.cli.bench import common, shapes
 from forerun.cli.flags import Json
 from forerun.cli.prompts import read_prompts
 from forerun.config import parsers
@@ -31,10 +32,11 @@ def tune(
     ] = None,
     confidences: Annotated[str, typer.Option(metavar="LIST", help="Thresholds to try.")] = "0.2,0.4,0.6,0.8",
     repeats: common.Rounds = 3,
-    save: Annotated[bool, typer.Option("--save", help="Put the winner in your forerun.toml.")] = False,
+    launches: Annotated[bool, typer.Option(help="On a GPU, try launch shapes first.")] = True,
+    save: Annotated[bool, typer.Option("--save", help="Keep the winners, in your settings.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Try thread counts, thresholds and pauses against the cost scheduler.
+    """Try a GPU's launch shapes or the CPU's thread counts, and then thresholds and pauses.
 
     A setting wins only if its gain is beyond the noise. Replies have up to 96 tokens, unless --tokens says
     otherwise.
@@ -60,27 +62,36 @@ def tune(
     found: list[Candidate] = []
     with terminal.ProgressDisplay() as progress:
         plan = LoadPlan(settings, progress)
-        if not counts and not plan.drafters:
+        launches = launches and shapes.apply_to(plan)
+        if not counts and not plan.drafters and not launches:
             raise SettingsError(
                 "there is nothing to tune: no drafter is loaded, and no other thread count applies"
             )
         encoded, setup = common.encode_entries(plan, entries), setup_of_plan(plan)
+        trials = shapes.tune(plan, progress, setup if as_json else None, save) if launches else []
+        gc.collect()  # the card has its memory back before the whole model is loaded
         plan.settings = replace(settings, context=plan.context)
-        with LLM(plan, progress) as llm:
-            for candidate in bench.tune(llm, encoded, counts, cuts, repeats, progress):
-                found.append(candidate)
-                if as_json:
-                    about = {"stage": candidate.stage, "settings": candidate.options}
-                    terminal.write_json(about | candidate.result._asdict() | {"setup": setup})
+        if counts or plan.drafters:
+            with LLM(plan, progress) as llm:
+                for candidate in bench.tune(llm, encoded, counts, cuts, repeats, progress):
+                    found.append(candidate)
+                    if as_json:
+                        about = {"stage": candidate.stage, "settings": candidate.options}
+                        terminal.write_json(about | candidate.result._asdict() | {"setup": setup})
 
     best = ({"threads": current} if settings.threads and current else {}) | bench.winner(found)
     if not as_json:
         common.write_heading(common.setup_lines(setup, repeats=repeats))
-        _write_table(found, best)
-    if save:
+        if trials:
+            shapes.write_table(trials)
+        if counts or plan.drafters:
+            _write_table(found, best)
+    if save and (counts or plan.drafters):
         _save(best, bench.SCHEDULING if plan.drafters else ())
     if as_json:
-        terminal.write_json({"winner": best, "saved": str(user_file()) if save else None, "setup": setup})
+        saved = str(user_file()) if save and (counts or plan.drafters) else None
+        chosen = {"launches": shapes.winners(trials)} if trials else {}
+        terminal.write_json({"winner": best, "saved": saved} | chosen | {"setup": setup})
     elif not save:
         terminal.note("nothing was changed; --save puts the winner in your settings")
 
