@@ -83,6 +83,8 @@ def parsed(line):
     [
         ("run --max-tokens 5 --temperature 0 --context=64", "run -n 5 --temp 0 -c 64"),
         ("serve -ctk q8_0 -ctv=q4_0", "serve --cache-type-k q8_0 --cache-type-v q4_0"),
+        ("run --ddtree --ddtree-budget 22", "run --tree-nodes 22"),
+        ("serve --budget=16", "serve --tree-nodes=16"),
         ("run -hf a/b:Q8_0 --ctx-size=64 --n-predict 5 -s 1", "run -m a/b:Q8_0 -c 64 -n 5 --seed 1"),
         (
             "run -md d -f p -r a -r b -no-cnv",

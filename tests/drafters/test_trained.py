@@ -115,6 +115,24 @@ def test_no_token_changes_in_a_batch_on_cached_prefixes_or_under_a_grammar(qwen3
     assert drafted[0].stats.accepted_draft > 10 and drafted[1].stats.proposed and drafted[2].stats.proposed
 
 
+@pytest.mark.parametrize("backend", ["cpu", "ahead", GPU])
+@pytest.mark.parametrize("name", ["dflash2-zlab", "dspark-speculators", "eagle3-speculators", "assistant-e"])
+def test_a_tree_holds_the_makers_chain_and_changes_no_token(qwen3, monkeypatch, name, backend):
+    """On the host, and in the device's loop."""
+    monkeypatch.setattr("forerun.drafters.siblings.LEAF_FLOOR", 0)
+    monkeypatch.setattr("forerun.loading.plan.choose_backend", lambda _: lambda: new_backend(backend))
+    expected, cost = (
+        records()[name]["replies"][0],
+        {"scheduler": "cost", "dspark_confidence": None, "pauses": None},
+    )
+    with load(name, qwen3, sequences=1, context=64, **cost) as llm:
+        llm.generate(expected["prompt"], max_tokens=3, draft="none")  # a scheduler first times a step
+        reply = llm.generate(expected["prompt"], max_tokens=14)
+    assert reply.tokens == expected["tokens"][:14]
+    draft, chain = reply.cycles[0].proposal.draft, expected["drafts"]["maker"][0][:2]
+    assert draft.is_tree() and len(draft.follow(chain)) == 2
+
+
 def test_the_three_layouts_of_deepseek4s_drafter_are_one_network(qwen3, tmp_path):
     """ds4's is checked against transformers elsewhere. Only the converted file's Markov head was trained."""
     converted, prefix = open_checkpoint(TRAINED / "dspark-deepseek4.gguf"), "deepseek4-dflash-draft."

@@ -169,3 +169,22 @@ def test_claims_that_are_no_probabilities_do_no_harm():
             return Draft([1, 1, 1], [float("nan"), -1, float("inf")], [self.name] * 3)
 
     assert speed_up(ScriptedEngine(TEXT, gentle, Clock(), [Broken()])) > 0.99
+
+
+class Forked(Oracle):
+    """Its first guess is right three times in four, and otherwise a runner-up is."""
+
+    def draft(self, start):
+        true, wrong = self.text[start : start + 2], self.wrong(start, 0)
+        tokens = [true[0] ^ wrong, true[1], true[0] ^ (not wrong)]
+        return Draft(tokens, [0.75, 0.99, 0.25], [self.name] * 3, (), [-1, 0, -1])
+
+
+@pytest.mark.parametrize(("a_row", "least", "most"), [(0.03, 0.9, 1), (0.45, 0, 0.1)])
+def test_drafts_branch_only_where_rows_are_cheap(a_row, least, most):
+    engine = ScriptedEngine(
+        TEXT, lambda rows: STEP * (1 + a_row * (rows - 1)), Clock(), [Forked(TEXT, sometimes(0.75))]
+    )
+    request = answer(engine, TEXT[:10], max_tokens=600)
+    assert request.tokens == TEXT[:610] and request.stats.accepted_draft > 100
+    assert least <= request.stats.tree_cycles / request.stats.cycles <= most

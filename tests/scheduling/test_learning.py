@@ -117,10 +117,10 @@ def test_lookup_is_the_same_in_text_that_repeats_itself(phrases, data):
     assert drafter.propose([sequence], [9], 0.0) == [looked_up(tokens, 9, prompt_length=1)]
 
 
-def blended(guesses, chance, limit=6):
+def blended(guesses, chance, limit=6, branches=False):
     drafter, sequence = observed(b"the quick brown fox jumps over it; the quick brown fox")
     draft = Draft(list(guesses), [chance] * len(guesses), ["block"] * len(guesses))
-    return blend(draft, drafter.hint(sequence), "lookup", limit, 0.0)
+    return blend(draft, drafter.hint(sequence), "lookup", limit, 0.0, branches)
 
 
 def test_agreement_raises_chances_and_lookup_goes_on():
@@ -133,3 +133,21 @@ def test_a_long_match_overrules_a_doubtful_block_but_not_a_sure_one():
     doubtful, sure = blended(b" ran", 0.3), blended(b" ran", 0.99, limit=4)
     assert (bytes(doubtful.tokens), doubtful.sources) == (b" jumps", ["block"] + ["lookup"] * 5)
     assert bytes(sure.tokens) == b" ran" and sure.chances[1] < 0.99
+
+
+def test_in_a_tree_lookup_is_a_branch_beside_the_block():
+    draft = blended(b" ran", 0.8, limit=31, branches=True)
+    ours, theirs = draft.follow(b" ran"), draft.follow(b" jumps")
+    assert [draft.sources[guess] for guess in ours] == ["block"] * 4
+    assert [draft.sources[guess] for guess in theirs] == ["block"] + ["lookup"] * 5
+
+
+def test_a_tree_is_ranked_and_learnt_from_along_the_path_that_came_true():
+    names = ["wrong", "unreached", "right", "wrong"]
+    calibrations, draft = Calibrations(), Draft([1, 2, 3, 4], [0.5, 0.9, 0.4, 0.9], names, (), [-1, 0, -1, 2])
+    assert calibrations.ranked(draft, 0.39) == (draft, pytest.approx([0.5, 0.45, 0.4]))
+    for _ in range(3):
+        calibrations.settle(draft, [3, 2])
+    ranked, worths = calibrations.ranked(draft, 0)
+    assert ranked.tokens[0] == 3 and worths == sorted(worths, reverse=True) and ranked.follow([3, 4])[0] == 0
+    assert calibrations.correction("unreached") == (0, 1) and len(ranked.follow([1, 2])) == 2
