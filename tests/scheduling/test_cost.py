@@ -172,15 +172,15 @@ def test_claims_that_are_no_probabilities_do_no_harm():
 
 
 class Forked(Oracle):
-    """Its first guess is right three times in four, and otherwise a runner-up is."""
+    """Its first guess is right three times in four, and otherwise a runner-up is. Half its drafts have that."""
 
     def draft(self, start):
         true, wrong = self.text[start : start + 2], self.wrong(start, 0)
         tokens = [true[0] ^ wrong, true[1], true[0] ^ (not wrong)]
-        return Draft(tokens, [0.75, 0.99, 0.25], [self.name] * 3, (), [-1, 0, -1])
+        return Draft(tokens, [0.75, 0.99, 0.25], [self.name] * 3, (), [-1, 0, -1]).cut(1 + self.calls % 4)
 
 
-@pytest.mark.parametrize(("a_row", "least", "most"), [(0.03, 0.9, 1), (0.45, 0, 0.1)])
+@pytest.mark.parametrize(("a_row", "least", "most"), [(0.03, 0.45, 0.55), (0.45, 0, 0.05)])
 def test_drafts_branch_only_where_rows_are_cheap(a_row, least, most):
     engine = ScriptedEngine(
         TEXT, lambda rows: STEP * (1 + a_row * (rows - 1)), Clock(), [Forked(TEXT, sometimes(0.75))]

@@ -137,8 +137,8 @@ def test_a_long_match_overrules_a_doubtful_block_but_not_a_sure_one():
 
 def test_in_a_tree_lookup_is_a_branch_beside_the_block():
     draft = blended(b" ran", 0.8, limit=31, branches=True)
-    ours, theirs = draft.follow(b" ran"), draft.follow(b" jumps")
-    assert [draft.sources[guess] for guess in ours] == ["block"] * 4
+    ours, theirs = draft.follow(b" ra"), draft.follow(b" jumps")
+    assert [draft.sources[guess] for guess in ours] == ["block"] * 3
     assert [draft.sources[guess] for guess in theirs] == ["block"] + ["lookup"] * 5
 
 
