@@ -23,8 +23,8 @@ from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.contracts.batch import PAGE, Delta, Rows
 from forerun.contracts.kv_types import Coding
 
-TAIL_SHARERS = 32
-"""The most programs for the tails of one K/V head: one for each row of the largest tree."""
+ATTENDING = 4
+"""The most programs of attention for each processor, unless one row needs more."""
 
 END_SHARERS = 4
 
@@ -57,7 +57,7 @@ class MixerRecorder(Recorder):
 
     def _plan_attention(self, rows: Rows[Tensor], window: int, height: int) -> attention.Plan:
         length, most = rows.slots.length, rows.slots.length.capacity
-        sizes = most + 2, most + 2, 4 * most, attention.TAIL.value * most
+        sizes = most + 2, most + 2, 1, 4 * most, attention.TAIL.value * most
         plan = attention.Plan._make(Place.new(size, torch.int32) for size in sizes)
         constants = {"WINDOW": window, "HEIGHT": height, "ROOM": power_of_two(max(most, 256))}
         self.schedule.launch(
@@ -81,7 +81,7 @@ class MixerRecorder(Recorder):
         heads, head_dim, tuning, length = cache.spec.heads, cache.spec.head_dim, self._tuning, queries.length
         assert queries.width % (heads * head_dim) == 0
         group, padded_dim = queries.width // (heads * head_dim), cache.keys.padded_dim.value
-        lines, stages, sharers = tuning.attention(self._card, padded_dim)
+        lines, stages = tuning.attention(self._card, padded_dim)
         lines, partials = max(lines, power_of_two(group)), length.capacity * heads * group * tuning.splits
         block, height = min(max(tuning.cells * 256 // padded_dim, 16), PAGE), lines // group
         plan = self._once(
@@ -101,9 +101,10 @@ class MixerRecorder(Recorder):
         )
 
         def grid(rows: int) -> Grid:
-            sharing = min(rows, sharers)
-            tails = -(-min(rows, TAIL_SHARERS) // sharing)
-            return (sharing, heads, tuning.splits - 1 + tails), {"LINES": lines, "STAGES": stages}
+            programs = min(
+                rows * tuning.splits, max(tuning.splits, ATTENDING * self._card.processors // heads)
+            )
+            return (heads, programs), {"LINES": lines, "STAGES": stages}
 
         read = meter.for_each_cell("attention", cache.spec.cell_bytes, rows, window)
         self.schedule.launch(attention.attend, (layer, out, plan, halves, float(scale)), length, grid, read)

@@ -61,16 +61,13 @@ class Tuning(NamedTuple):
         wanted = card.processors * self.programs * 64 // outputs
         return -(-blocks // max(1, min(wanted, blocks // 2, MOST_SEGMENTS)))
 
-    def attention(self, card: Card, head_dim: int) -> tuple[int, int, int]:
-        """A tile's lines, the blocks in flight, and the programs that share the tiles.
-
-        Wider heads get fewer lines, so that their sums fit the registers, and so more programs.
-        """
+    def attention(self, card: Card, head_dim: int) -> tuple[int, int]:
+        """A tile's lines, and the blocks in flight. Wider heads get fewer lines, to fit the registers."""
         if head_dim <= WIDEST_USUAL_HEAD:
-            return 64, self.attention_stages, 512 // head_dim
+            return 64, self.attention_stages
         lines, block_bytes = 32 if card.shared_bytes >= 256 * head_dim else 16, 2 * 2 * 16 * head_dim
         fitting = (card.shared_bytes - 2 * lines * head_dim) // block_bytes
-        return lines, max(1, min(self.attention_stages, fitting, 3)), 4
+        return lines, max(1, min(self.attention_stages, fitting, 3))
 
     def expert_segment(self, card: Card, outputs: int, blocks: int) -> int:
         return self._replace(programs=self.expert_programs).segment(card, outputs, blocks)

@@ -23,7 +23,7 @@ from forerun.backends.gpu.kernels.common import (
     await_inputs,
     tanh,
 )
-from forerun.backends.gpu.kernels.merge import LOG2_E, NO_PEAK, Merged, first_block
+from forerun.backends.gpu.kernels.merge import LOG2_E, NO_PEAK, Merged
 from forerun.backends.gpu.kernels.planes import Plane, columns_of, prefetch_cells, read_cells
 from forerun.backends.gpu.kernels.plans import begin_plan, end_plan, planned
 from forerun.backends.gpu.kernels.rowwise import PAGE, Cell
@@ -43,6 +43,8 @@ class Plan(NamedTuple):
     """Their number, each one's first row, and the end. A tile's rows are of one sequence."""
     tail_tiles: Pointer
     """The same, for tiles whose rows also have their tails in the same cells."""
+    longest: Pointer
+    """The most positions that any row has before its tail."""
     limits: Pointer
     """As in `Merged`."""
     places: Pointer
@@ -102,6 +104,7 @@ def plan_attention(
             _cut(plan.tiles, new, every, count, HEIGHT)
         else:
             own, earlier = tl.load(kv_lens + every, inside, 0), tl.load(kv_lens + every - 1, follows, 0)
+            tl.store(plan.longest, _tail(tl.max(own)))
             alone = is_displaced(paths_of(paths, every, inside))
             alone |= is_displaced(paths_of(paths, every - 1, follows))
             _cut(plan.tail_tiles, new | alone | (_tail(own) != _tail(earlier)), every, count, HEIGHT)
@@ -128,8 +131,8 @@ def plan_attention(
 
 @triton.jit
 def _prefetch(layer: Attention, pages: Tile, offsets: Tile, CHAINED: tl.constexpr) -> None:
-    prefetch_cells(layer.keys, (pages.to(tl.int64), offsets, tl.program_id(1)), CHAINED)
-    prefetch_cells(layer.cached_values, (pages.to(tl.int64), offsets, tl.program_id(1)), CHAINED)
+    prefetch_cells(layer.keys, (pages.to(tl.int64), offsets, tl.program_id(0)), CHAINED)
+    prefetch_cells(layer.cached_values, (pages.to(tl.int64), offsets, tl.program_id(0)), CHAINED)
 
 
 @triton.jit
@@ -138,7 +141,7 @@ def _absorb(
 ) -> tuple[Tile, ...]:
     """Add a block of cells to each line's peak, total weight and sums."""
     peak, total, sums = so_far
-    cells = pages.to(tl.int64), offsets, tl.program_id(1)
+    cells = pages.to(tl.int64), offsets, tl.program_id(0)
     keys, values = read_cells(layer.keys, cells, layer.ptx), read_cells(layer.cached_values, cells, layer.ptx)
     scores = tl.dot(q, tl.trans(keys)) * (scale * LOG2_E)
     if layer.softcap > 0:
@@ -158,26 +161,28 @@ def _take_split(
     queries: Read,
     scale: float,
     tile: Pointer,
+    turn: Tile,
     OF_TAIL: tl.constexpr,
     LINES: tl.constexpr,
     STAGES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """A line is one query head of one row."""
+    """The tail, or the split of the tile's block number `turn`. A line is one query head of one row."""
     lines, within = tl.arange(0, LINES), tl.arange(0, out.block)
-    first, split = planned(tile), out.splits - 1 if OF_TAIL else tl.program_id(2)
-    rows, heads = first + lines // layer.group, tl.program_id(1) * layer.group + lines % layer.group
+    first = planned(tile)
+    rows, heads = first + lines // layer.group, tl.program_id(0) * layer.group + lines % layer.group
     real = rows < planned(tile + 1)
     lowest = planned(plan.limits + 4 * rows, real, 1 << 30)
     ends = planned(plan.limits + 4 * rows + (2 if OF_TAIL else 1), real, 0)
     if OF_TAIL:
         origin, places = planned(plan.limits + 4 * first + 1), plan.places + first * TAIL
-        start, stop = 0, TAIL // out.block
+        start, stop, split = 0, TAIL // out.block, out.splits - 1
         tail = planned(places + tl.arange(0, TAIL))[:, None]
         _prefetch(layer, tail // PAGE, tail % PAGE, CHAINED)
     else:
         origin, table = 0, layer.pages.at + planned(plan.limits + 4 * first + 3) * layer.pages.stride
-        start, stop = first_block(out, tl.min(lowest), split), tl.cdiv(tl.max(ends), out.block)
+        start, stop = tl.min(lowest) // out.block + turn, tl.cdiv(tl.max(ends), out.block)
+        split = start % (out.splits - 1)
         if start < stop:
             page = tl.load(table + start * out.block // PAGE)
             _prefetch(layer, page, start * out.block % PAGE + within[:, None], CHAINED)
@@ -221,16 +226,17 @@ def attend(
     STAGES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """The grid is (programs that share the tiles, K/V heads, splits). Several may take the last split."""
-    sharer, sharers, beyond = tl.program_id(0), tl.num_programs(0), tl.program_id(2) - (out.splits - 1)
-    if beyond < 0:
-        for tile in range(sharer, planned(plan.tiles), sharers):
-            _take_split(
-                layer, out, plan, queries, scale, plan.tiles + 1 + tile, False, LINES, STAGES, CHAINED
-            )
-    else:
-        step = sharers * (tl.num_programs(2) - (out.splits - 1))
-        for tile in range(beyond * sharers + sharer, planned(plan.tail_tiles), step):
-            at = plan.tail_tiles + 1 + tile
-            _take_split(layer, out, plan, queries, scale, at, True, LINES, min(STAGES, 3), CHAINED)
+    """The grid is (K/V heads, programs that share the work).
+
+    A piece of work is one split of one tile. They are numbered without gaps, so idle programs start last.
+    """
+    own, programs, tiles = tl.program_id(1), tl.num_programs(1), planned(plan.tiles)
+    tails = planned(plan.tail_tiles)
+    earlier = tiles * tl.minimum(tl.cdiv(planned(plan.longest), out.block), out.splits - 1)
+    for piece in range(own, earlier, programs):
+        tile = plan.tiles + 1 + piece % tiles
+        _take_split(layer, out, plan, queries, scale, tile, piece // tiles, False, LINES, STAGES, CHAINED)
+    for piece in range((own + programs - earlier % programs) % programs, tails, programs):
+        tail = plan.tail_tiles + 1 + piece
+        _take_split(layer, out, plan, queries, scale, tail, 0, True, LINES, min(STAGES, 3), CHAINED)
     await_inputs(CHAINED)
