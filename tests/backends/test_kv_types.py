@@ -18,13 +18,11 @@ def sylvester(size):
     return np.float32([[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)]) / size**0.5
 
 
-@pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
-def test_the_rounding_is_that_of_the_gguf_type(kind):
-    """Ours divides by the scale as it is stored, so it may be a little closer."""
+@pytest.mark.parametrize(("kind", "share"), [("q8_0", 1), ("q4_0", 0.92)])
+def test_the_rounding_is_at_least_as_close_as_that_of_the_gguf_type(kind, share):
     x, theirs = normal(64, 128), gguf.GGMLQuantizationType[kind.upper()]
     ours, expected = quantized(x, BITS[kind]), gguf.dequantize(gguf.quantize(x, theirs), theirs)
-    assert np.mean(ours == expected) > 0.97
-    assert np.square(ours - x).sum() <= np.square(expected - x).sum()
+    assert 0.8 < np.square(ours - x).sum() / np.square(expected - x).sum() <= share
 
 
 def test_the_rotation_is_hadamards():
@@ -53,17 +51,12 @@ def layer(spec, states=None):
 
 
 def inputs(spec, count):
-    """Each value lies a fifth of a step off its code, so no backend's last bit decides how it is rounded."""
-    parts = [normal(count, 2 * spec.heads * spec.head_dim)]
-    for seed, (bits, rotation) in enumerate(spec.codings, 1):
-        x = normal(count, spec.heads * spec.head_dim, seed=seed)
-        if bits < 16:
-            x = quantized(x, bits).reshape(-1, 32)
-            sizes = np.abs(x)
-            largest = sizes.max(1, keepdims=True)
-            x = np.where(sizes < largest, x + largest / 5 / 2 ** (bits - 1), x).reshape(count, -1)
-        parts.append(rotated(np.float32(x), rotation) if rotation else np.float32(np.float16(x)))
-    return parts
+    """Sixteenths, which every backend rotates to the same bits, and so rounds alike."""
+    width = spec.heads * spec.head_dim
+    return [
+        np.rint(16 * normal(count, size, seed=seed)) / 16
+        for seed, size in enumerate((2 * width, width, width))
+    ]
 
 
 @pytest.mark.parametrize(

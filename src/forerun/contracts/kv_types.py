@@ -10,12 +10,18 @@ from typing import Literal, NamedTuple, TypeAlias
 KeyValueType: TypeAlias = Literal["f16", "q8_0", "q4_0"]
 
 BITS: dict[KeyValueType, int] = {"f16": 16, "q8_0": 8, "q4_0": 4}
-"""Of a code. With 8 the scale is the block's largest size over 127. With 4 it is its value of that size, or
-the negative one of two, over -8. Codes are rounded to even, and clipped to their range."""
+"""Of a code. Codes are `value * (1 / scale)`, rounded to even and clipped to their range."""
 
 KV_BLOCK = 32
 
-LARGEST_QUANTIZED = 65000.0
+DIVISORS = {8: (127.0,), 4: (8.0, 8.5, 7.25, 8.25, 7.75, 8.75)}
+"""By the bits. A block's scale is minus its value of the largest size (the negative one of two), over one of
+these: the first that leaves the least error. GGUF's Q4_0 always takes 8, which leaves a tenth more."""
+
+ERROR_UNITS = 4096.0
+"""Squared errors are rounded to so many parts of a squared step, so that their sum is exact in any order."""
+
+LARGEST_QUANTIZED = 60000.0
 """Values are clipped to this first, so that a code times its scale is finite in F16."""
 
 WIDEST_VALUE_ROTATION = 64

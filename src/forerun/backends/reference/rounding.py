@@ -3,7 +3,7 @@
 import numpy as np
 
 from forerun.backends.reference.arrays import Floats
-from forerun.contracts.kv_types import KV_BLOCK, LARGEST_QUANTIZED
+from forerun.contracts.kv_types import DIVISORS, ERROR_UNITS, KV_BLOCK, LARGEST_QUANTIZED
 
 
 def rotated(x: Floats, size: int) -> Floats:
@@ -21,8 +21,11 @@ def quantized(x: Floats, bits: int) -> Floats:
         return x
     blocks = np.clip(np.nan_to_num(x), -LARGEST_QUANTIZED, LARGEST_QUANTIZED).reshape(-1, KV_BLOCK)
     top, bottom = blocks.max(1, keepdims=True), blocks.min(1, keepdims=True)
-    extreme = np.where(-bottom >= top, bottom, top)
-    scales = (np.abs(extreme) / 127 if bits == 8 else extreme / -8).astype(np.float16).astype(np.float32)
-    limit = 2 ** (bits - 1)
-    codes = np.clip(np.rint(blocks / np.where(scales == 0, 1, scales)), -limit, limit - 1)
-    return np.asarray(codes * scales, np.float32).reshape(x.shape)
+    size, limit = np.where(-bottom >= top, -bottom, -top), 2 ** (bits - 1)
+    scales = (
+        (size / np.array(DIVISORS[bits], np.float32)[:, None, None]).astype(np.float16).astype(np.float32)
+    )
+    levels = blocks * (1 / np.where(scales == 0, 1, scales))
+    codes = np.clip(np.rint(levels), -limit, limit - 1)
+    errors = np.rint(np.square(levels - codes) * ERROR_UNITS).sum(2, keepdims=True) * np.square(scales)
+    return np.take_along_axis(codes * scales, errors.argmin(0)[None], 0).astype(np.float32).reshape(x.shape)

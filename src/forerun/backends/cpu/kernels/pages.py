@@ -1,6 +1,6 @@
 """Writing, moving and multiplying the K/V of one page. `calls.Pages` gives the layout."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from numba import types
@@ -16,27 +16,22 @@ from forerun.backends.cpu.kernels.vectors import (
     advance,
     as_halves,
     as_ints,
-    bits_of,
     index,
+    larger,
     load,
-    load_halves,
     load_up_to,
-    maximum,
-    minimum,
-    peak,
     pointer_to,
     prefetch,
     row,
-    spread,
+    smaller,
     square_root,
     store,
     store_halves,
-    where,
 )
 from forerun.backends.cpu.layout import LANES
 from forerun.backends.cpu.memory import LINE
 from forerun.contracts.batch import PAGE
-from forerun.contracts.kv_types import KV_BLOCK, LARGEST_QUANTIZED, Coding
+from forerun.contracts.kv_types import DIVISORS, ERROR_UNITS, KV_BLOCK, LARGEST_QUANTIZED, Coding
 
 QUERIES = ISA.queries
 CODES = ir.ir.VectorType(ir.I8, LANES)
@@ -91,19 +86,42 @@ def rotate(a: Rotate, task: int, _scratch: Pointer) -> None:
         _hadamard(advance(row(a.out, task), run * a.size), advance(row(a.x, task), run * a.size), a.size)
 
 
+def _nearest(x: Value) -> Value:
+    return x + ROUNDER - ROUNDER
+
+
+def _quantize_to(bits: int, block: list[Value], size: Value, codes: Value) -> None:
+    limit, best = 2 ** (bits - 1), []
+    for divisor in DIVISORS[bits]:
+        scale = ir.widen_halves(ir.narrow_to_halves(size / divisor))
+        inverse = ir.like(1, FLOATS) / ir.select(scale.compare("!=", 0), scale, 1)
+        levels = [x * inverse for x in block]
+        rounded = [
+            _nearest(smaller(larger(x, ir.like(-limit, FLOATS)), ir.like(limit - 1, FLOATS))) for x in levels
+        ]
+        low, high = (_nearest((x - y) * (x - y) * ERROR_UNITS) for x, y in zip(levels, rounded, strict=True))
+        tried = [scale * scale * ir.fold(low + high, Value.__add__), *rounded, scale]
+        best = [*map(partial(ir.select, tried[0].compare("<", best[0])), tried, best)] if best else tried
+    for number, vector in enumerate(best[1:3]):
+        ir.store((vector + ROUNDER).bits_as(INTS), codes, number * LINE)
+    ir.store(ir.narrow_to_halves(best[3]), codes, 2 * LINE)
+
+
+@generated(types.void, None, index, None)
+def _quantize_block(x: Value, bits: Value, codes: Value) -> None:
+    bound, zero = ir.like(LARGEST_QUANTIZED, FLOATS), ir.like(0, FLOATS)
+    block = [smaller(larger(ir.load(FLOATS, x, at), zero - bound), bound) for at in (0, LINE)]
+    top, bottom = (ir.like(ir.fold(pick(*block), pick), FLOATS) for pick in (larger, smaller))
+    size = zero - ir.select((zero - bottom).compare(">=", top), bottom, top)
+    for each in ir.cases(bits, [*DIVISORS]):
+        _quantize_to(each, block, size, codes)
+
+
 @helper
 def _quantize(x: Pointer, bits: int, scratch: Pointer) -> int:
     """Returns one block's scale, and leaves its codes in the low bits of the scratch's words."""
-    low = minimum(maximum(load(x, 0), -LARGEST_QUANTIZED), LARGEST_QUANTIZED)
-    high = minimum(maximum(load(x, LANES), -LARGEST_QUANTIZED), LARGEST_QUANTIZED)
-    top, depth = spread(peak(maximum(low, high))), spread(peak(0 - minimum(low, high)))
-    wanted = maximum(top, depth) / 127 if bits == 8 else where(depth >= top, depth, 0 - top) / 8
-    store_halves(as_halves(scratch), 0, wanted)
-    half, scale, limit = as_halves(scratch)[0], load_halves(as_halves(scratch), 0), 1 << bits - 1
-    scale = where(scale == 0, 1, scale)
-    store(as_ints(scratch), 0, bits_of(minimum(maximum(low / scale, -limit), limit - 1) + ROUNDER))
-    store(as_ints(scratch), LANES, bits_of(minimum(maximum(high / scale, -limit), limit - 1) + ROUNDER))
-    return half  # type: ignore[no-any-return]
+    _quantize_block(x, bits, scratch)
+    return as_halves(advance(scratch, KV_BLOCK))[0]  # type: ignore[no-any-return]
 
 
 @helper
@@ -271,8 +289,8 @@ def accumulator(bits: int, of_keys: bool) -> Any:
                     for request in range(requests if first == 0 else 0):
                         ir.prefetch(upcoming, k * line_bytes + request * line_bytes // requests, 2)
                     factors = [ir.load(F32, x, (x_stride * q + k) * 4) for q in range(queries)]
-                    for (q, v), partial in sums.items():
-                        partial.value = ir.fma(cells[v], factors[q], partial.value)
+                    for (q, v), total in sums.items():
+                        total.value = ir.fma(cells[v], factors[q], total.value)
                 for key, at in places.items():
                     ir.store(sums[key].value, at)
 

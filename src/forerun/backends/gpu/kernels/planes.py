@@ -16,6 +16,7 @@ from forerun.contracts import batch, kv_types
 PAGE = tl.constexpr(batch.PAGE)
 KV_BLOCK = tl.constexpr(kv_types.KV_BLOCK)
 LARGEST = tl.constexpr(kv_types.LARGEST_QUANTIZED)
+ERROR_UNITS = tl.constexpr(kv_types.ERROR_UNITS)
 ROUNDER = tl.constexpr(1.5 * 2**23)
 """Adding this rounds a float to the nearest integer."""
 
@@ -44,9 +45,25 @@ class Quantized(NamedTuple):
     kind: Fixed = tl.constexpr("quantized")
 
 
+@triton.constexpr_function
+def _divisors(bits: int) -> int:
+    return len(kv_types.DIVISORS[bits])
+
+
+@triton.constexpr_function
+def _divisor(bits: int, number: int) -> float:
+    return kv_types.DIVISORS[bits][number]
+
+
 @triton.jit
-def _divided(x: Tile, y: Tile) -> Tile:
-    return tl.div_rn(x, y + tl.zeros_like(x))
+def _rounded(x: Tile, size: Tile, DIVISOR: tl.constexpr, HALF: tl.constexpr) -> tuple[Tile, Tile, Tile]:
+    """Each block's scale, its codes as floats, and its error."""
+    ones = tl.full(size.shape, 1.0, tl.float32)
+    scales = tl.div_rn(size, ones * DIVISOR).to(tl.float16).to(tl.float32)
+    levels = x * tl.div_rn(ones, tl.where(scales == 0, 1.0, scales))
+    codes = tl.minimum(tl.maximum(levels, -HALF), HALF - 1) + ROUNDER - ROUNDER
+    squares = (levels - codes) * (levels - codes) * ERROR_UNITS + ROUNDER - ROUNDER
+    return scales, codes, scales * scales * tl.sum(squares, 1, keep_dims=True)
 
 
 @triton.jit
@@ -59,24 +76,21 @@ def store_quantized(out: Quantized, value: Tile, row: Tile, columns: Tile) -> No
         tl.where(value == value, tl.minimum(tl.maximum(value, -LARGEST), LARGEST), 0.0), (BLOCKS, KV_BLOCK)
     )
     top, depth = tl.max(x, 1, keep_dims=True), tl.max(-x, 1, keep_dims=True)
-    wanted = (
-        _divided(tl.maximum(top, depth), 127.0) if out.bits == 8 else tl.where(depth >= top, depth, -top) / 8
-    )
-    scales = wanted.to(tl.float16)
-    levels = _divided(x, tl.where(scales == 0, 1.0, scales.to(tl.float32)))
-    codes = (tl.minimum(tl.maximum(levels, -HALF), HALF - 1) + ROUNDER - ROUNDER).to(tl.int32) + HALF
+    size = tl.where(depth >= top, depth, -top)
+    scales, codes, least = _rounded(x, size, _divisor(out.bits, 0), HALF)
+    for number in tl.static_range(1, _divisors(out.bits)):
+        other_scales, other_codes, error = _rounded(x, size, _divisor(out.bits, number), HALF)
+        scales = tl.where(error < least, other_scales, scales)
+        codes = tl.where(error < least, other_codes, codes)
+        least = tl.minimum(error, least)
     shifts = tl.arange(0, KV_BLOCK // WORDS)[None, :, None] * out.bits
-    words = tl.sum(tl.reshape(codes, (BLOCKS, KV_BLOCK // WORDS, WORDS)) << shifts, 1)
-    first, place = (
-        tl.min(tl.reshape(columns, (BLOCKS, KV_BLOCK)), 1, keep_dims=True),
-        tl.load(out.places + row),
-    )
-    page, blocks = (
-        (place // PAGE).to(tl.int64) * out.page_stride,
-        (place % PAGE * out.width + first) // KV_BLOCK,
-    )
+    words = tl.sum(tl.reshape(codes.to(tl.int32) + HALF, (BLOCKS, KV_BLOCK // WORDS, WORDS)) << shifts, 1)
+    first = tl.min(tl.reshape(columns, (BLOCKS, KV_BLOCK)), 1, keep_dims=True)
+    place = tl.load(out.places + row)
+    page = (place // PAGE).to(tl.int64) * out.page_stride
+    blocks = (place % PAGE * out.width + first) // KV_BLOCK
     tl.store(out.at + page + blocks * WORDS + tl.arange(0, WORDS)[None, :], words.to(tl.int16), first >= 0)
-    tl.store(out.scales + page + blocks, scales, first >= 0)
+    tl.store(out.scales + page + blocks, scales.to(tl.float16), first >= 0)
 
 
 @triton.jit
