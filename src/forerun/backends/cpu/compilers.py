@@ -39,10 +39,13 @@ class Compilers:
         self._running = 0
 
     def submit(self, paths: Mapping[str, Path], processes: int) -> dict[str, Future[bytes]]:
-        """Compile the named kernels, and cache each one's object code at its path."""
+        """Compile the named kernels before those that wait, and cache each one's object code at its path.
+
+        A model's products are asked for last. If they were not compiled first, they would finish alone.
+        """
         jobs = [_Job(name, path, Future()) for name, path in paths.items()]
         with self._changed:
-            self._jobs += jobs
+            self._jobs.extendleft(reversed(jobs))
             while self._running < min(processes, len(self._jobs), MAX_COMPILERS):
                 threading.Thread(target=self._work, name="kernel-compiler", daemon=True).start()
                 self._running += 1

@@ -21,6 +21,7 @@ COMMON_KERNELS = (
     "sampling.sample",
     "attention.gather",
     "pages.store_cells",
+    "pages.keep_cells",
     "products.stage_int8",
     "rowwise.add",
     "rowwise.rms_norm",

@@ -42,6 +42,8 @@ AddStep = Callable[[slice, list[Value], Totals], None]
 
 def most_unrolled(layout: Layout) -> int:
     """The most rows for which `few_rows` is faster than `many_rows`."""
+    if layout.kind == "F32":  # mostly routers and small heads, where more would not repay their compiling
+        return 1
     if not layout.quantized:
         return 2 * ISA.float_rows
     kind, whole_steps = layout.type, layout.type.group == STEP
