@@ -48,7 +48,8 @@ if __name__ == "__main__":
     gc.disable()  # nearly all that a compilation makes stays alive, so it is looked through only once
     frontend.cut_down()
     gc.freeze()
-    for line in sys.stdin:
+    for done, line in enumerate(sys.stdin, 1):
         print(base64.b64encode(compile_kernel(line.strip())).decode(), flush=True)
-        gc.collect()
-        gc.freeze()
+        if done % 16 == 0:  # more than a first start needs
+            gc.collect()
+            gc.freeze()
