@@ -21,7 +21,6 @@ from tests.support.split import converted
 pytest.importorskip("triton")
 
 from forerun.backends.gpu.offload import policy
-from forerun.backends.gpu.offload.cache import CALM_STEPS
 from tests.support.offload import INTERPRETING, offloaded, offloaded_model
 
 pytestmark = pytest.mark.skipif(
@@ -115,7 +114,7 @@ def test_busy_experts_move_in_and_no_result_changes_on_the_way():
     with offloaded([stacks(("Q8_0",) * 3, 4, 32, 32)], 0.25, early=False) as pair:
         x, choice = normal(4, 32), (ints([[3]] * 4), np.ones((4, 1), np.float32))
         expected, seen = pair.on_cpu(x, *choice), []
-        while len(seen) < 2 * CALM_STEPS and (not seen or seen[-1] != [3]):
+        while len(seen) < 2 * policy.CALM_STEPS and (not seen or seen[-1] != [3]):
             results, _ = pair.shared(x, *choice)
             assert_same_bits(results[0], expected[0])
             pair.cache.tend()

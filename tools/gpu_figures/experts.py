@@ -27,10 +27,8 @@ class _Noting:
         return choice
 
 
-def distinct_experts(
-    backend: Backend, model: Model, prompt: Sequence[int], counts: Sequence[int]
-) -> list[list[int]]:
-    """For the last so many rows of the prompt, how many experts they choose between them in each layer."""
+def chosen_experts(backend: Backend, model: Model, prompt: Sequence[int]) -> list[Any]:
+    """`[rows, used]` for each layer that has experts."""
     pages = pool_pages(len(prompt))
     state, cells = backend.state(model.state, pages, Recurrence(1, 1)), np.arange(len(prompt), dtype=np.int32)
     runs = np.array([Run(0, len(prompt), len(prompt), -1, 0, 0, 0)], np.int32)
@@ -41,5 +39,12 @@ def distinct_experts(
         model.forward(_Noting(ops, choices := []), rows, state.caches)
         return choices
 
-    layers = backend.compile(step, rows)(rows)
+    return [*map(np.array, backend.compile(step, rows)(rows))]
+
+
+def distinct_experts(
+    backend: Backend, model: Model, prompt: Sequence[int], counts: Sequence[int]
+) -> list[list[int]]:
+    """For the last so many rows of the prompt, how many experts they choose between them in each layer."""
+    layers = chosen_experts(backend, model, prompt)
     return [[len(np.unique(experts[-count:])) for experts in layers] for count in counts]

@@ -25,12 +25,6 @@ from forerun.backends.gpu.offload.layers import VECTOR, HostLayer, HostSlab, str
 FETCHERS, FETCHER_WARPS = 16, 8
 """Programs that copy at once. They fill the bus, and leave most of the card to the step."""
 
-CALM_STEPS = 8
-"""Between two looks at the counts, when the last one moved nothing."""
-
-SWAP_BYTES = 1 << 28
-"""The most that one look moves."""
-
 
 class ExpertCache:
     def __init__(self, device: Device, bus: Bus, layers: Sequence[HostLayer], room: int) -> None:
@@ -134,9 +128,9 @@ class ExpertCache:
         self._counted += uses
         self.hits, self.misses = self.hits + int(uses[cached].sum()), self.misses + int(uses[~cached].sum())
         self._popularity.add(uses)
-        arriving, leaving = self._popularity.swaps(cached, SWAP_BYTES)
+        arriving, leaving = self._popularity.swaps(cached, policy.SWAP_BYTES)
         if not len(arriving):
-            self._steps, self._next = -CALM_STEPS, self._count
+            self._steps, self._next = -policy.CALM_STEPS, self._count
             return
         lines = self._slots.host[leaving]
         self._slots.host[leaving] = -1

@@ -12,6 +12,12 @@ HALF_LIFE = 16
 MARGIN = 1.5
 """An expert replaces another once it leads by so many standard deviations, so that chance moves few."""
 
+CALM_STEPS = 8
+"""Between two looks at the counts, when the last one moved nothing."""
+
+SWAP_BYTES = 1 << 28
+"""The most that one look moves."""
+
 
 class Pool(NamedTuple):
     """Experts of one size, by their numbers through all layers, and how many the card has room for."""
