@@ -172,7 +172,7 @@ def test_claims_that_are_no_probabilities_do_no_harm():
 
 
 class Forked(Oracle):
-    """Its first guess is right three times in four, and otherwise a runner-up is. Half its drafts have that."""
+    """Its first guess is right three times in four. Half its drafts have the runner-up, right otherwise."""
 
     def draft(self, start):
         true, wrong = self.text[start : start + 2], self.wrong(start, 0)
