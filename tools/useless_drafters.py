@@ -15,6 +15,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -28,7 +29,6 @@ from forerun.contracts.drafter import Decoding, Draft, Drafter
 from forerun.contracts.loop import NODES, Trees
 from forerun.contracts.sampling import Sampling
 from forerun.engine import Engine
-from forerun.loading.backends import choose_backend
 from forerun.loading.plan import LoadPlan
 
 NEVER_DRAWN = 5
@@ -68,17 +68,22 @@ def main() -> None:
         plan = LoadPlan(
             Settings.resolve(given | ({} if options.small == "none" else {"draft_model": options.small}))
         )
-        backend = stack.enter_context(closing(choose_backend(plan.settings)()))
-        model = plan.source.architecture.build(backend, 2048)
+        backend = stack.enter_context(closing(plan.new_backend()))
+        architecture = plan.source.architecture
+        model = architecture.build(backend, 2048)
+        traffic = plan.split.traffic(architecture) if plan.split else architecture.bytes_read
+        if plan.split:
+            model.state = plan.split.placement.state(architecture.config)
+        new_engine = partial(Engine, backend, model, context=2048, sequences=1, traffic=traffic)
         declared = [source.declare(backend, model, 2048, 1) for source in plan.drafter_sources.values()]
         backend.load()
         if ahead := backend.capabilities.runs_ahead:
             spoil_the_loop(backend)
         drafters = [build() for build in declared]
-        engines = {"none": Engine(backend, model, context=2048, sequences=1)}
+        engines = {"none": new_engine()}
         for drafter in drafters:
             spoil(drafter)
-            engines[drafter.name] = Engine(backend, model, context=2048, drafters=[drafter], sequences=1)
+            engines[drafter.name] = new_engine(drafters=[drafter])
         tokenizer = plan.source.tokenizer
         for entry in read_prompts(Path(options.prompts)):
             ids, seconds = tokenizer.encode_chat([{"role": "user", "content": entry.prompt}]), Counter()

@@ -65,7 +65,7 @@ def find_voters(texts: Any, text: int, length: int, replies: int) -> list[Voter]
     for start, end, least in (HEAD, HEAD + replies, LEAST_REPLY_MATCH), (text, text + length, 1):
         for place in start + np.flatnonzero(texts[start - 1 : end - 1] == newest[-1]):
             same = (texts[place - LONGEST_MATCH : place] == newest) & (newest != END)
-            matched, kind = int(same[::-1].cumprod().sum()), (place - start) % VOTERS
+            matched, kind = int(same[::-1].cumprod().sum()), int(place - start) % VOTERS
             if matched >= least and texts[place] != END and matched >= best.get(kind, Voter(0, [])).matched:
                 best[kind] = Voter(matched, texts[place : min(place + NODES, end)].tolist())
     return [*best.values()]
