@@ -8,7 +8,16 @@ from forerun.backends.reference.rounding import quantized, rotated
 from forerun.contracts.batch import PAGE, Rows
 from forerun.contracts.kv_types import BITS, KeyValueTypes
 from forerun.contracts.state import KeyValues
-from tests.support.ops import REFERENCE, assert_conforms, assert_same_bits, compiled, ints, normal, tolerance
+from tests.support.ops import (
+    REFERENCE,
+    assert_conforms,
+    assert_same_bits,
+    compiled,
+    ints,
+    normal,
+    on_fewer_paths,
+    tolerance,
+)
 
 MIXED = [("q8_0", "q4_0"), ("q4_0", "q8_0")]
 """Between them they take every branch of the kernels, and each further pair would be compiled anew."""
@@ -63,6 +72,7 @@ def inputs(spec, count):
     ("types", "heads", "head_dim", "count"),
     [(MIXED[0], 2, 128, 300), (MIXED[1], 3, 96, 130), (MIXED[1], 1, 256, 70), (MIXED[0], 1, 32, 9)],
 )
+@on_fewer_paths
 def test_attention_is_the_references(backend, types, heads, head_dim, count):
     spec = KeyValues(heads, head_dim, types=KeyValueTypes(*types))
     assert_conforms(
@@ -86,6 +96,7 @@ def test_rotation_keeps_a_few_large_columns_from_drowning_the_rest():
 
 
 @pytest.mark.parametrize("types", MIXED)
+@on_fewer_paths
 def test_a_row_has_the_same_bits_after_wild_drafts_and_from_a_saved_page(backend, types):
     spec, states, rows = KeyValues(1, 64, types=KeyValueTypes(*types)), [], causal(12)
     q, k, v = inputs(spec, 12)
@@ -101,6 +112,7 @@ def test_a_row_has_the_same_bits_after_wild_drafts_and_from_a_saved_page(backend
 
 
 @pytest.mark.parametrize(("head_dim", "bits"), [(128, 8.5 + 4.5), (80, 32)])
+@on_fewer_paths
 def test_a_page_takes_its_bits_unless_heads_are_not_whole_blocks(backend, head_dim, bits):
     quantized, plain = (
         KeyValues(2, head_dim, types=types) for types in (KeyValueTypes(*MIXED[0]), KeyValueTypes())

@@ -8,7 +8,7 @@ import pytest
 from forerun.contracts.batch import PAGE, TREE_DRAFTS, Delta, Rows, Run, drafts_on
 from forerun.contracts.kv_types import KeyValueTypes
 from forerun.contracts.state import KeyValues, Recurrence, Recurrent
-from tests.support.ops import REFERENCE, assert_same_bits, compiled, examples, ints, normal
+from tests.support.ops import REFERENCE, assert_same_bits, compiled, examples, ints, normal, on_fewer_paths
 
 NEIGHBOUR = (0b1, 0b10, 0b101)
 """The tree of another sequence in the same step, whose text starts there."""
@@ -165,6 +165,7 @@ def test_the_reference_recurs_along_paths(case):
 
 
 @pytest.mark.parametrize("case", ATTENTION)
+@on_fewer_paths
 def test_attention_along_paths(backend, case):
     """The edges are those of pages, of the GPU's tails and of the CPU's spans."""
     count = examples(backend, 10)
@@ -172,5 +173,6 @@ def test_attention_along_paths(backend, case):
 
 
 @pytest.mark.parametrize("case", RECURRENT)
+@on_fewer_paths
 def test_deltanet_along_paths(backend, case):
     check_deltanet(backend, case, examples(backend, 10))

@@ -1,13 +1,24 @@
 """Running single ops on a backend, and random inputs for them."""
 
 import numpy as np
+import pytest
 
+from forerun.backends.cpu import isa
 from forerun.backends.reference import ReferenceBackend
 from forerun.weights import quant
 from forerun.weights.stored import StoredTensor
 from tests.support.extras import factors_of
 
 REFERENCE = ReferenceBackend()
+
+_PATHS = [f"cpu-{path.name}" for path in isa.supported()]
+on_fewer_paths = pytest.mark.parametrize(
+    "backend",
+    [_PATHS[0], *({"cpu-avx2"} & {*_PATHS[1:]}), pytest.param("gpu", marks=pytest.mark.gpu)],
+    indirect=True,
+    scope="session",
+)
+"""For kernels that are dear to compile, and that differ only by the width of the registers."""
 
 
 def in_halves(backend):
