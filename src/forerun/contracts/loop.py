@@ -42,11 +42,11 @@ HEAD = 8 + LONGEST_MATCH
 """The words before a text: its `Cursor`, and then `END`s."""
 
 # Logistic regressions, fitted by tools/tune_speculation.py.
-HINT = (-4.1, 1.32, 3.16, 0.66)
+HINT = (-4.06, 1.35, 3.13, 0.66)
 """For the winner of lookup's vote, on: 1; the log of its longest match; its share of the weights, which are
 the matches' lengths cubed; and the log of its weight over that longest match's."""
 
-BLEND = (0.7, 0.49, 0.68)
+BLEND = (0.6, 0.48, 0.7)
 """For that token beside a network's guesses, on: 1; its log odds by the network; and those by `HINT`."""
 
 WORTH_UNITS = 1 << 14
