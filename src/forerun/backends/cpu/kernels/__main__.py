@@ -29,8 +29,6 @@ def compile_kernel(name: str) -> bytes:
             definition.name = symbol(name)
         elif not definition.is_declaration and not definition.name.startswith("llvm."):
             definition.linkage = "internal"
-            if definition.is_function:  # first, or each level of calls would optimise the same code again
-                definition.add_function_attribute("alwaysinline")
     machine = target_machine(ISA)
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.slp_vectorization = False  # the kernels say what they want of both

@@ -20,7 +20,13 @@ Pointer: TypeAlias = Any
 """Indexed like an array, without bounds."""
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions and no allocation: nothing needs Python
-helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, pipeline_class=Pipeline, **_OPTIONS)
+helper = numba.njit(
+    no_cpython_wrapper=True,
+    no_cfunc_wrapper=True,
+    forceinline=True,  # or each level of calls would optimise the same code again
+    pipeline_class=Pipeline,
+    **_OPTIONS,
+)
 
 
 class VectorType(types.Type):
