@@ -44,7 +44,7 @@ def test_steady_drift_cancels():
 
 
 def test_acceptance_by_position():
-    stats = Stats(draft_lengths=Counter({0: 5, 1: 2, 3: 2}), accepted_lengths=Counter({0: 6, 1: 2, 2: 1}))
+    stats = Stats(draft_depths=Counter({0: 5, 1: 2, 3: 2}), accepted_lengths=Counter({0: 6, 1: 2, 2: 1}))
     assert acceptance_by_position(stats) == [3 / 4, 1 / 2, 0]
 
 

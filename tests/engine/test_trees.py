@@ -63,6 +63,7 @@ def test_every_path_of_a_random_tree(backend, kind, sampling, seed):
     oracle.text = expected.tokens
     request = answer(engine, PROMPT, sampling, length, policy=replace(EVERYTHING, trace=True))
     assert outcome(request) == outcome(expected) and len(request.tokens) > 128
+    assert max(request.stats.draft_depths) == max(path.bit_count() for path in oracle.paths) < nodes
     ends = {cycle.path[-1] for cycle in request.cycles if cycle.path}
     assert ends == {*range(nodes)} and request.stats.miss_first and request.stats.branch_cycles > 3
 

@@ -99,8 +99,8 @@ def acceptance_by_position(stats: Stats) -> list[float]:
     def reaching(lengths: Mapping[int, int], position: int) -> int:
         return sum(cycles for length, cycles in lengths.items() if length >= position)
 
-    positions = range(1, max(stats.draft_lengths, default=0) + 1)
-    return [reaching(stats.accepted_lengths, k) / reaching(stats.draft_lengths, k) for k in positions]
+    positions = range(1, max(stats.draft_depths, default=0) + 1)
+    return [reaching(stats.accepted_lengths, k) / reaching(stats.draft_depths, k) for k in positions]
 
 
 def summarise(trials: Sequence[Trial], everything: Sequence[Trial]) -> Result:

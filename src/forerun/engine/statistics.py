@@ -1,6 +1,7 @@
 """What the decode loop counts, for one request or for many."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -10,6 +11,13 @@ from forerun.contracts.scheduler import Verdict
 
 def _ratio(top: float, bottom: float) -> float:
     return top / bottom if bottom else 0.0
+
+
+def _depth(parents: Sequence[int]) -> int:
+    depths = [0]  # the anchor's, and then each guess's
+    for parent in parents:
+        depths.append(depths[1 + parent] + 1)
+    return max(depths)
 
 
 def _histogram(counts: Counter[int]) -> dict[str, int]:
@@ -52,6 +60,8 @@ class Stats:
     """Draft tokens that were given a row, by drafter."""
     accepted_by: Counter[str] = field(default_factory=Counter)
     draft_lengths: Counter[int] = field(default_factory=Counter)
+    draft_depths: Counter[int] = field(default_factory=Counter)
+    """Of the longest path that was verified."""
     accepted_lengths: Counter[int] = field(default_factory=Counter)
     restored: Counter[int] = field(default_factory=Counter)
     """A recurrent model's fast rollbacks, by the rows accepted, the anchor included."""
@@ -63,6 +73,8 @@ class Stats:
         self.cycles += 1
         self.cycle_tokens += tokens
         self.draft_lengths[length] += 1
+        is_tree = draft.is_tree(length)
+        self.draft_depths[_depth(parents) if is_tree else length] += 1
         self.accepted_lengths[accepted] += 1
         self.propose_seconds += verdict.propose_seconds
         self.verify_seconds += verdict.verify_seconds
@@ -83,7 +95,7 @@ class Stats:
         self.saved_seconds += verdict.saved_seconds
         if rollback:
             (self.restored if rollback.is_fast(1 + accepted) else self.replayed)[1 + accepted] += 1
-        if draft.is_tree(length):
+        if is_tree:
             self.tree_cycles += 1
             self.branch_cycles += any(parents.index(parents[guess]) < guess for guess in path)
         sources, right = draft.sources[:length], [draft.sources[guess] for guess in path]
