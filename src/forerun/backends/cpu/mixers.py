@@ -6,14 +6,15 @@ from forerun.backends.cpu import calls
 from forerun.backends.cpu.layout import LANES
 from forerun.backends.cpu.memory import Buffer, Place
 from forerun.backends.cpu.recorder import Call, Phase, Recorder, cells_of, optional, runs_of
-from forerun.backends.cpu.storage import PagedCache, RecurrentCache, Storage
+from forerun.backends.cpu.storage import PagedCache, RecurrentCache
 from forerun.backends.cpu.tensor import Tensor
 from forerun.contracts.batch import PAGE, TREE_DRAFTS, Delta, Rows
 from forerun.contracts.kv_types import Coding
+from forerun.contracts.state import State
 
 
 def _runs_and_paths(rows: Rows[Any]) -> tuple[calls.Ints, calls.Ints]:
-    return runs_of(rows), optional(rows.paths or None, rows.runs)
+    return runs_of(rows), optional(rows.paths or None, rows.runs or rows.slots)
 
 
 class MixerRecorder(Recorder):
@@ -65,7 +66,7 @@ class MixerRecorder(Recorder):
         self._rowwise("attention.gather", out.length, arguments)
         return self._rotated(out, of_values)
 
-    def keep_path(self, state: Storage, rows: Rows[Tensor], ends: Tensor) -> None:
+    def keep_path(self, state: State, rows: Rows[Tensor], ends: Tensor) -> None:
         """All layers' calls have the same tasks, so they share a phase."""
         if isinstance(rows.paths, tuple):
             return

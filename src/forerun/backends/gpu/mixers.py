@@ -22,6 +22,7 @@ from forerun.backends.gpu.storage import PagedCache, RecurrentCache, Storage, jo
 from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.contracts.batch import PAGE, Delta, Rows
 from forerun.contracts.kv_types import Coding
+from forerun.contracts.state import State
 
 ATTENDING = 4
 """The most programs of attention for each processor, unless one row needs more."""
@@ -53,7 +54,7 @@ class MixerRecorder(Recorder):
         return replace(x, node=Rotate(x.node, tl.constexpr(coding.rotation)), group=head_dim)
 
     def _paths(self, rows: Rows[Any]) -> Place | None:
-        return None if isinstance(rows.paths, tuple) else self._read(rows.paths).at
+        return self._read(rows.paths).at if isinstance(rows.paths, Tensor) else None
 
     def _plan_attention(self, rows: Rows[Tensor], window: int, height: int) -> attention.Plan:
         length, most = rows.slots.length, rows.slots.length.capacity
@@ -110,10 +111,13 @@ class MixerRecorder(Recorder):
         self.schedule.launch(attention.attend, (layer, out, plan, halves, float(scale)), length, grid, read)
         return self._rotated(Tensor(out, length, queries.width, group=head_dim), head_dim, of_values)
 
-    def keep_path(self, state: Storage, rows: Rows[Any], ends: Tensor) -> None:
+    def keep_path(self, state: State, rows: Rows[Any], ends: Tensor) -> None:
+        assert isinstance(state, Storage)
         (movable, pieces), paths = state.movable, self._paths(rows)
         if pieces and paths:
-            runs = self._read(rows.runs).at if pieces > movable.paged else None
+            runs = (
+                self._read(rows.runs).at if isinstance(rows.runs, Tensor) and pieces > movable.paged else None
+            )
             arguments = movable, self._cell(rows), paths, runs, self._read(ends).at, ends.length.place
             self.schedule.flush()
             self.schedule.launch(

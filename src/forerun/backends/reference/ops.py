@@ -14,9 +14,10 @@ from forerun.backends.reference.latent.ops import ReferenceLatentOps
 from forerun.backends.reference.loop import ReferenceLoopOps
 from forerun.backends.reference.rounding import quantized, rotated
 from forerun.backends.reference.sampling import sample
-from forerun.backends.reference.storage import PagedCache, RecurrentCache, Storage
+from forerun.backends.reference.storage import PagedCache, RecurrentCache
 from forerun.contracts.batch import PAGE, Delta, Rows, Run, drafts_on
 from forerun.contracts.ops import SILU, Activation
+from forerun.contracts.state import State
 from forerun.weights.stored import StoredTensor
 
 
@@ -161,7 +162,7 @@ class ReferenceOps(ExpertOps, ReferenceLatentOps, ReferenceLoopOps):
         )
         return rotated(stack(attended, queries.shape[1]), of_values.rotation)
 
-    def keep_path(self, state: Storage, rows: Rows[Any], ends: Ints) -> None:
+    def keep_path(self, state: State, rows: Rows[Any], ends: Ints) -> None:
         for end in ends[ends >= 0]:
             slot, path = rows.slots[end], int(rows.paths[end])
             first, drafts = rows.cells[end] + 1 - path.bit_length(), drafts_on(path)
@@ -205,7 +206,8 @@ class ReferenceOps(ExpertOps, ReferenceLatentOps, ReferenceLoopOps):
             matrices = cache.matrices[run.source] if run.source >= 0 else np.zeros_like(cache.matrices[0])
             for entry in (cache.matrix_logs[run.log][number] for number in range(run.kept)):
                 matrices = updated(matrices, *entry) if entries == "journal" else entry.astype(np.float32)
-            cache.matrices[run.target], log = matrices, []
+            cache.matrices[run.target] = matrices
+            log: list[Any] = []
             after: dict[int, Floats] = {}  # the matrices after each draft
             for row in range(run.first, run.first + run.rows):
                 if paths[row]:

@@ -245,7 +245,7 @@ def attend(bits: str) -> Callable[[], Any]:
                         _fold(into, advance(partials, q * size), size)
             first = end
 
-    return run  # type: ignore[no-any-return]
+    return run
 
 
 @kernel(Attend)

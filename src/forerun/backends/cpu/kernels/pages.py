@@ -91,7 +91,8 @@ def _nearest(x: Value) -> Value:
 
 
 def _quantize_to(bits: int, block: list[Value], size: Value, codes: Value) -> None:
-    limit, best = 2 ** (bits - 1), []
+    limit = 2 ** (bits - 1)
+    best: list[Value] = []
     for divisor in DIVISORS[bits]:
         scale = ir.widen_halves(ir.narrow_to_halves(size / divisor))
         inverse = ir.like(1, FLOATS) / ir.select(scale.compare("!=", 0), scale, 1)
@@ -121,7 +122,7 @@ def _quantize_block(x: Value, bits: Value, codes: Value) -> None:
 def _quantize(x: Pointer, bits: int, scratch: Pointer) -> int:
     """Returns one block's scale, and leaves its codes in the low bits of the scratch's words."""
     _quantize_block(x, bits, scratch)
-    return as_halves(advance(scratch, KV_BLOCK))[0]  # type: ignore[no-any-return]
+    return as_halves(advance(scratch, KV_BLOCK))[0]
 
 
 @helper
@@ -249,8 +250,8 @@ def _lines(panel: Value, depth: Value, bits: int, of_keys: bool, vectors: range)
                     yield pair * together + upper, {v: codes[v] * scales[v] for v in vectors}
     else:
         widened, line = ir.local(2 * PAGE // LANES), STRIP * bits // 8
-        for i in {v // 2 * 4 + quarter for v in vectors for quarter in range(4)}:
-            ir.store(ir.widen_halves(ir.load(F16S, panel, PAGE * line + 2 * LANES * i)), widened, LINE * i)
+        for n in {v // 2 * 4 + quarter for v in vectors for quarter in range(4)}:
+            ir.store(ir.widen_halves(ir.load(F16S, panel, PAGE * line + 2 * LANES * n)), widened, LINE * n)
         with ir.repeat(depth) as k:
             codes = {v: _codes(panel, k * line + v * bits // 8 * LANES, bits, v % 2) for v in vectors}
             yield k, {v: codes[v] * ir.load(F32, widened, (k + v // 2 * PAGE) * 4) for v in vectors}

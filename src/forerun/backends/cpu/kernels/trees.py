@@ -51,4 +51,4 @@ def move_tasks(a: Any) -> int:
     tasks = a.kept.ends.length[0] * SHARES
     while tasks and not kept_path(a.kept, tasks - 1)[2]:
         tasks -= SHARES
-    return tasks  # type: ignore[no-any-return]
+    return tasks

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from forerun.backends.gpu.kernels.attention import LOG2_E, NO_PEAK
 from forerun.backends.gpu.kernels.common import INFINITY, Fixed, Pointer, Read, Tile, address, await_inputs
 from forerun.backends.gpu.kernels.jobs import RingRows
+from forerun.backends.gpu.kernels.merge import LOG2_E, NO_PEAK
 from forerun.backends.gpu.latent.pooled import KEYS, PooledRows, group_offsets, span_addresses, visible
 
 ALIGNED = tl.constexpr(16)
