@@ -94,7 +94,12 @@ class LoopRecorder(Recorder):
         winners = Place.new(length.capacity * chunks * CLASSES, torch.int64)
         scores = self._once(logits, lambda: self._inlined(logits))
         arguments = scores, _at(places), bias and self._inlined(bias), _at(ids), winners, length.place
-        options = {"WIDTH": logits.width, "CHUNK": chunk, "num_warps": 4 if chunk < 4096 else 8}
+        options = {
+            "WIDTH": logits.width,
+            "CHUNK": chunk,
+            "BIASED": bool(bias),
+            "num_warps": 4 if chunk < 4096 else 8,
+        }
         self.schedule.launch(drafts.class_winners, arguments, length, lambda rows: ((rows, chunks), options))
         return self._next_beam(memory, orders, winners, length, BEAM if places else 1, CLASSES, chunks)
 
@@ -162,7 +167,9 @@ class LoopRecorder(Recorder):
         )
         lengths = _lengths(*rows[:5], rows.paths, following), wanted.length.place
         arguments = _lines(memory, orders), _nodes(grown), *targets, results.node, *lengths
-        self._for_each(steps.lay_out, arguments, orders, SEQUENCES=power_of_two(length.capacity))
+        self._for_each(
+            steps.lay_out, arguments, orders, SEQUENCES=power_of_two(length.capacity), DRAFTS=bool(grown)
+        )
         self._inputs_change(following.length)
         return given, results
 
@@ -177,5 +184,5 @@ class LoopRecorder(Recorder):
         results = Tensor.new(started.length, started.width, torch.int32)
         ends = Tensor.new(started.length, 1, torch.int32, flat=True)
         arguments = _lines(memory, orders), _nodes(grown), started.node, _at(drawn), results.node, _at(ends)
-        self._for_each(steps.accept, arguments, orders, num_warps=1)
+        self._for_each(steps.accept, arguments, orders, DRAFTS=bool(grown), num_warps=1)
         return results, ends

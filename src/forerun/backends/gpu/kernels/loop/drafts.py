@@ -153,11 +153,12 @@ def class_winners(
     length: Pointer,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
+    BIASED: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """The grid is (rows, chunks), and `winners` is `[rows, chunks, CLASSES]` ranks of a logit and its token.
 
-    `places`, `bias` and `ids` may be None.
+    `places` and `ids` may be None, as `bias` is unless `BIASED`.
     """
     await_inputs(CHAINED)
     row, chunk, classes = tl.program_id(0), tl.program_id(1), tl.arange(0, CLASSES)
@@ -165,7 +166,7 @@ def class_winners(
         columns = chunk * CHUNK + tl.arange(0, CHUNK // CLASSES)[:, None] * CLASSES + classes[None, :]
         real = columns < WIDTH
         scores = evaluate(logits, row if places is None else tl.load(places + row), columns, real)
-        if bias is not None:
+        if BIASED:
             scores += evaluate(bias, row, columns, real)
         scores = tl.where(real, _bounded(scores), -2 * LARGEST)
         best = tl.max(scores, 0)

@@ -121,9 +121,11 @@ def lay_out(
     of_rows: tl.tuple,
     of_draws: Pointer,
     SEQUENCES: tl.constexpr,
+    DRAFTS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """`of_rows` and `of_draws` are the lengths to set. `trees`, `out_paths` and `runs` may be None."""
+    """`of_rows` and `of_draws` are lengths to set. `out_paths`, `runs` and, without `DRAFTS`, `trees` are
+    optional."""
     await_inputs(CHAINED)
     number, count = tl.program_id(0), tl.load(lines.length)
     if number < count:
@@ -131,7 +133,7 @@ def lay_out(
         sizes = ((slots < count) & (cursor(lines, tl.minimum(slots, count - 1), CURSOR.ended) == 0)).to(
             tl.int32
         )
-        if trees is not None:
+        if DRAFTS:
             sizes += _allot(lines, trees.worths, count, SEQUENCES)
         host_rows, host_draws = order(lines, number, ORDER.host_rows), order(lines, number, ORDER.host_draws)
         if number == 0:
@@ -142,7 +144,7 @@ def lay_out(
         real, rows, own = nodes < size, host_rows + before + nodes, host_draws + before + nodes
         paths = tl.zeros((NODES,), tl.int32)
         tokens = paths + tl.load(lines.texts + order(lines, number, ORDER.text) + length - 1)
-        if trees is not None:
+        if DRAFTS:
             guesses = number * trees.tokens.stride + nodes - 1
             tokens = tl.load(trees.tokens.at + guesses, real & (nodes > 0), tokens)
             paths = tl.load(trees.paths.at + guesses, real & (nodes > 0), 0)
@@ -174,9 +176,10 @@ def accept(
     drawn: Pointer,
     results: Read,
     ends: Pointer,
+    DRAFTS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """A guess is accepted if all on its path equal their parents' draws. `trees` may be None."""
+    """A guess is accepted if all on its path equal their parents' draws. Without `DRAFTS`, `trees` is None."""
     await_inputs(CHAINED)
     number, nodes = tl.program_id(0), tl.arange(0, NODES)
     if number < tl.load(lines.length):
@@ -184,7 +187,7 @@ def accept(
         length, depth = cursor(lines, number, CURSOR.length), cursor(lines, number, CURSOR.depth)
         real, paths = nodes < size, tl.zeros((NODES,), tl.int32)
         taken = real
-        if trees is not None:
+        if DRAFTS:
             guesses, is_guess = number * trees.tokens.stride + nodes - 1, real & (nodes > 0)
             paths = tl.load(trees.paths.at + guesses, is_guess, 0)
             expected = tl.load(
