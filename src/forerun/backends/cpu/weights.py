@@ -128,14 +128,14 @@ def _repack_missing(
 
 class _Chunk(NamedTuple):
     slab: Slab
-    part: StoredTensor
-    start: int
-    stop: int
+    spans: Sequence[tuple[StoredTensor, int, int]]
+    """Parts, each with the start and the stop of its rows."""
     first_tile: int
 
     def repack_into(self, matrix: Bytes) -> None:
-        stored = self.part.read(self.start, self.stop)
-        repack(self.slab.layout, stored, self.part.columns, matrix, self.slab.tiles, self.first_tile)
+        first, *others = (part.read(start, stop) for part, start, stop in self.spans)
+        stored, columns = np.concatenate([first, *others]) if others else first, self.slab.parts[0].columns
+        repack(self.slab.layout, stored, columns, matrix, self.slab.tiles, self.first_tile)
 
 
 class _Repacker:
@@ -164,9 +164,15 @@ class _Repacker:
 
 
 def _chunks(slabs: Sequence[Slab]) -> Iterator[_Chunk]:
+    """Small parts, such as experts, share a chunk, but only where the earlier one ends on a tile's edge."""
     for slab in slabs:
-        first_tile = 0
+        spans: list[tuple[StoredTensor, int, int]] = []
+        first_tile = rows = 0
         for part in slab.parts:
             for start, stop in part.chunks(TILE, CHUNK_VALUES):
-                yield _Chunk(slab, part, start, stop, first_tile)
-                first_tile += tiles_for(stop - start)
+                if rows % TILE or (rows and (rows + stop - start) * part.columns > CHUNK_VALUES):
+                    yield _Chunk(slab, spans, first_tile)
+                    spans, first_tile, rows = [], first_tile + tiles_for(rows), 0
+                spans.append((part, start, stop))
+                rows += stop - start
+        yield _Chunk(slab, spans, first_tile)

@@ -41,6 +41,12 @@ Product = Callable[[HostSlab, tuple[products.Part, ...], rowwise.Quantized, Read
 """Launches a product with a slab, its parts, its input, its output, and the members that share a row."""
 
 
+def _part(first: int, width: int, affine: Affine, unread: Read) -> products.Part:
+    """Triton 3.6 takes no None within a tuple, so `unread` stands for a table that is missing."""
+    fixed = fixed_all(first, width, *(table is not None for table in affine))
+    return products.Part(*fixed, *(table.node if table else unread for table in affine))
+
+
 class OffloadRecorder:
     """Adds to a step's `schedule`. Its affines are constants on the card."""
 
@@ -75,12 +81,9 @@ class OffloadRecorder:
         length, used, experts = x.length, chosen.width, self._read(chosen)
 
         def product(slab: HostSlab, parts: Any, source: rowwise.Quantized, out: Read, shared: int) -> None:
-            options = {"USED": used, "SHARED": shared, "OUTPUTS": MEMBER_OUTPUTS, "PTX": self._ptx}
-            options["PREFETCH"] = PREFETCH
-            options, tiles = (
-                options | {"num_warps": MEMBER_OUTPUTS // 32},
-                -(-slab.tiles * TILE // MEMBER_OUTPUTS),
-            )
+            options: dict[str, Any] = {"USED": used, "PARTS": len(parts), "SHARED": shared, "PTX": self._ptx}
+            options |= {"OUTPUTS": MEMBER_OUTPUTS, "num_warps": MEMBER_OUTPUTS // 32, "PREFETCH": PREFETCH}
+            tiles = -(-slab.tiles * TILE // MEMBER_OUTPUTS)
             arguments = self._cache.slab(layer, slab), parts, source, experts, out, length.place
             self._schedule.launch(
                 products.member_product,
@@ -103,8 +106,8 @@ class OffloadRecorder:
         """What `Ops.experts` returns. `theirs` is laid out as `ours` is, and has the `misses`' results."""
         length, ((_, width),) = shares.length, layer.down.parts
         out, options = Tensor.new(length, width), {"USED": shares.width, "WIDTH": width}
-        options["PITCH"] = layer.down.tiles * TILE
-        others = theirs and self._read(theirs), misses and self._read(misses)
+        options |= {"PITCH": layer.down.tiles * TILE, "MIXED": misses is not None}
+        others = self._read(theirs or ours), self._read(misses or ours)
         arguments = ours.node, *others, self._read(shares), out.node, length.place
         self._schedule.launch(
             rowwise.combine_members, arguments, length, lambda rows: ((rows, -(-width // PIECE)), options)
@@ -125,11 +128,11 @@ class OffloadRecorder:
 
         def product(slab: HostSlab, parts: Any, source: rowwise.Quantized, out: Read, shared: int) -> None:
             options = {"SHARED": shared, "OUTPUTS": BANDS.outputs, "BAND": BANDS.rows, "STAGES": BANDS.stages}
+            options |= {"PARTS": len(parts), "num_warps": BANDS.warps}
 
             def shape(rows: int) -> Grid:
                 bands = -(-min(rows, 2 * rows * used // layer.experts + 1) // BANDS.rows)
-                grid = -(-slab.tiles * TILE // BANDS.outputs), bands, layer.experts
-                return grid, options | {"num_warps": BANDS.warps}
+                return (-(-slab.tiles * TILE // BANDS.outputs), bands, layer.experts), options
 
             arguments = self._cache.slab(layer, slab), parts, source, groups, out, length.place
             read = meter.once(f"streamed {slab.layout.kind}", layer.experts * slab.lines * LINE, length)
@@ -139,11 +142,9 @@ class OffloadRecorder:
             self._last_readers[room] = reader
 
         results = self._network(x, layer, used, product, activation, affines)
-        return (
-            self.combine(layer, choice.shares, results)
-            if choice
-            else results.columns(0, layer.down.parts[0][1])
-        )
+        if choice:
+            return self.combine(layer, choice.shares, results)
+        return results.columns(0, layer.down.parts[0][1])
 
     def _stream(self, layer: HostLayer, slab: HostSlab, length: Length, after: int, before: int) -> Beside:
         arguments = self._cache.slab(layer, slab), self._cache.source(slab), length.place
@@ -175,10 +176,7 @@ class OffloadRecorder:
         def multiplied(slab: HostSlab, source: rowwise.Quantized, shared: int) -> list[Read]:
             """Each matrix's results, a row a member."""
             out = Read(Place.new(length.capacity * used * slab.tiles * TILE), slab.tiles * TILE)
-            parts = tuple(
-                products.Part(*fixed_all(*part), *(table and table.node for table in next(remaining)))
-                for part in slab.parts
-            )
+            parts = tuple(_part(*part, next(remaining), out) for part in slab.parts)
             product(slab, parts, source, out, shared)
             return [out._replace(at=out.at + first) for first, _ in slab.parts]
 

@@ -21,10 +21,12 @@ from forerun.backends.gpu.offload.kernels.slabs import (
 
 
 class Part(NamedTuple):
-    """The outputs of one matrix in a slab, and the constants of its `Affine`, which may be None."""
+    """The outputs of one matrix in a slab, and the constants of its `Affine`, where it has them."""
 
     first: Fixed
     width: Fixed
+    scaled: Fixed
+    biased: Fixed
     scales: Read
     biases: Read
 
@@ -32,17 +34,17 @@ class Part(NamedTuple):
 @triton.jit
 def _with_affine(sums: Tile, part: Part, expert: Tile, outputs: Tile) -> Tile:
     own = (outputs >= part.first) & (outputs < part.first + part.width)
-    if part.scales is not None:
+    if part.scaled:
         sums = tl.where(own, sums * tl.load(part.scales.at + expert * part.scales.stride) + 0.0, sums)
-    if part.biases is not None:
+    if part.biased:
         biases = tl.load(part.biases.at + expert * part.biases.stride + outputs - part.first, own, 0)
         sums = tl.where(own, sums + biases, sums)
     return sums
 
 
 @triton.jit
-def _with_affines(sums: Tile, parts: tl.tuple, expert: Tile, outputs: Tile) -> Tile:
-    for index in tl.static_range(len(parts)):
+def _with_affines(sums: Tile, parts: tl.tuple, PARTS: tl.constexpr, expert: Tile, outputs: Tile) -> Tile:
+    for index in tl.static_range(PARTS):
         sums = _with_affine(sums, parts[index], expert, outputs)
     return sums
 
@@ -69,6 +71,7 @@ def member_product(
     out: Read,
     length: Pointer,
     USED: tl.constexpr,
+    PARTS: tl.constexpr,
     SHARED: tl.constexpr,
     OUTPUTS: tl.constexpr,
     PREFETCH: tl.constexpr,
@@ -111,7 +114,7 @@ def member_product(
                         minimums = scales_of(slab.format, headers, units, lanes, inner * GROUPS + part, 1)
                         mass = tl.broadcast_to(tl.load(factors + GROUPS + part), (OUTPUTS,))
                         totals = tl.fma(minimums, mass, totals)
-        tl.store(out.at + member * out.stride + outputs, _with_affines(totals, parts, expert, outputs))
+        tl.store(out.at + member * out.stride + outputs, _with_affines(totals, parts, PARTS, expert, outputs))
 
 
 @triton.jit
@@ -153,6 +156,7 @@ def band_product(
     groups: Groups,
     out: Read,
     length: Pointer,
+    PARTS: tl.constexpr,
     SHARED: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BAND: tl.constexpr,
@@ -181,5 +185,5 @@ def band_product(
         sums = _band_sums(
             slab, slab.memory + line.to(tl.int64) * LANES, outputs, x, members // SHARED, STAGES
         )
-        sums = _with_affines(sums, parts, expert, outputs[:, None])
+        sums = _with_affines(sums, parts, PARTS, expert, outputs[:, None])
         tl.store(out.at + members[None, :] * out.stride + outputs[:, None], sums, places[None, :] < size)

@@ -183,9 +183,10 @@ def combine_members(
     USED: tl.constexpr,
     WIDTH: tl.constexpr,
     PITCH: tl.constexpr,
+    MIXED: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """A row of `ours` or `theirs` has its members `PITCH` apart. Without `misses`, all are ours.
+    """A row of `ours` or `theirs` has its members `PITCH` apart. Unless `MIXED`, all are ours.
 
     The grid is (rows, pieces of a row).
     """
@@ -196,7 +197,7 @@ def combine_members(
         for place in tl.static_range(USED):
             own = place * PITCH + columns
             result = tl.load(ours.at + row * ours.stride + own, columns < WIDTH, 0)
-            if misses is not None:
+            if MIXED:
                 missed = tl.load(misses.at + row * misses.stride + place) >= 0
                 sent = tl.load(
                     theirs.at + row * theirs.stride + own, missed & (columns < WIDTH), volatile=True
