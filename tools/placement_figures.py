@@ -148,11 +148,14 @@ class Useless(Drafter):
 def ours(options: argparse.Namespace) -> dict[str, float]:
     given = {"model": options.model, "gpu_memory": options.gib, "context": CONTEXT, "sequences": 1}
     given |= {"draft": "none", "snapshot_mb": 0} | dict(each.split("=") for each in options.set)
-    started, plain = time.perf_counter(), Policy(drafters=())
+    started, plain, ends = time.perf_counter(), Policy(drafters=()), {}
     with card_peak() as most:
         plan = LoadPlan(Settings.resolve(given))
-        backend, engine = plan.load(drafters=[Useless()])
+        backend, engine = plan.load(
+            lambda label, *_: ends.update({label: time.perf_counter() - started}), [Useless()]
+        )
         print(f"{backend.describe()}; chunk {plan.chunk}; loaded in {time.perf_counter() - started:.0f} s")
+        print("; ".join(f"{label.lower()} ended at {seconds:.0f} s" for label, seconds in ends.items()))
         print(f"planned on the card: {plan.needs(CONTEXT)}")
         with closing(backend):
             reply(engine, 8, 8, plain)
@@ -171,6 +174,8 @@ def ours(options: argparse.Namespace) -> dict[str, float]:
                 print(
                     f"a useless drafter: {mean(p[0] for p in pairs) / mean(p[1] for p in pairs):.3f} of plain"
                 )
+            if cache := plan.split and getattr(backend.experts[0], "cache", None):
+                print(f"the cache of experts: {cache.hits} hits and {cache.misses} misses")
             print(f"Forerun's peak: {most[0]:.2f} GiB")
             for rows in (1, PROMPT) if options.profile else ():
                 profile(backend, engine, rows)

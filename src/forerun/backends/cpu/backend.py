@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.common.host import HostBackend
-from forerun.backends.cpu import calls, cores, isa, pool, recorder, storage, tensor, weights
+from forerun.backends.cpu import calls, cores, isa, pool, recorder, shuffling, storage, tensor, weights
 from forerun.backends.cpu.library import library_for
 from forerun.backends.cpu.memory import Buffer, Place
 from forerun.backends.cpu.program import Profiler, RecordedProgram
@@ -74,8 +74,13 @@ class CpuBackend(HostBackend):
         return storage.Storage.recurrent_bytes(spec, recurrence)
 
     def load(self, progress: Progress | None = None) -> None:
+        large = sum(slab.buffer.nbytes for slab in self._pending) >= shuffling.LEAST_BYTES
+        self._library.prepare([shuffling.KERNEL] * large, self.threads)
         self.prepare()
-        if self._pending:
+        if large:
+            shuffler = shuffling.Shuffler(self._library.address(shuffling.KERNEL))
+            weights.load(self._pending, self.threads, progress, shuffler)
+        elif self._pending:
             weights.load(self._pending, self.threads, progress)
         self._pending = []
         self._library.require(self._kernels(), self.threads, progress)

@@ -68,6 +68,26 @@ class Copy(NamedTuple):
     x: Ints
 
 
+class Shuffle(NamedTuple):
+    matrix: BytePointer
+    stored: BytePointer
+    words: IntPointer
+    """`[word_count, 5]`: a lane's step (-1 is the header), offset, bytes, first value, and end in `terms`."""
+    terms: IntPointer
+    """`[any, 4]`: a stored word, shifts to the left and right, and a mask. A word is their exclusive or."""
+    word_count: int
+    first_tile: int
+    tiles: int
+    blocks: int
+    block_bytes: int
+    steps: int
+    """In a block."""
+    streams: int
+    stream_bytes: int
+    unit_bytes: int
+    header_bytes: int
+
+
 class Send(NamedTuple):
     parcel: Floats
     x: Floats

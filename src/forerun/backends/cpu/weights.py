@@ -1,7 +1,7 @@
 """Matrices in the kernels' layout, repacked once and then mapped from the cache."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import cache
@@ -17,7 +17,6 @@ from forerun.backends.cpu import repacking
 from forerun.backends.cpu.calls import Weights
 from forerun.backends.cpu.layout import TILE, Layout, tiles_for
 from forerun.backends.cpu.memory import Buffer, Place, allocate
-from forerun.backends.cpu.repacking import repack
 from forerun.contracts.progress import Progress
 from forerun.util.memory import available_memory
 from forerun.weights import packs, quant
@@ -26,6 +25,8 @@ from forerun.weights.stored import FileVersion, StoredTensor
 
 CHUNK_VALUES = 1 << 22
 """Repacked by one thread at a time. With fewer, many threads would mostly wait for Python's lock."""
+
+Repack = Callable[[Layout, Bytes, int, Bytes, int, int], None]
 
 
 class Slab:
@@ -65,7 +66,9 @@ class PackedBank(NamedTuple):
     down: PackedExperts
 
 
-def load(slabs: Sequence[Slab], threads: int, progress: Progress | None) -> None:
+def load(
+    slabs: Sequence[Slab], threads: int, progress: Progress | None, repack: Repack = repacking.repack
+) -> None:
     """Give the slabs their bytes. Each weight file has its own cache, whatever is loaded beside it."""
     packs.remove_unfinished()
     keys = {slab: _key(slab) for slab in slabs}
@@ -79,7 +82,7 @@ def load(slabs: Sequence[Slab], threads: int, progress: Progress | None) -> None
         if lacking := {key: slab for key, slab in wanted.items() if key not in ready}:
             missing[version] = lacking
     if missing:
-        ready |= _repack_missing(missing, threads, progress)
+        ready |= _repack_missing(missing, threads, progress, repack)
     for slab, key in keys.items():
         slab.buffer.memory = ready[key]
 
@@ -101,14 +104,17 @@ def _sizes(slabs: Mapping[str, Slab]) -> dict[str, int]:
 
 
 def _repack_missing(
-    missing: Mapping[FileVersion | None, Mapping[str, Slab]], threads: int, progress: Progress | None
+    missing: Mapping[FileVersion | None, Mapping[str, Slab]],
+    threads: int,
+    progress: Progress | None,
+    repack: Repack,
 ) -> dict[str, Bytes]:
     """Into memory, from which the cache is written later. What does not fit goes by way of the cache."""
     slabs = [slab for each in missing.values() for slab in each.values()]
     fits = sum(slab.buffer.nbytes for slab in slabs) < available_memory()
     ready: dict[str, Bytes] = {}
     unwritten = []
-    with closing(_Repacker(slabs, threads, progress)) as repacker:
+    with closing(_Repacker(slabs, threads, progress, repack)) as repacker:
         for version, lacking in missing.items():
             sizes, cached = _sizes(lacking), packs.Packs(version) if version else None
             if (
@@ -132,7 +138,7 @@ class _Chunk(NamedTuple):
     """Parts, each with the start and the stop of its rows."""
     first_tile: int
 
-    def repack_into(self, matrix: Bytes) -> None:
+    def repack_into(self, matrix: Bytes, repack: Repack) -> None:
         first, *others = (part.read(start, stop) for part, start, stop in self.spans)
         stored, columns = np.concatenate([first, *others]) if others else first, self.slab.parts[0].columns
         repack(self.slab.layout, stored, columns, matrix, self.slab.tiles, self.first_tile)
@@ -141,11 +147,13 @@ class _Chunk(NamedTuple):
 class _Repacker:
     """Reports its progress through all of `slabs`."""
 
-    def __init__(self, slabs: Sequence[Slab], threads: int, progress: Progress | None) -> None:
+    def __init__(
+        self, slabs: Sequence[Slab], threads: int, progress: Progress | None, repack: Repack
+    ) -> None:
         # Once glibc has freed a block this large, it keeps the memory of smaller ones for reuse.
         # Otherwise page faults take half of the time.
         np.empty(4 * CHUNK_VALUES, np.uint8)
-        self._pool, self._progress = ThreadPoolExecutor(threads), progress
+        self._pool, self._progress, self._repack = ThreadPoolExecutor(threads), progress, repack
         self._done, self._total = 0, sum(1 for _ in _chunks(slabs))
 
     def block(self, slabs: Sequence[Slab]) -> Bytes:
@@ -153,7 +161,9 @@ class _Repacker:
         ends = list(accumulate(slab.buffer.nbytes for slab in slabs))
         memory = allocate(ends[-1])
         places = {slab: memory[end - slab.buffer.nbytes : end] for slab, end in zip(slabs, ends, strict=True)}
-        for _ in self._pool.map(lambda chunk: chunk.repack_into(places[chunk.slab]), _chunks(slabs)):
+        for _ in self._pool.map(
+            lambda chunk: chunk.repack_into(places[chunk.slab], self._repack), _chunks(slabs)
+        ):
             self._done = min(self._done + 1, self._total)
             if self._progress:
                 self._progress("Repacking weights", self._done, self._total)
