@@ -23,7 +23,9 @@ def quantized(x: Floats, bits: int) -> Floats:
     top, bottom = blocks.max(1, keepdims=True), blocks.min(1, keepdims=True)
     size, limit = np.where(-bottom >= top, -bottom, -top), 2 ** (bits - 1)
     scales = (
-        (size / np.array(DIVISORS[bits], np.float32)[:, None, None]).astype(np.float16).astype(np.float32)
+        (size * (1 / np.array(DIVISORS[bits])).astype(np.float32)[:, None, None])
+        .astype(np.float16)
+        .astype(np.float32)
     )
     levels = blocks * (1 / np.where(scales == 0, 1, scales))
     codes = np.clip(np.rint(levels), -limit, limit - 1)

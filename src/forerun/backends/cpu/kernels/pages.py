@@ -94,7 +94,7 @@ def _quantize_to(bits: int, block: list[Value], size: Value, codes: Value) -> No
     limit = 2 ** (bits - 1)
     best: list[Value] = []
     for divisor in DIVISORS[bits]:
-        scale = ir.widen_halves(ir.narrow_to_halves(size / divisor))
+        scale = ir.widen_halves(ir.narrow_to_halves(size * (1 / divisor)))
         inverse = ir.like(1, FLOATS) / ir.select(scale.compare("!=", 0), scale, 1)
         levels = [x * inverse for x in block]
         rounded = [

@@ -55,6 +55,7 @@ class Attention(NamedTuple):
     keys: Plane
     cached_values: Plane
     pages: Read
+    windowed: Fixed
     softcap: Fixed
     group: Fixed
     ptx: Fixed
@@ -172,7 +173,7 @@ def _take_split(
     first = planned(tile)
     rows, heads = first + lines // layer.group, tl.program_id(0) * layer.group + lines % layer.group
     real = rows < planned(tile + 1)
-    lowest = planned(plan.limits + 4 * rows, real, 1 << 30)
+    lowest = planned(plan.limits + 4 * rows, real, 1 << 30) if layer.windowed else None
     ends = planned(plan.limits + 4 * rows + (2 if OF_TAIL else 1), real, 0)
     if OF_TAIL:
         origin, places = planned(plan.limits + 4 * first + 1), plan.places + first * TAIL
@@ -181,7 +182,9 @@ def _take_split(
         _prefetch(layer, tail // PAGE, tail % PAGE, CHAINED)
     else:
         origin, table = 0, layer.pages.at + planned(plan.limits + 4 * first + 3) * layer.pages.stride
-        start, stop = tl.min(lowest) // out.block + turn, tl.cdiv(tl.max(ends), out.block)
+        start, stop = turn, tl.cdiv(tl.max(ends), out.block)
+        if layer.windowed:
+            start += tl.min(lowest) // out.block
         split = start % (out.splits - 1)
         if start < stop:
             page = tl.load(table + start * out.block // PAGE)
@@ -203,7 +206,9 @@ def _take_split(
                 pages = tl.load(table + block * out.block // PAGE)
                 offsets = block * out.block % PAGE + within[:, None]
             positions = origin + within[None, :] + block * out.block
-            seen = (positions >= lowest[:, None]) & (positions < ends[:, None])
+            seen = positions < ends[:, None]
+            if layer.windowed:
+                seen &= positions >= lowest[:, None]
             peak, total, sums = _absorb(layer, q, scale, pages, offsets, seen, (peak, total, sums))
         partials = ((rows * out.splits + split) * out.heads + heads).to(tl.int64)
         dims = columns_of(layer.cached_values)
@@ -233,10 +238,11 @@ def attend(
     own, programs, tiles = tl.program_id(1), tl.num_programs(1), planned(plan.tiles)
     tails = planned(plan.tail_tiles)
     earlier = tiles * tl.minimum(tl.cdiv(planned(plan.longest), out.block), out.splits - 1)
-    for piece in range(own, earlier, programs):
+    # These loops are not pipelined, since that would move their loads ahead of the wait.
+    for piece in tl.range(own, earlier, programs, num_stages=1):
         tile = plan.tiles + 1 + piece % tiles
         _take_split(layer, out, plan, queries, scale, tile, piece // tiles, False, LINES, STAGES, CHAINED)
-    for piece in range((own + programs - earlier % programs) % programs, tails, programs):
+    for piece in tl.range((own + programs - earlier % programs) % programs, tails, programs, num_stages=1):
         tail = plan.tail_tiles + 1 + piece
         _take_split(layer, out, plan, queries, scale, tail, 0, True, LINES, min(STAGES, 3), CHAINED)
     await_inputs(CHAINED)

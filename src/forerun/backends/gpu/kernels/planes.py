@@ -56,11 +56,18 @@ def _divisor(bits: int, number: int) -> float:
 
 
 @triton.jit
+def _reciprocal(x: Tile) -> Tile:
+    """Of F16 numbers, rightly rounded without the branches of `div_rn`: a 12-bit guess has an exact error."""
+    guess = ((1.0 / x).to(tl.int32, bitcast=True) >> 12 << 12).to(tl.float32, bitcast=True)
+    error = 1.0 - x * guess
+    return guess + guess * (error + error * (error + error * error))
+
+
+@triton.jit
 def _rounded(x: Tile, size: Tile, DIVISOR: tl.constexpr, HALF: tl.constexpr) -> tuple[Tile, Tile, Tile]:
     """Each block's scale, its codes as floats, and its error."""
-    ones = tl.full(size.shape, 1.0, tl.float32)
-    scales = tl.div_rn(size, ones * DIVISOR).to(tl.float16).to(tl.float32)
-    levels = x * tl.div_rn(ones, tl.where(scales == 0, 1.0, scales))
+    scales = (size * (1 / DIVISOR)).to(tl.float16).to(tl.float32)
+    levels = x * _reciprocal(tl.where(scales == 0, 1.0, scales))
     codes = tl.minimum(tl.maximum(levels, -HALF), HALF - 1) + ROUNDER - ROUNDER
     squares = (levels - codes) * (levels - codes) * ERROR_UNITS + ROUNDER - ROUNDER
     return scales, codes, scales * scales * tl.sum(squares, 1, keep_dims=True)
@@ -96,15 +103,13 @@ def store_quantized(out: Quantized, value: Tile, row: Tile, columns: Tile) -> No
 @triton.jit
 def columns_of(plane: Plane) -> Tile:
     """`[1, padded_dim]`: a head's columns, in the order in which `read_cells` gives them."""
-    places = tl.arange(0, plane.padded_dim)[None, :]
+    places = tl.arange(0, plane.padded_dim)
     if plane.bits < 16:
         WORDS: tl.constexpr = 2 * plane.bits
-        words, fields = (
-            places % (plane.padded_dim * plane.bits // 16),
-            places // (plane.padded_dim * plane.bits // 16),
-        )
-        places = words // WORDS * KV_BLOCK + fields * WORDS + places % WORDS
-    return places
+        LINE: tl.constexpr = plane.padded_dim * plane.bits // 16
+        places = places % LINE // WORDS * KV_BLOCK + places // LINE * WORDS + places % WORDS
+        places = tl.max_contiguous(tl.multiple_of(places, WORDS), WORDS)
+    return places[None, :]
 
 
 @triton.jit
