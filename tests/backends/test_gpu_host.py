@@ -191,6 +191,7 @@ def compile_elsewhere(archs, *options, uniform=True):
     for kernel in map(json.loads, subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()):
         assert kernel["shared_bytes"] <= CARDS[kernel["arch"]].shared_bytes, kernel
         assert bool(kernel["dots"]) == (kernel["kernel"] in WITH_DOTS), kernel
+        assert not (kernel["ahead"] and kernel["kernel"] in ("attend", "delta_rule")), kernel
         for use in [kernel["kernel"]] if uniform else kernel["places"]:
             assert dots.setdefault((kernel["arch"], use), kernel["dots"]) == kernel["dots"], kernel
         names[kernel["arch"]].add(kernel["kernel"])
@@ -244,3 +245,10 @@ def test_every_kernel_of_the_other_families_compiles(arch, shape):
     assert (
         "run_jobs" in compile_elsewhere([arch], "--rows", EVERY_TILING, "--kinds", shape, uniform=False)[arch]
     )
+
+
+def test_attention_over_small_heads_loads_no_cell_before_the_wait():
+    """Their tail is one block, so the loop around it is an innermost one."""
+    assert compile_elsewhere(["sm_90"], "--kinds", "smollm2-360m", "--kernels", "attend")["sm_90"] == {
+        "attend"
+    }

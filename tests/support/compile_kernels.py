@@ -99,6 +99,11 @@ def dot_forms(kernel):
     return sorted(set(forms))
 
 
+def copies_ahead(kernel):
+    """Whether an outermost loop was pipelined, which moves its first loads ahead of any wait within it."""
+    return bool(re.search(r"\n {4}%\S+ = ttg\.async_copy", kernel.asm["ttgir"]))
+
+
 def compiled_kernels(arch, buckets, kinds, names=()):
     """Each kernel, and the places in the step at which it is launched."""
     device, places = OfflineDevice(arch), {}
@@ -119,4 +124,8 @@ if __name__ == "__main__":
         compiled = compiled_kernels(arch, [*map(int, arguments.rows)], arguments.kinds, arguments.kernels)
         for kernel, places in compiled.items():
             report = {"arch": arch, "kernel": kernel.name, "shared_bytes": kernel.metadata.shared}
-            print(json.dumps(report | {"dots": dot_forms(kernel), "places": places}))
+            print(
+                json.dumps(
+                    report | {"dots": dot_forms(kernel), "ahead": copies_ahead(kernel), "places": places}
+                )
+            )
