@@ -3,6 +3,7 @@
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
+from itertools import count
 
 import pytest
 
@@ -182,6 +183,28 @@ def test_requests_of_every_kind_come_and_go(engines, family, context):
     drain(engine)
     assert [*map(outcome, requests)] == alone and cancelled.output
     assert requests[2].stats.accepted_draft and engine.runner.pool.available == context // 64
+
+
+@pytest.mark.parametrize(("method", "at"), [("start", 3), ("start", 4), ("finish", 4)])
+def test_running_out_of_memory_with_a_step_under_way_fails_the_youngest(engines, monkeypatch, method, at):
+    engine, calls = engines("hybrid", "mtp"), count(1)
+    expected, honest = (
+        answer(engine, PROMPT[:9], SAMPLED, 8, policy=HOST),
+        getattr(engine.runner._step, method),
+    )
+
+    def failing(*inputs):
+        if method == "start" and next(calls) == at:
+            raise MemoryError
+        results = honest(*inputs)
+        if method == "finish" and next(calls) == at:
+            raise MemoryError
+        return results
+
+    monkeypatch.setattr(engine.runner._step, method, failing)
+    first, second = (engine.submit(PROMPT[:n], SAMPLED, 8, policy=replace(ALL, tree_nodes=2)) for n in (9, 5))
+    drain(engine)
+    assert outcome(first) == outcome(expected) and second.finish_reason == "error" and second.output
 
 
 def test_a_reply_fills_the_whole_context(engines):

@@ -212,6 +212,8 @@ class Parts:
         """And the guesses that a cycle verified: a full tree, or for V4 the drafter's chain."""
         names = ("dspark",) if self.v4 else ("dspark", "lookup")
         policy = Policy(drafters=names, tree_nodes=TREE_ROWS - 1, verifies_all=True)
+        if not self.drafting.device_loop:  # only that loop fills a tree whatever it costs
+            policy = rollback_speed.verifying_all("dspark")
         seconds, request = self._step_seconds(self.drafting, depth, policy, CYCLES)
         return 1000 * seconds, request.stats.proposed / (CYCLES + 1)
 
