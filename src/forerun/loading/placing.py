@@ -322,12 +322,11 @@ class Planner:
         scratch = max(
             (sizes.scratch(part, rows, self._draws) for part in self._parts(placement, device)), default=0
         )
-        for layer in self._remote(
-            placement, device
-        ):  # each choice's gates, ups and result, and their roundings
-            spec = config.layers[layer].feed_forward
+        remote = [config.layers[layer].feed_forward for layer in self._remote(placement, device)]
+        for spec in remote:  # each choice's gates, ups and result, and their roundings
             used = spec.routing.used if isinstance(spec, MixtureSpec) else 1
             scratch = max(scratch, rows * (used * (4 * config.width + 10 * spec.width) + 64 * config.width))
+        scratch += scratch // 5 * bool(remote)  # steps of few rows are a program of their own
         position = sizes.position(rows, self._draws) + 4 * self._settings.sequences
         return RUNTIME_BYTES + scratch + position * context
 
