@@ -81,7 +81,7 @@ class OffloadedExperts(HostExperts):
         theirs, target = crossing.shared_rows(ours.width)
         crossing.host.each_expert(target, rows, bank, missed, activation, placed(crossing.link.host))
         # The misses come back only to say that their results are there.
-        return lambda: card.combine(layer, choice.shares, ours, *crossing.to_card(missed), theirs)
+        return lambda: card.combine(layer, choice.shares, ours, crossing.to_card(missed)[0], theirs)
 
     def stepped(self) -> None:
         if self.cache:

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from forerun.backends.cpu.memory import LINE
-from forerun.backends.gpu.device import Device, Launch
+from forerun.backends.gpu.device import Device, Launch, Start
 from forerun.backends.gpu.kernels.common import fixed_all
 from forerun.backends.gpu.memory import Buffer, Place
 from forerun.backends.gpu.offload import policy
@@ -83,9 +83,11 @@ class ExpertCache:
     def slab(self, layer: HostLayer, slab: HostSlab) -> Slab:
         offset = layer.offset(slab)
         streamed = streaming_lines(self._layers)[0] if slab is layer.down else layer.experts * offset
-        sizes = fixed_all(slab.lines, slab.tiles, slab.layout.blocks(slab.columns))
+        lines, tiles, blocks = fixed_all(slab.lines, slab.tiles, slab.layout.blocks(slab.columns))
         table = self._tables[slab.layout.kind]
-        return Slab(self._memory, self.slots(layer), table, offset, streamed, *sizes, slab.format)
+        return Slab(
+            self._memory, self.slots(layer), table, offset, streamed, lines, tiles, blocks, slab.format
+        )
 
     @property
     def cached(self) -> NDArray[np.bool_]:
@@ -108,7 +110,7 @@ class ExpertCache:
         self._enter(experts, lines)
         self._device.wait()
 
-    def _fetch(self, experts: NDArray[np.intp], lines: NDArray[np.integer]) -> Launch:
+    def _fetch(self, experts: NDArray[np.intp], lines: NDArray[np.integer]) -> Start:
         orders = self._templates[self._layer_of[experts]]
         orders[:, :, 1] += experts[:, None]
         orders[:, :, 2] += lines[:, None]
@@ -117,7 +119,7 @@ class ExpertCache:
         self._orders.send(orders.size)
         pieces = -(-max(slab.lines for slab in self._slabs) * LINE // VECTOR // fetch.PIECE.value)
         arguments = self._memory.tensor(), self._sources.tensor(), self._orders.card, len(orders), pieces
-        return Launch(fetch.fetch_experts, (FETCHERS,), arguments, {"num_warps": FETCHER_WARPS})
+        return Launch(fetch.fetch_experts, (FETCHERS,), arguments, {"num_warps": FETCHER_WARPS}).__call__
 
     def _count(self) -> None:
         self._uses.receive()
