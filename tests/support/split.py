@@ -44,8 +44,8 @@ class PretendCard(ReferenceBackend):
     capabilities = replace(ReferenceBackend.capabilities, own_memory=True)
     device = SimpleNamespace(card=SimpleNamespace(integrated=False, processors=0))
 
-    def __init__(self, number=0):
-        super().__init__()
+    def __init__(self, number=0, **options):
+        super().__init__(**options)
         self.number = number
 
     def describe(self):

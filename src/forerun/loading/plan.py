@@ -162,13 +162,10 @@ class LoadPlan:
 
     def _fit_split(self, planner: Planner) -> Split:
         """Drafters that nobody asked for stay, unless the model fits only without them."""
-        split, optional = (
-            planner.choose(self.usual_context, self._drafting),
-            self._optional & {*self.drafters},
-        )
+        split = planner.choose(self.usual_context, self._drafting)
         if split.fits:
             return split
-        kept = [name for name in self.drafters if name not in optional]
+        kept = [name for name in self.drafters if name not in self._optional]
         lighter = planner.choose(self.usual_context, partial(self._drafting, names=kept))
         for name in [name for name in self.drafters if name not in kept and lighter.fits]:
             self._leave_out(name, "there is no room for it on the card")
@@ -326,7 +323,7 @@ class LoadPlan:
         except BaseException:
             backend.close()
             raise
-        if backend.capabilities.asynchronous:
+        if backend.capabilities.asynchronous or self.split:
             gc.collect()  # recording makes a full collection due, which would stall a reply for 100 steps
         return Loaded(backend, engine)
 
