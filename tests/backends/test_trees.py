@@ -134,6 +134,7 @@ ATTENTION = {
 RECURRENT = {
     "tiled": (Recurrent(2, 6, 16, 8, 4, True), "journal"),
     "grouped": (Recurrent(2, 4, 10, 70, 3, False), "journal"),
+    "long keys": (Recurrent(1, 2, 128, 16, 4, True), "journal"),
     "checkpoints": (Recurrent(1, 2, 16, 8, 4, True), "f32"),
 }
 

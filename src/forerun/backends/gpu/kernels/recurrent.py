@@ -164,8 +164,26 @@ def _updated(matrix: Tile, decay: Tile, key: Tile, update: Tile) -> Tile:
 
 
 @triton.jit
+def _halves(x: Tile) -> tuple[Tile, Tile]:
+    """Of its key runs. They lie in one thread, so this only renames registers."""
+    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2, x.shape[2])), (0, 2, 3, 1)))
+
+
+@triton.jit
+def _accumulated(vector: Tile, matrix: Tile, sums: Tile) -> Tile:
+    if matrix.shape[1] == 1:
+        total = tl.fma(vector, matrix, sums)
+    else:
+        first, second = _halves(vector)
+        upper, lower = _halves(matrix)
+        total = _accumulated(second, lower, _accumulated(first, upper, sums))
+    return total
+
+
+@triton.jit
 def _applied(vector: Tile, matrix: Tile) -> Tile:
-    return tl.sum(tl.sum(vector * matrix, 1, keep_dims=True), 2, keep_dims=True)
+    sums = tl.zeros((matrix.shape[0], 1, matrix.shape[2]), tl.float32)
+    return tl.sum(_accumulated(tl.broadcast_to(vector, matrix.shape), matrix, sums), 2, keep_dims=True)
 
 
 @triton.jit
