@@ -16,7 +16,7 @@ from forerun.train import corpus, finishing, recorded, verdict
 from forerun.train.acceptance import replay
 from forerun.train.process_group import ProcessGroup
 from forerun.train.run import Job, Run
-from forerun.train.saved import WEIGHTS
+from forerun.train.saved import CONVERSATIONS, WEIGHTS
 from forerun.train.scripts import Material
 from forerun.train.student import Student
 from forerun.train.teacher import Teacher
@@ -121,8 +121,7 @@ def test_recorded_conversations_improve_a_drafter_that_its_model_then_finds(sour
         llm.generate_many([[1, 200 + number, 250, 251] for number in range(10)])
     start = open_checkpoint(trained[0].job.output)
     options = {"start": start, "recordings": (kept,), "store": True}
-    incumbent = read_dspark(start, source.architecture)
-    outcome = make_run(source, tmp_path / "d.gguf", lines.append, 1, incumbent=incumbent, **options).train()
+    outcome = make_run(source, tmp_path / "d.gguf", lines.append, 1, **options).train()
     own = recorded.split(recorded.read_conversations([kept], source.tokenizer, 288, print))[0]
     students = (
         Student(read_drafter(path, source).network, Teacher(source.architecture, GROUP.device))
@@ -130,8 +129,7 @@ def test_recorded_conversations_improve_a_drafter_that_its_model_then_finds(sour
     )
     before, after = (replay(student, trained[0].plan, own)[0].tokens_per_cycle for student in students)
     assert after > 1.05 * before
-    assert "On 1 recorded conversations that were held out" in lines[-4]
-    assert f"had gives {outcome.before:.2f} tokens a cycle" in lines[-3]
+    assert "On 1 recorded conversations that were held out" in lines[-3]
     assert "now finds it with no flag" in lines[-2]
     assert f"Expect about {outcome.speed_up:.1f} times" in lines[-1]
 
@@ -158,7 +156,14 @@ def test_a_model_keeps_the_better_drafter(source, trained, store, tmp_path):
     run.saved.write_conversations(trained[0].saved.read_conversations()[0], 1)
     run.train()
     assert "The model keeps that one" in lines[-2]
+    assert f"had gives {trained[1].after:.2f} tokens a cycle" in lines[-3]
     assert not store.exists()
+
+    worse = read_dspark(open_checkpoint(run.job.output), source.architecture)
+    run = make_run(source, tmp_path / "other.gguf", minutes=5, store=True, incumbent=worse)
+    shutil.copytree(trained[0].saved.folder, run.saved.folder)
+    run.train()
+    assert [path.read_bytes() for path in store.iterdir()] == [run.job.output.read_bytes()]
 
 
 def test_a_damaged_stored_drafter_costs_only_a_notice(source, trained, store, caplog):
@@ -176,14 +181,14 @@ def test_more_minutes_go_on_from_a_kept_checkpoint(source, trained, tmp_path):
     assert 10 <= run.train().steps - outcome.steps <= 15
 
 
-@pytest.mark.parametrize("stop_at", ["wrote", "loss"])
+@pytest.mark.parametrize("stop_at", [CONVERSATIONS, WEIGHTS])
 def test_an_interrupted_run_resumes_from_its_checkpoint(source, tmp_path, stop_at):
     def interrupt(line):
-        if stop_at in line:
+        if (first.saved.folder / stop_at).exists():
             raise KeyboardInterrupt
 
     output = tmp_path / "d.gguf"
-    first = make_run(source, output, interrupt, 2, checkpoint_seconds=15)
+    first = make_run(source, output, interrupt, 1.25, checkpoint_seconds=15)
     with pytest.raises(KeyboardInterrupt):
         first.train()
     assert not output.exists()
@@ -191,7 +196,7 @@ def test_an_interrupted_run_resumes_from_its_checkpoint(source, tmp_path, stop_a
     assert written
 
     lines = []
-    outcome = make_run(source, output, lines.append, 2).train()
+    outcome = make_run(source, output, lines.append, 1.25).train()
     log = "\n".join(lines)
     assert "Resuming" in log
     if saved:
@@ -199,7 +204,7 @@ def test_an_interrupted_run_resumes_from_its_checkpoint(source, tmp_path, stop_a
         assert "wrote" not in log
     else:
         assert int(re.search(r"wrote (\d+)", log)[1]) > written
-    assert 66 <= outcome.steps <= 72  # 60% of 120 ticks, however the run was split
+    assert 39 <= outcome.steps <= 45  # 60% of 75 ticks, however the run was split
     assert list(tmp_path.iterdir()) == [output]
 
 

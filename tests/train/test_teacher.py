@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -11,12 +13,13 @@ from forerun.weights.source import open_checkpoint
 from tests.support.converted import BUILT, CONVERTED, DEEPSEEK, SPARSE, converted_path
 from tests.support.hybrid import hybrid_folder
 from tests.support.logits import model_logits
-from tests.support.sparse import sparse_folder
 from tests.support.tiny import tiny_folder
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
 FILES = [*CONVERTED, *BUILT, *SPARSE, *DEEPSEEK, "qwen35-x2-mtp"]
+AS_FOLDERS = ["mistral", "mixtral"]
+"""Their GGUFs say that they are Llama."""
 LENGTHS = 30, 1, 9
 """The first is longer than the models' windows."""
 
@@ -60,7 +63,7 @@ def assert_matches_the_reference_backend(architecture, lengths):
 
 
 def test_these_files_cover_every_family():
-    assert {architecture_of(converted_path(name)).name for name in FILES} == set(FAMILIES)
+    assert {architecture_of(converted_path(name)).name for name in FILES} == FAMILIES.keys() - AS_FOLDERS
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -83,8 +86,8 @@ def test_deepseek_v4_rounds_its_cache_as_the_reference_backend_does():
 
 @pytest.mark.parametrize(
     "make",
-    [lambda path: tiny_folder("llama3", path), hybrid_folder, lambda path: sparse_folder("qwen3moe", path)],
-    ids=["dense", "hybrid", "mixture"],
+    [*(partial(tiny_folder, family) for family in ("llama3", *AS_FOLDERS)), hybrid_folder],
+    ids=["llama3", *AS_FOLDERS, "hybrid"],
 )
 def test_a_folder_matches_transformers(make, tmp_path):
     make(tmp_path)
