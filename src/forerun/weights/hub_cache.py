@@ -41,9 +41,9 @@ def cached_repos() -> list[str]:
 
 def spelling_in_cache(repo: str) -> str:
     """The hub ignores case, so a name in another case must not become a second copy."""
-    if os.path.isdir(home_of(repo)):  # noqa: PTH112 (never raises)
-        return repo
-    return next((each for each in cached_repos() if each.lower() == repo.lower()), repo)
+    # Windows and macOS find a folder by any spelling, so only the listing has the right one.
+    alike = [each for each in cached_repos() if each.lower() == repo.lower()]
+    return alike[0] if alike and repo not in alike else repo
 
 
 class Snapshot(NamedTuple):
