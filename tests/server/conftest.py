@@ -1,3 +1,4 @@
+import socket
 from contextlib import ExitStack
 from functools import cache
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import pytest
 from tests.support.chats import chat_folder, chat_model
 from tests.support.scripted import Scripted
 from tests.support.serving import served_here
+from tests.support.system import WINDOWS
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +22,10 @@ def folder(tmp_path_factory):
 def serving(tmp_path_factory):
     """A server for each dialect, started on first use, with the official clients and a script."""
     with ExitStack() as stack:
+        if WINDOWS:  # Anthropic's client sets these options if they exist, and Wine 8 refuses them
+            patch = stack.enter_context(pytest.MonkeyPatch.context())
+            for option in "TCP_KEEPINTVL", "TCP_KEEPCNT", "TCP_KEEPIDLE":
+                patch.delattr(socket, option, raising=False)
 
         @cache
         def start(dialect):
