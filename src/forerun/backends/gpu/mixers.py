@@ -1,6 +1,5 @@
 """The ops that mix a sequence's rows: paged attention and DeltaNet."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -57,21 +56,16 @@ class MixerRecorder(Recorder):
     def _paths(self, rows: Rows[Any]) -> Place | None:
         return self._read(rows.paths).at if isinstance(rows.paths, Tensor) else None
 
-    def _plan_attention(
-        self, rows: Rows[Tensor], window: int, heights: Callable[[int], int]
-    ) -> attention.Plan:
+    def _plan_attention(self, rows: Rows[Tensor], window: int, height: int) -> attention.Plan:
         length, most = rows.slots.length, rows.slots.length.capacity
         sizes = most + 2, most + 2, 1, 4 * most, attention.TAIL.value * most
         plan = attention.Plan._make(Place.new(size, torch.int32) for size in sizes)
-        constants = {"WINDOW": window, "ROOM": power_of_two(max(most, 256))}
+        constants = {"WINDOW": window, "HEIGHT": height, "ROOM": power_of_two(max(most, 256))}
         self.schedule.launch(
             attention.plan_attention,
             (plan, self._cell(rows), self._read(rows.kv_lens).at, self._paths(rows), length.place),
             length,
-            lambda rows: (
-                (2 + -(-rows // attention.PLANNED_ROWS.value),),
-                constants | {"HEIGHT": heights(rows)},
-            ),
+            lambda rows: ((2 + -(-rows // attention.PLANNED_ROWS.value),), constants),
         )
         return plan
 
@@ -88,17 +82,12 @@ class MixerRecorder(Recorder):
         heads, head_dim, tuning, length = cache.spec.heads, cache.spec.head_dim, self._tuning, queries.length
         assert queries.width % (heads * head_dim) == 0
         group, padded_dim = queries.width // (heads * head_dim), cache.keys.padded_dim.value
-        many, stages = tuning.attention(self._card, padded_dim)
-        partials = length.capacity * heads * group * tuning.splits
-        block = min(max(tuning.cells * 256 // padded_dim, 16), PAGE)
-
-        def lines(rows: int) -> int:
-            few = min(tuning.few_lines, many)
-            return few if rows * group <= few else max(many, power_of_two(group))
-
+        lines, stages = tuning.attention(self._card, padded_dim)
+        lines, partials = max(lines, power_of_two(group)), length.capacity * heads * group * tuning.splits
+        block, height = min(max(tuning.cells * 256 // padded_dim, 16), PAGE), lines // group
         plan = self._once(
-            (rows.slots, rows.cells, rows.kv_lens, rows.pages, rows.paths, window, many, group),
-            lambda: self._plan_attention(rows, window, lambda rows: lines(rows) // group),
+            (rows.slots, rows.cells, rows.kv_lens, rows.pages, rows.paths, window, height),
+            lambda: self._plan_attention(rows, window, height),
         )
         of_keys, of_values = cache.spec.codings
         halves = self.schedule.copy(self._rotated(queries, head_dim, of_keys), torch.float16).node
@@ -116,7 +105,7 @@ class MixerRecorder(Recorder):
             programs = min(
                 rows * tuning.splits, max(tuning.splits, ATTENDING * self._card.processors // heads)
             )
-            return (heads, programs), {"LINES": lines(rows), "STAGES": stages}
+            return (heads, programs), {"LINES": lines, "STAGES": stages}
 
         read = meter.for_each_cell("attention", cache.spec.cell_bytes, rows, window)
         self.schedule.launch(attention.attend, (layer, out, plan, halves, float(scale)), length, grid, read)

@@ -50,10 +50,6 @@ class Tuning(NamedTuple):
     """Its rows are a band."""
     expert_programs: int = 6
     """As `programs`, for the gates and ups of one row's experts."""
-    lines: int = 64
-    """In a tile of attention: one for each query head of each row."""
-    few_lines: int = 64
-    """In its place, where all the rows fit."""
     delta_stages: int = 3
     splits: int = 32
     ptx: bool = True
@@ -68,7 +64,7 @@ class Tuning(NamedTuple):
     def attention(self, card: Card, head_dim: int) -> tuple[int, int]:
         """A tile's lines, and the blocks in flight. Wider heads get fewer lines, to fit the registers."""
         if head_dim <= WIDEST_USUAL_HEAD:
-            return self.lines, self.attention_stages
+            return 64, self.attention_stages
         lines, block_bytes = 32 if card.shared_bytes >= 256 * head_dim else 16, 2 * 2 * 16 * head_dim
         fitting = (card.shared_bytes - 2 * lines * head_dim) // block_bytes
         return lines, max(1, min(self.attention_stages, fitting, 3))
