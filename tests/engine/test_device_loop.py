@@ -41,8 +41,6 @@ SAMPLED = Sampling(
 def engines(request):
     """Makes engines for `qwen2`, the windowed `mistral` or the `hybrid`, with the drafters named."""
     with closing(new_backend(request.param)) as backend:
-        if not backend.capabilities.runs_ahead:
-            pytest.skip("it has no loop")
         hybrid = hybrid_architecture(mtp=True)
 
         @cache

@@ -36,6 +36,7 @@ class GpuBackend:
         own_memory=True,
         asynchronous=True,
         trees=True,
+        loop=True,
     )
 
     def __init__(self, device: Device | None = None, kv_types: KeyValueTypes = F16) -> None:
