@@ -25,15 +25,15 @@ def tiled(a_row):
     return lambda bound, rows: 1 + a_row * next(width - 1 for width in (1, *WIDTHS) if width >= bound)
 
 
-def simulate(scheduler, worths, steps, cycles, sequences=1, drafting=0.2):
+def simulate(scheduler, worths, steps, cycles, sequences=1, drafting=0.2, hinted=0):
     """Each cycle's rows, and the speed over them all as a multiple of plain decoding's."""
-    batch = [Decoding([1], 1, GREEDY, 9999, Policy(), [NETWORK]) for _ in range(sequences)]
+    batch = [Decoding([1, 2, 3], 1, GREEDY, 9999, Policy(), [NETWORK]) for _ in range(sequences)]
     widths, tokens, seconds = [], 0.0, 0.0
     for _ in range(cycles):
         plan = scheduler.plan(batch, sequences, max(31, 7 * sequences))
         own = worths if plan.drafters else USELESS
         count = min(int((own >= max(plan.floor, 0)).sum()), plan.spare // sequences)
-        trees = Trees(*np.zeros((5, sequences, NODES), np.int32), np.tile(own, (sequences, 1)))
+        trees = Trees(*np.full((5, sequences, NODES), hinted), np.tile(own, (sequences, 1)))
         widths.append(sequences * (1 + count))
         step, asked = (
             steps(sequences + plan.spare, widths[-1]),
@@ -67,3 +67,10 @@ def test_a_useless_drafter_costs_under_three_percent_and_is_found_again(sequence
     scheduler, steps = AheadScheduler(None), tiled(0.004)
     assert simulate(scheduler, USELESS, steps, 256, sequences)[1] > 0.97
     assert simulate(scheduler, GOOD, steps, 200, sequences)[1] > 1.3
+
+
+def test_a_step_is_wide_as_soon_as_lookup_copies_and_at_a_replys_start():
+    scheduler, steps = AheadScheduler(None), tiled(0.06)
+    assert simulate(scheduler, GOOD, steps, 60)[0][-1] == 8
+    assert scheduler.plan([Decoding([1, 2], 1, GREEDY, 99, Policy(), [NETWORK])], 1, 31).spare == 31
+    assert simulate(scheduler, np.append(np.full(31, 0.9), -1), steps, 2, hinted=1)[0] == [8, 32]

@@ -34,8 +34,11 @@ LEAST_WORTH = 0.002
 LEAST_DEEPER = 0.05
 """A chain whose chance is below this brings too little for another guess, however cheap."""
 
-MEMORY = 0.8
-"""Of what the last trees were worth. It is short, since copying a passage starts and ends at once."""
+MEMORY = 0.85
+"""Of what the last trees were worth."""
+
+COPYING = 6
+"""Tokens from lookup at which a step is made wide at once, since a passage is soon copied."""
 
 TRIAL_PERIODS, YOUTH, TRIAL_LOSS = (8, 32), 128, 0.1
 """One cycle in so many tries the second best width, if that should lose less than this share of tokens.
@@ -92,8 +95,10 @@ class AheadScheduler(Learner):
         self._cycles = 0
         self._gains: dict[tuple[Drafter, ...], Floats] = {}
         """By the networks that are asked: what `_profile` has lately been."""
-        self._hinted = Mean()
-        """The tokens a cycle that a sequence has lately had from lookup."""
+        self._hinted = 0.0
+        """The tokens that a sequence could expect of lookup in the last two cycles or so."""
+        self._latest: Floats | None = None
+        """The last profile, if it says more than those means: lookup was copying."""
         self._depths: dict[str, Mean] = defaultdict(lambda: Mean(DEEPEST, 1))
 
     def plan(self, sequences: Sequence[Decoding], rows: int, room: int) -> Plan:
@@ -130,7 +135,9 @@ class AheadScheduler(Learner):
             plan = plan._replace(
                 depth=depth, deeper=max(LEAST_DEEPER, (floor + a_token * price / anchors) / 0.7)
             )
-        return plan._replace(spare=self._spare(plan))
+        # Nothing is known yet of a reply's first two cycles, and a short one may have few more.
+        is_new = len(sequences[0].tokens) <= sequences[0].prompt_length + 1 and anchors == 1 and drafters
+        return plan._replace(spare=room if is_new else self._spare(plan))
 
     def review(
         self,
@@ -162,7 +169,8 @@ class AheadScheduler(Learner):
                 spent = self._book(
                     plan, batch, drafting, best.value - without.value, results[:, _DEPTH].max()
                 )
-            self._hinted.add(without.tokens / plan.anchors)
+            hinted = float(np.fmax(trees.worths * trees.hinted, 0).sum()) / plan.anchors
+            self._hinted, self._latest = (self._hinted + hinted) / 2, profile if hinted >= COPYING else None
         if alone:
             batch.tokens.add(1 + best.tokens / plan.anchors)
             batch.steps.add((best.steps + spent) / curve.steps(plan.anchors))
@@ -180,7 +188,7 @@ class AheadScheduler(Learner):
         """The accounts of those that may be asked. The others save up for a retry."""
         accounts = {}
         for drafter in networks:
-            account = batch.drafters[drafter.name].account(1 + self._hinted.value)
+            account = batch.drafters[drafter.name].account(1 + self._hinted)
             missed = [drafter.backlog(sequence) for sequence in sequences if drafter in sequence.drafters]
             if backlog := sum(each for each in missed if each > NODES):
                 coming = max(sequence.longest - len(sequence.tokens) for sequence in sequences)
@@ -193,14 +201,21 @@ class AheadScheduler(Learner):
                 if all(drafter in sequence.drafters for sequence in sequences):
                     break
             else:
-                account.balance += PROBE_SHARE / len(networks)
+                hopeless = self.calibrations.discredited(drafter.name)
+                account.balance += PROBE_SHARE / len(networks) / (2 if hopeless else 1)
         return accounts
 
     def _spare(self, plan: Plan) -> int:
-        if (gains := self._gains.get(tuple(plan.drafters))) is None:
+        gains = self._gains.get(tuple(plan.drafters)) if self._latest is None else self._latest
+        if gains is None:
             return min(plan.room, 7 * plan.anchors)
         best, *others = sorted(self._options(plan, gains), reverse=True)
-        if others and best.spare and not self._cycles % TRIAL_PERIODS[self._cycles > YOUTH]:
+        if (
+            others
+            and best.spare
+            and self._latest is None
+            and not self._cycles % TRIAL_PERIODS[self._cycles > YOUTH]
+        ):
             close = best.value - others[0].value < TRIAL_LOSS * (plan.anchors + best.tokens)
             return others[0].spare if close else best.spare
         return best.spare
