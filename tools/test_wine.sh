@@ -35,4 +35,6 @@ END
   chmod +x "$folder/python"
 fi
 
+# Wine 8 says that it makes symbolic links, but makes none.
+export HF_HUB_DISABLE_SYMLINKS=1
 PYTHONPATH="Z:$PWD/src" exec "$folder/python" -m pytest -o cache_dir="Z:$folder/cache" "$@"
