@@ -36,12 +36,15 @@ from tests.support.compile_kernels import recorded_step
 from tests.support.gpu import CARDS, OfflineDevice
 from tests.support.sparse import sparse_folder
 from tests.support.tiny import tiny_folder
+from tools import synthetic_gguf
 
 ROOT = Path(__file__).resolve().parents[2]
 KINDS = ["F16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
 """Beside Q4_K and the extra types. The other float types are held as F16."""
 WITH_DOTS = {
     "product",
+    "product_and_jobs",
+    "row_products",
     "attend",
     "block_product",
     "expert_product",
@@ -134,6 +137,23 @@ def test_a_layer_takes_ten_launches():
     assert (second - first, head - second) == (10 + once_a_step[0], 10 + once_a_step[1])
 
 
+@pytest.mark.parametrize(
+    ("shape", "layers", "launches"), [("smollm2-360m", 1, 6), ("35b-a3b", 4, 4 * 9), ("v4-flash", 2, 22 + 20)]
+)
+def test_the_launches_that_more_layers_add_to_a_step_of_one_row(monkeypatch, shape, layers, launches):
+    counts, whole = [], synthetic_gguf.SHAPES[shape]
+    for count in 4, 4 + layers:
+        monkeypatch.setitem(synthetic_gguf.SHAPES, shape, whole._replace(layers=count, vocabulary=256))
+        counts.append(len(recorded_step(OfflineDevice("sm_90"), shape)[1].launches[1]))
+    assert counts[1] - counts[0] == launches
+
+
+@pytest.mark.gpu
+def test_a_product_of_one_row_sums_as_a_wider_one_does():
+    options = "--rows", "1,16", "--kinds", "smollm2-360m", "--kernels", "product,row_products"
+    assert compile_elsewhere(["sm_90"], *options, uniform=False)["sm_90"] == {"product", "row_products"}
+
+
 def test_a_second_store_to_a_cache_does_not_race_with_the_first():
     backend = GpuBackend(OfflineDevice("sm_90"))
     cache, other = backend.state((Pooled(16, 1),) * 2, 1).caches
@@ -191,7 +211,9 @@ def compile_elsewhere(archs, *options, uniform=True):
     for kernel in map(json.loads, subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()):
         assert kernel["shared_bytes"] <= CARDS[kernel["arch"]].shared_bytes, kernel
         assert bool(kernel["dots"]) == (kernel["kernel"] in WITH_DOTS), kernel
-        assert not (kernel["ahead"] and kernel["kernel"] in ("attend", "delta_rule")), kernel
+        assert not (
+            kernel["ahead"] and kernel["kernel"] in ("attend", "delta_rule", "row_products", "run_jobs")
+        ), kernel
         for use in [kernel["kernel"]] if uniform else kernel["places"]:
             assert dots.setdefault((kernel["arch"], use), kernel["dots"]) == kernel["dots"], kernel
         names[kernel["arch"]].add(kernel["kernel"])
@@ -218,7 +240,8 @@ def test_every_kernel_compiles(arch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("arch", CARDS)
 def test_every_kernel_of_deepseek_v4_compiles(arch):
-    assert len(compile_elsewhere([arch], "--rows", EVERY_TILING, "--kinds", "V4")[arch]) == 15
+    names = compile_elsewhere([arch], "--rows", EVERY_TILING, "--kinds", "V4")[arch]
+    assert len(names - {"row_products"}) == 14
 
 
 def test_the_kernels_for_experts_and_latents_compile_for_a_small_card_and_for_amd():

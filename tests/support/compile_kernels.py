@@ -10,6 +10,7 @@ It runs in a process of its own, since the tests' process has Triton interpretin
 import argparse
 import json
 import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -105,13 +106,15 @@ def copies_ahead(kernel):
 
 
 def compiled_kernels(arch, buckets, kinds, names=()):
-    """Each kernel, and the places in the step at which it is launched."""
+    """Each kernel, and the places in the step at which it is launched: a label, and a count of its uses."""
     device, places = OfflineDevice(arch), {}
-    launches = recorded_step(device, *kinds)[1].launches
+    program = recorded_step(device, *kinds)[1]
     for rows in buckets:
-        for place, launch in enumerate(launches[rows]):
+        uses = Counter()
+        for launch, meter in zip(program.launches[rows], program._meters[rows], strict=True):
+            uses[meter.label] += 1
             if not names or launch.kernel.__name__ in names:
-                places.setdefault(device.compile(launch), []).append(place)
+                places.setdefault(device.compile(launch), []).append(f"{meter.label} {uses[meter.label]}")
     return places
 
 

@@ -120,7 +120,8 @@ def tune_launches(backend: GpuBackend, architecture: Architecture, progress: Pro
     if not model.config.mixture:
         del settings[tuned.EXPERTS]
     for name, (counts, choices) in settings.items():
-        usual, trials = model.steps(tuning, counts[-1]), []
+        usual = model.steps(tuning, counts[-1])
+        trials: list[Trial] = []
         others = {choice: other for choice, change in choices.items() if (other := change(tuning)) != tuning}
         for choice, other in others.items():
             progress(f"Trying shapes: {name}", len(trials), len(others))

@@ -38,7 +38,7 @@ Floats = NDArray[np.float32]
 Check = Callable[[Backend], Sequence[Floats]]
 """Gives the same rows several times, from steps of different sizes."""
 
-LAYERS = "a small model"
+CHECKING, LAYERS = "Checking the kernels on this card", "a small model"
 LAYERS_TOLERANCE, PRODUCT_TOLERANCE = 0.005, 0.004
 """As shares of the largest result. Rounding to F16 accounts for about a fifth of each."""
 LONGEST_VERDICT = 1000
@@ -152,10 +152,11 @@ def disagreement(
     for done, (subject, check) in enumerate(checks.items()):
         file = _verdict_file(setup, subject)
         if (fault := checksummed.read(file, LONGEST_VERDICT)) is None:
-            report = partial(progress, "Checking the kernels on this card") if progress else lambda *_: None
-            report(done, len(checks))
+            if progress:
+                progress(CHECKING, done, len(checks))
             checksummed.write(file, fault := _fault(new_backend, *check).encode()[:LONGEST_VERDICT])
-            report(done + 1, len(checks))
+            if progress:
+                progress(CHECKING, done + 1, len(checks))
         if fault:
             return (
                 f"on {setup.splitlines()[0]}, the kernels for {subject} {fault.decode(errors='replace')}. "

@@ -55,18 +55,18 @@ class GpuBackend:
         self.device = type(self.device)(self.device.card, tuning)
 
     def matrix(self, *parts: StoredTensor) -> weights.PackedMatrix:
-        self._matrices.append(weights.PackedMatrix(parts))
+        self._matrices.append(weights.PackedMatrix(parts, gained=True))
         return self._matrices[-1]
 
     def table(self, tensor: StoredTensor) -> weights.PackedMatrix:
         """A step reads just a row for each token, so a large one stays on the host."""
-        matrix = self.matrix(tensor)
+        self._matrices.append(matrix := weights.PackedMatrix([tensor]))
         matrix.on_host = tensor.nbytes >= LEAST_ON_HOST and not self.device.card.integrated
         return matrix
 
     def bank(self, gate: StoredTensor, up: StoredTensor, down: StoredTensor) -> weights.PackedBank:
         bank = weights.PackedBank(
-            *(weights.PackedMatrix(parts, gate.shape[0]) for parts in ((gate, up), (down,)))
+            *(weights.PackedMatrix(parts, gate.shape[0], gained=True) for parts in ((gate, up), (down,)))
         )
         self._matrices += bank
         return bank
@@ -102,7 +102,11 @@ class GpuBackend:
 
         def product(matrix: weights.PackedMatrix) -> int:
             used = min(matrix.copies, experts)
-            segments = -(-matrix.blocks // tuning.segment(card, used * matrix.outputs, matrix.blocks))
+            sizes = card, used * matrix.outputs, matrix.blocks
+            segment = (
+                tuning.filling_segment(*sizes) if matrix.copies > 1 else tuning.segment(*sizes, matrix.bits)
+            )
+            segments = -(-matrix.blocks // segment)
             count = draws if vocabulary in (part.rows for part in matrix.parts) else rows * used
             return 4 * count * (segments * matrix.outputs + matrix.columns)
 

@@ -13,6 +13,7 @@ import torch
 import triton
 from numpy.typing import NDArray
 
+from forerun.backends.gpu.kernels.jobs import run_jobs
 from forerun.backends.gpu.tuned import saved_tuning
 from forerun.backends.gpu.tuning import Card, Tuning, tuning_for
 from forerun.contracts.errors import BackendError, CapacityError
@@ -109,6 +110,11 @@ class Device:
             self.options["launch_pdl"] = True
         if card.arch.startswith("gfx"):
             self.options["matrix_instr_nonkdim"] = 16  # or the order of a sum would vary with the rows
+
+    def options_for(self, kernel: Any, own: dict[str, Any]) -> dict[str, Any]:
+        """All that a launch is given."""
+        roomy = kernel is run_jobs and self.tuning.job_registers and own["num_warps"] <= 8
+        return self.options | ({"maxnreg": self.tuning.job_registers} if roomy else {}) | own
 
     def untested(self) -> str | None:
         """As `Capabilities.untested`."""

@@ -52,19 +52,26 @@ class ExpertRecorder(Recorder):
         affines: Sequence[Affine] = NO_AFFINES,
     ) -> Tensor:
         (inputs, down), length, used = bank, x.length, choice.experts.width
-        first = self._tuning.expert_segment(self._card, used * inputs.outputs, inputs.blocks)
-        second = self._tuning.segment(self._card, used * down.outputs, down.blocks)
-        staged = self.schedule.stage(x, first)
+        first = self._tuning.filling_segment(
+            self._card, used * inputs.outputs, inputs.blocks, self._tuning.expert_programs
+        )
+        second = self._tuning.filling_segment(self._card, used * down.outputs, down.blocks)
+        staged, finish = self._staged(x, first)
+        choice = choice._replace(experts=self.schedule.stored(choice.experts))
         bands = self._bands(choice.experts, length, inputs.copies)
-        hidden = self._with_experts(staged, inputs, bands, length, used, shared=used)
+        hidden = finish(self._with_experts(staged, inputs, bands, choice.experts, length, second=False))
         gate, up = (
             self._affine(hidden.columns(start, down.columns), affine, choice.experts, inputs.outputs)
             for start, affine in zip(inputs.starts, affines, strict=False)
         )
         staged = self.schedule.stage(self.glu(gate, up, activation), second, Folds(used, inputs.outputs))
-        results = self._with_experts(staged, down, bands, length, used, shared=1)
+        results = self._with_experts(staged, down, bands, choice.experts, length, second=True)
         results = self._affine(results, affines[2], choice.experts, down.outputs)
-        node = rowwise.Mix(results.node, self._read(choice.shares), *fixed_all(used, x.width, down.outputs))
+        node = rowwise.Mix(
+            results.node,
+            self._read(choice.shares),
+            *fixed_all(used, x.width, down.outputs, power_of_two(used)),
+        )
         return Tensor(node, length, x.width)
 
     def _affine(self, x: Tensor, affine: Affine, chosen: Tensor, pitch: int) -> Tensor:
@@ -84,7 +91,7 @@ class ExpertRecorder(Recorder):
         def shape(rows: int) -> Grid:
             members, experts = power_of_two(max(rows * chosen.width, 128)), power_of_two(max(copies, 64))
             warps = min(max(members * experts // COUNTED_A_WARP, 4), MOST_WARPS)
-            return (copies,), {
+            return (copies,) * (rows > 1), {
                 "USED": chosen.width,
                 "EXPERTS": experts,
                 "MEMBERS": members,
@@ -95,24 +102,34 @@ class ExpertRecorder(Recorder):
         return bands
 
     def _with_experts(
-        self, x: Staged, matrix: PackedMatrix, bands: kernels.Bands, length: Length, used: int, shared: int
+        self,
+        x: Staged,
+        matrix: PackedMatrix,
+        bands: kernels.Bands,
+        chosen: Tensor,
+        length: Length,
+        second: bool,
     ) -> Tensor:
         """Each row has its members' results side by side."""
-        tiling = self._tuning.expert_tiling(self._card, matrix.bits)
+        tiling, used = self._tuning.expert_tiling(self._card, matrix.bits), chosen.width
         segments, width = -(-matrix.blocks // x.segment), used * matrix.outputs
         gap = length.capacity * width
         sums = Read(Place.new(segments * gap), width, gap, tl.constexpr(segments))
-        constants = {"SHARED": shared, "OUTPUTS": tiling.outputs, "SLICES": tiling.slices}
-        constants |= {"STAGES": tiling.stages, "PTX": self._tuning.ptx, "num_warps": tiling.warps}
+        constants = self._tuning.product_options(tiling, matrix.bits, experts=True)
+        constants |= {"SHARED": 1 if second else used, "SECOND": second}
 
         def shape(rows: int) -> Grid:
-            return (
-                matrix.outputs // tiling.outputs,
-                segments,
-                _most_bands(rows * used, matrix.copies),
-            ), constants
+            count = used if rows == 1 else _most_bands(rows * used, matrix.copies)
+            return (matrix.outputs // tiling.outputs, segments, count), constants | {"ALONE": rows == 1}
 
-        arguments = tuple(matrix.slabs), x, Read(sums.at, matrix.outputs, gap), bands
+        arguments = (
+            tuple(matrix.slabs),
+            x,
+            Read(sums.at, matrix.outputs, gap),
+            bands,
+            chosen.node.at,
+            length.place,
+        )
         read = meter.for_experts(
             f"experts {matrix.label}", total_bytes(matrix.buffers), used / matrix.copies, length
         )

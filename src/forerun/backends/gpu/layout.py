@@ -22,6 +22,11 @@ a word for each lane in four planes:
     low, high       a byte for each slice: the entry
     signs, scales   a nibble for each offset in a slice, with a bit for each slice: the sign. Parity implies
                     the eighth sign, so the last nibble is the scale's second level.
+
+A slab of plain levels may have a *gain*, a power of two by which a product's weights come out too small. Its
+codes are then read as subnormal F16 numbers, in units of 2 ** -24. Its scales are stored times the gain and
+`SCALE_BOOST`, and its minimums times the gain and `MINIMUM_BOOST`. The gain is the largest, up to 1, at which
+they all stay finite.
 """
 
 from functools import cache
@@ -43,6 +48,8 @@ FIELDS = {2: (2, 0), 3: (2, 1), 4: (4, 0), 5: (4, 1), 6: (4, 2), 8: (8, 0), 16: 
 GRID = "IQ2_XXS"
 MOVED = frozenset({*BASIC_TYPES, GRID, "MXFP4"})
 """The types that have a `BitMap`. The host repacks the others."""
+
+SCALE_BOOST, MINIMUM_BOOST = 2.0**24, 2.0**12
 
 LEVELS, BOOKED, FP4, GRIDDED = range(4)
 """The styles: how a code becomes a number."""

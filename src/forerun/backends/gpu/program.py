@@ -6,7 +6,7 @@ Kernels read the true counts from memory. A bucket only sizes their grids and th
 import time
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -20,6 +20,7 @@ from forerun.backends.common.memory import overlay
 from forerun.backends.gpu.device import Device, Launch, Start, Stopwatch
 from forerun.backends.gpu.memory import ALIGNMENT, Buffer, Place, share_out, total_bytes
 from forerun.backends.gpu.meter import Given
+from forerun.backends.gpu.one_row import for_one_row
 from forerun.backends.gpu.ops import GpuOps
 from forerun.backends.gpu.schedule import Beside, Call, buffers_of
 from forerun.backends.gpu.tensor import Length, Tensor
@@ -78,6 +79,10 @@ class _Exchange:
         return spans
 
 
+def _bound(leaf: Any) -> Any:
+    return leaf.tensor() if isinstance(leaf, Place) else leaf
+
+
 def _large(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x for x in tensors if x.node.at.buffer.nbytes > SMALL_BYTES]
 
@@ -129,7 +134,8 @@ class RecordedProgram:
         schedule.flush()
         results = pytree.leaves(self._results)
         self._receiving = _Exchange(device, [x.node.at.buffer for x in results])
-        self.scratch_bytes = self._place_temporaries(schedule.calls)
+        one_row, wider = for_one_row(schedule.calls, device.tuning), dict(enumerate(schedule.calls))
+        self.scratch_bytes = self._place_temporaries(schedule.calls, one_row)
 
         sides = (self._sending, self._receiving), (self._sending.twin(device), self._receiving.twin(device))
         self._idle = deque(_Call(*each, self._inputs, results, device.stopwatch()) for each in sides)
@@ -139,37 +145,43 @@ class RecordedProgram:
         self._large_inputs, self._large_results = _large(self._inputs), _large(results)
         self._gridded = {length for call in schedule.calls for length in call.lengths}
         self._buckets = buckets(max(length.capacity for length in self._gridded))
-        bound = self._bind(schedule.calls)
-        self._meters = {bucket: [schedule.calls[i].meter for i in each] for bucket, each in bound.items()}
+        orders = {bucket: one_row if bucket == 1 else wider for bucket in self._buckets}
+        bound = self._bind(orders)
+        self._meters = {bucket: [orders[bucket][i].meter for i in each] for bucket, each in bound.items()}
         self.launches = {bucket: [*each.values()] for bucket, each in bound.items()}
         """For each bucket. They keep every buffer alive."""
         starts = iter(device.prepare([*chain.from_iterable(self.launches.values())], progress))
         self._starts = {bucket: [next(starts) for _ in each] for bucket, each in self.launches.items()}
-        for bucket, aside in self._bind([each.call for each in schedule.besides]).items():
+        besides = {number: each.call for number, each in enumerate(schedule.besides)}
+        for bucket, aside in self._bind(dict.fromkeys(self._buckets, besides)).items():
             forked = zip(schedule.besides, device.prepare([*aside.values()]), strict=True)
             _weave_in([*forked], self._starts[bucket], [*bound[bucket]])
         self._graphs = {bucket: device.capture(starts) for bucket, starts in self._starts.items()}
         device.warm(self._graphs.values())  # every count is still zero
         self._timed_graphs: dict[int, Callable[[], list[float]]] = {}
 
-    def _place_temporaries(self, calls: Sequence[Call]) -> int:
-        uses = [[buffer for buffer in buffers_of(call.arguments) if buffer.memory is None] for call in calls]
+    def _place_temporaries(self, calls: Sequence[Call], one_row: Mapping[int, Call]) -> int:
+        """The same places serve the calls of any bucket."""
+        named = (call.buffers + one_row.get(number, call).buffers for number, call in enumerate(calls))
+        uses = [[buffer for buffer in buffers if buffer.memory is None] for buffers in named]
         offsets, size = overlay(uses, ALIGNMENT)
         memory = self._device.zeros(size)
         for buffer, offset in offsets.items():
             buffer.memory = memory[offset : offset + buffer.nbytes]
         return len(memory)
 
-    def _bind(self, calls: Sequence[Call]) -> dict[int, dict[int, Launch]]:
-        """For each bucket, by the numbers of the calls that it makes."""
-        launches: dict[int, dict[int, Launch]] = {bucket: {} for bucket in self._buckets}
-        for number, (kernel, arguments, lengths, shape, _) in enumerate(calls):
-            bound = pytree.apply(lambda leaf: leaf.tensor() if isinstance(leaf, Place) else leaf, arguments)
-            capacity = max(1, *(length.capacity for length in lengths))
-            for bucket, listed in launches.items():
-                grid, options = shape(min(bucket, capacity))
+    def _bind(self, orders: Mapping[int, Mapping[int, Call]]) -> dict[int, dict[int, Launch]]:
+        """Each bucket's launches, by the numbers of its calls."""
+        launches: dict[int, dict[int, Launch]] = {bucket: {} for bucket in orders}
+        bound: dict[int, Any] = {}
+        for bucket, calls in orders.items():
+            for number, (kernel, arguments, lengths, shape, *_) in calls.items():
+                if id(arguments) not in bound:
+                    bound[id(arguments)] = pytree.apply(_bound, arguments)
+                grid, options = shape(min(bucket, max(1, *(length.capacity for length in lengths))))
                 if grid:
-                    listed[number] = Launch(kernel, grid, bound, self._device.options | options)
+                    options = self._device.options_for(kernel, options)
+                    launches[bucket][number] = Launch(kernel, grid, bound[id(arguments)], options)
         return launches
 
     def __call__(self, inputs: Any) -> Any:

@@ -11,20 +11,22 @@ import triton.language as tl
 from forerun.backends.common import pytree
 from forerun.backends.common.memory import power_of_two, round_up
 from forerun.backends.gpu import meter
+from forerun.backends.gpu.batches import kinds_of
 from forerun.backends.gpu.kernels import products, rowwise, sampling
-from forerun.backends.gpu.kernels.common import Read, fixed_all
+from forerun.backends.gpu.kernels.common import LateNorm, Read, fixed_all
 from forerun.backends.gpu.kernels.jobs import THIN_OUTPUTS, Scatter, Thin
 from forerun.backends.gpu.memory import Place, total_bytes
-from forerun.backends.gpu.schedule import THIN_PIECE, Grid, Schedule, kinds_of
+from forerun.backends.gpu.schedule import Grid, Schedule
 from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.backends.gpu.tuning import Card, Tuning
 from forerun.backends.gpu.weights import FLOATS, PackedMatrix
 from forerun.contracts.batch import MAX_TOP_LOGPROBS, Drawn, Draws, Rows
 from forerun.contracts.ops import SILU, Activation
 
-LARGEST_EXPRESSION = 64
+LARGEST_EXPRESSION = 96
 """In leaves. An operand beyond this is written to memory, which bounds compile time and repeated work."""
 
+THIN_PIECE = 512
 
 T = TypeVar("T")
 
@@ -34,6 +36,8 @@ class Recorder:
         self.schedule = Schedule()
         self._card, self._tuning = card, tuning
         self._shared: dict[Hashable, Any] = {}
+        self._taken: dict[Tensor, rowwise.Take] = {}
+        """Rows of constants. A sum reads the constant itself, and so need not wait for their copy."""
 
     def _read(self, x: Tensor) -> Read:
         node: Read = self.schedule.stored(x).node
@@ -54,7 +58,7 @@ class Recorder:
     def _repeated(self, x: Tensor) -> Tensor:
         """An operand that is evaluated several times."""
         node = self.schedule.resolve(x.node)
-        return replace(x, node=node) if isinstance(node, Read) else self.schedule.stored(x)
+        return replace(x, node=node) if isinstance(node, Read | LateNorm) else self.schedule.stored(x)
 
     def _inlined(self, x: Tensor) -> Any:
         """For a kernel that evaluates it in tiles of its own."""
@@ -75,10 +79,14 @@ class Recorder:
         return self.schedule.copy(Tensor(rowwise.Embed(slab, self._read(ids).at), ids.length, table.columns))
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        out = self.gather(x, rows)
+        if isinstance(x.node, Read) and x.node.at.buffer.memory is not None:
+            self._taken[out] = rowwise.Take(x.node, self._read(rows).at)
+        return out
+
+    def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         taken = rowwise.Take(self.schedule.resolve(x.node), self._read(rows).at)
         return self.schedule.copy(replace(x, node=taken, length=rows.length))
-
-    gather = take
 
     def scatter(self, buffer: Tensor, x: Tensor, rows: Tensor | None = None) -> None:
         assert x.width == buffer.width
@@ -99,7 +107,7 @@ class Recorder:
         return Tensor(rowwise.Pick(self._inlined(x), columns.node.at), x.length, columns.length.capacity)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._pair("add", x, y)
+        return self._pair("add", x, replace(y, node=self._taken[y]) if y in self._taken else y)
 
     def residual(self, x: Tensor, branch: Tensor, scale: Tensor | None = None) -> Tensor:
         """Whoever first computes the sum also writes it out, so that expressions do not grow by the layer."""
@@ -117,11 +125,13 @@ class Recorder:
 
     def mix(self, x: Tensor, weights: Tensor, parts: int) -> Tensor:
         assert x.width % parts == weights.width % parts == 0
-        x, weights = (
-            self._repeated(each) if parts > 1 else self._operand(each, False) for each in (x, weights)
-        )
-        width = x.width // parts
-        node = rowwise.Mix(x.node, weights.node, *fixed_all(parts, width, width))
+        x = self._repeated(x) if parts > 1 else self._operand(x, False)
+        width, room = x.width // parts, power_of_two(parts) * (weights.width == parts)
+        if room:
+            factors = self._inlined(weights)
+        else:
+            factors = (self._repeated(weights) if parts > 1 else self._operand(weights, False)).node
+        node = rowwise.Mix(x.node, factors, *fixed_all(parts, width, width, room))
         return Tensor(node, x.length, weights.width // parts * width)
 
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
@@ -181,13 +191,22 @@ class Recorder:
         inner = replace(x, node=norm.x, group=0)
         if not {"norm", "center", "merged"}.isdisjoint(kinds_of(norm.x)):
             inner = self.schedule.stored(replace(x, node=norm.x))
-        self.schedule.thin(inner, Thin(sums, squares, matrix.slabs[0], norm.weight))
-        return Tensor(rowwise.LateNorm(sums, squares, norm.eps, norm.group), x.length, matrix.parts[0].rows)
+        self.schedule.write_pieces(inner, Thin(sums, squares, matrix.slabs[0], norm.weight), THIN_PIECE)
+        return Tensor(LateNorm(sums, squares, norm.eps, norm.group), x.length, matrix.parts[0].rows)
+
+    def _staged(self, x: Tensor, segment: int) -> tuple[products.Staged, Callable[[Tensor], Tensor]]:
+        """And what is then left to do to the product's result."""
+        if weighted := self.schedule.stage_weighted(x, segment):
+            rest = weighted.squares, x.node.eps, x.node.group
+            return weighted.staged, lambda sums: replace(sums, node=LateNorm(sums.node, *rest))
+        return self.schedule.stage(x, segment), lambda sums: sums
 
     def linears(self, x: Tensor, matrix: PackedMatrix) -> list[Tensor]:
         assert x.width == matrix.columns
-        staged = self.schedule.stage(x, self._tuning.segment(self._card, matrix.outputs, matrix.blocks))
-        whole = self._product(products.product, staged, [matrix], x.length)
+        staged, finish = self._staged(
+            x, self._tuning.segment(self._card, matrix.outputs, matrix.blocks, matrix.bits)
+        )
+        whole = finish(self._product(products.product, staged, [matrix], x.length))
         return [
             whole.columns(start, part.rows) for start, part in zip(matrix.starts, matrix.parts, strict=True)
         ]
@@ -202,10 +221,8 @@ class Recorder:
 
         def shape(rows: int) -> Grid:
             tiling = self._tuning.tiling(self._card, rows, matrix.bits)
-            constants = {"ROWS": tiling.rows, "OUTPUTS": tiling.outputs, "SLICES": tiling.slices}
-            constants |= {"STAGES": tiling.stages, "PTX": self._tuning.ptx}
             grid = -(-rows // tiling.rows), outputs // tiling.outputs, segments
-            return grid, constants | {"num_warps": tiling.warps}
+            return grid, self._tuning.product_options(tiling, matrix.bits)
 
         out = Read(sums.at, sums.stride, gap)  # without the count, which would only multiply the kernels
         arguments = tuple(slab for each in matrices for slab in each.slabs), x, out, length.place

@@ -2,7 +2,7 @@
 
 An expression costs nothing until something needs it in memory. It then becomes one *job*, and jobs that do
 not depend on each other share a launch. A job joins the last such launch if its inputs were ready by then.
-Otherwise it waits for the next, which is put off until a kernel needs one of its results.
+Otherwise it joins the first of those that wait, and that are put off until a kernel needs their results.
 """
 
 from collections.abc import Callable
@@ -14,11 +14,13 @@ import triton.language as tl
 
 from forerun.backends.common import pytree
 from forerun.backends.common.memory import power_of_two, round_up
+from forerun.backends.gpu.batches import Batch, Member, kinds_of, warps_for
 from forerun.backends.gpu.kernels.common import Read
-from forerun.backends.gpu.kernels.jobs import Job, RingRows, Scatter, Thin, run_jobs
+from forerun.backends.gpu.kernels.jobs import Job, Scatter, Thin, Weighted, run_jobs
 from forerun.backends.gpu.kernels.planes import Quantized
 from forerun.backends.gpu.kernels.products import MAX_SEGMENTS, Staged
-from forerun.backends.gpu.kernels.rowwise import Keep, Map
+from forerun.backends.gpu.kernels.rings import RingRows
+from forerun.backends.gpu.kernels.rowwise import Keep, Map, Norm
 from forerun.backends.gpu.layout import BLOCK
 from forerun.backends.gpu.memory import Buffer, Place
 from forerun.backends.gpu.meter import Meter
@@ -27,15 +29,15 @@ from forerun.backends.gpu.tensor import Length, Tensor
 PIECE = 1024
 """The columns of a job's program, where it has the choice."""
 
-THIN_PIECE = 512
-MOST_JOBS = 12
 MOST_ROW_TILE = 128
+GROUPED = frozenset({"norm", "center", "round", "merged", "rotate"})
+"""The kinds of expression that need a group of columns together."""
 
 Grid = tuple[tuple[int, ...], dict[str, Any]]
 """A grid, and the constants and options that go with it. An empty grid skips the launch in that bucket."""
 
 
-Target = Read | Scatter | Quantized | RingRows | Thin | Staged
+Target = Read | Scatter | Quantized | RingRows | Thin | Staged | Weighted
 
 
 class Folds(NamedTuple):
@@ -55,6 +57,12 @@ class Call(NamedTuple):
     shape: Callable[[int], Grid]
     """For a bound on those lengths."""
     meter: Meter
+    batch: Batch | None = None
+    """If it is a launch of jobs."""
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return buffers_of(self.arguments)
 
 
 class Beside(NamedTuple):
@@ -72,12 +80,6 @@ def buffers_of(records: Any) -> list[Buffer]:
     return [leaf.buffer for leaf in pytree.leaves(records) if isinstance(leaf, Place)]
 
 
-def kinds_of(records: Any) -> list[str]:
-    """Of the expressions and targets within, each once."""
-    words = (getattr(leaf, "value", None) for leaf in pytree.leaves(records))
-    return [*dict.fromkeys(word for word in words if isinstance(word, str))]
-
-
 def _is_mean(node: Any) -> bool:
     """Whether it is attention's result, perhaps gated, and so within F16's range."""
     if node.kind.value == "multiply":
@@ -85,45 +87,26 @@ def _is_mean(node: Any) -> bool:
     return _is_mean(node.x) if node.kind.value == "rotate" else bool(node.kind.value == "merged")
 
 
-def _meter(jobs: tuple[Job, ...]) -> Meter:
-    return Meter("+".join(kind for kind in kinds_of(jobs) if kind not in ("read", "keep")) or "copy")
+def _new_staged(x: Tensor, segment: int, folds: Folds) -> Staged:
+    blocks, rows = -(-x.width // BLOCK), round_up(x.length.capacity, MOST_ROW_TILE) * folds.number
+    halves, powers = Place.new(rows * blocks * BLOCK, torch.float16), Place.new(rows * MAX_SEGMENTS.value)
+    return Staged(halves, powers, blocks, segment)
 
 
-def _warps(job: Job) -> int:
-    return int(min(max(job.lines.value * job.lanes.value // 256, 4), 16))
-
-
-class _Batch(NamedTuple):
-    """The jobs of one launch."""
-
-    jobs: tuple[Job, ...] = ()
-    lengths: tuple[Length, ...] = ()
-    norm_warps: int = 0
-    """A norm's sum depends on the warps of its launch, so they are never left to its neighbours."""
-
-    def admits(self, norm_warps: int) -> bool:
-        return len(self.jobs) < MOST_JOBS and (not norm_warps or self.norm_warps in (0, norm_warps))
-
-    def plus(self, job: Job, length: Length, norm_warps: int) -> "_Batch":
-        job = job._replace(first=tl.constexpr(sum(each.pieces.value for each in self.jobs)))
-        return _Batch((*self.jobs, job), (*self.lengths, length), self.norm_warps or norm_warps)
-
-    def call(self) -> Call:
-        pieces = sum(job.pieces.value for job in self.jobs)
-        options = {"JOBS": len(self.jobs), "num_warps": self.norm_warps or max(map(_warps, self.jobs))}
-        return Call(
-            run_jobs, (self.jobs,), [*self.lengths], lambda rows: ((rows, pieces), options), _meter(self.jobs)
-        )
+def call_of(batch: Batch) -> Call:
+    pieces, options = batch.pieces, {"JOBS": len(batch.members), "num_warps": batch.warps}
+    lengths = [member.length for member in batch.members]
+    return Call(
+        run_jobs, (batch.jobs(),), lengths, lambda rows: ((rows, pieces), options), Meter(batch.label), batch
+    )
 
 
 class Schedule:
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self.besides: list[Beside] = []
-        self._waiting = self._last = _Batch()
-        self._last_index = -1
-        self._writing: set[Buffer] = set()
-        """By the waiting jobs."""
+        self._waiting: list[Batch] = []
+        self._last, self._last_index = Batch(), -1
         self._written: dict[Buffer, int] = {}
         """By which call. A kernel writes only to caches, and to temporaries that it is the first to name."""
         self._named: dict[Buffer, int] = {}
@@ -132,6 +115,8 @@ class Schedule:
         self._scattered: set[Place] = set()
         self._staged: dict[Tensor, Staged] = {}
         """Whole rows with one power of two, which suit segments of any size."""
+        self._weighted: dict[Tensor, tuple[Any, dict[int, Weighted]]] = {}
+        """What a norm is taken of, and how it has been staged for each size of segment."""
 
     def launch(
         self,
@@ -142,20 +127,22 @@ class Schedule:
         meter: Meter | None = None,
     ) -> None:
         buffers = buffers_of(arguments)
-        if self._writing.intersection(buffers):
-            self.flush()
+        while any(not batch.writes.isdisjoint(buffers) for batch in self._waiting):
+            self._launch_batch()
         for buffer in buffers:
             self._named[buffer] = len(self.calls)
             if buffer.memory is None:
                 self._written.setdefault(buffer, len(self.calls))
         self.calls.append(Call(kernel, arguments, [length], shape, meter or Meter(kernel.__name__)))
 
+    def _launch_batch(self) -> None:
+        self._last, self._last_index = self._waiting.pop(0), len(self.calls)
+        self.calls.append(call_of(self._last))
+        self._written |= dict.fromkeys(self._last.writes, self._last_index)
+
     def flush(self) -> None:
-        if self._waiting.jobs:
-            self._last, self._last_index, self._waiting = self._waiting, len(self.calls), _Batch()
-            self.calls.append(self._last.call())
-            self._written |= dict.fromkeys(self._writing, self._last_index)
-            self._writing = set()
+        while self._waiting:
+            self._launch_batch()
 
     def seal(self) -> None:
         """No later job joins a launch that has been made."""
@@ -200,8 +187,9 @@ class Schedule:
         self._named[out.at.buffer] = len(self.calls) - 1
         self.write(x, out)
 
-    def thin(self, x: Tensor, out: Thin) -> None:
-        self._add(replace(x, group=THIN_PIECE), out, THIN_PIECE, THIN_PIECE, 1, THIN_PIECE)
+    def write_pieces(self, x: Tensor, out: Read | Thin, span: int) -> None:
+        """As `write`, for a job that sums within pieces of `span` columns, a power of two."""
+        self._add(replace(x, group=span), out, span, span, 1, span)
 
     def stage(self, x: Tensor, segment: int, folds: Folds = WHOLE) -> Staged:
         """For a product whose segments have this many blocks. A program takes a segment or a whole row."""
@@ -210,10 +198,8 @@ class Schedule:
         mean = _is_mean(x.node) and x.group == power_of_two(x.group) and folds == WHOLE
         if x.group not in (0, x.width, power_of_two(x.group)) or ("merged" in kinds_of(x.node) and not mean):
             x = self.stored(x)
-        blocks, rows = -(-x.width // BLOCK), round_up(x.length.capacity, MOST_ROW_TILE) * folds.number
-        halves, powers = Place.new(rows * blocks * BLOCK, torch.float16), Place.new(rows * MAX_SEGMENTS.value)
-        out = Staged(halves, powers, blocks, segment)
-        span = BLOCK * (blocks if x.group and segment * BLOCK % x.group else segment)
+        out = _new_staged(x, segment, folds)
+        span = BLOCK * (out.blocks if x.group and segment * BLOCK % x.group else segment)
         if mean:
             span = max(BLOCK * (segment if segment <= 2 else 1), x.group)
             halved = replace(x, node=Map(x.node, tl.constexpr("half")))
@@ -226,8 +212,37 @@ class Schedule:
             self._staged[x] = out
         return out
 
+    def stage_weighted(self, x: Tensor, segment: int) -> Weighted | None:
+        """As `stage`, if `x` is a norm of the whole row whose division can wait until after the product.
+
+        Then no program needs more than a segment.
+        """
+        if not isinstance(x.node, Norm) or x.group != x.width or segment * BLOCK >= x.width:
+            return None
+        first = x not in self._weighted
+        inner, made = self._weighted.setdefault(x, (self.resolve(x.node.x), {}))
+        if not GROUPED.isdisjoint(kinds_of(inner)):
+            return None
+        if segment not in made:
+            span, stride = segment * BLOCK, MAX_SEGMENTS.value
+            squares = Place.new(x.length.capacity * stride)
+            parts = Read(squares, stride, 1, tl.constexpr(-(-x.width // span)))
+            made[segment] = out = Weighted(_new_staged(x, segment, WHOLE), parts, x.node.weight)
+            value = replace(x, node=x.node.x if first else inner)
+            warps = warps_for(power_of_two(BLOCK * next(iter(made))))  # so that all can share a launch
+            self._add(value, out, span, span, 1, power_of_two(span), warps=warps)
+        return made[segment]
+
     def _add(
-        self, x: Tensor, out: Target, span: int, group: int, lines: int, lanes: int, folds: Folds = WHOLE
+        self,
+        x: Tensor,
+        out: Target,
+        span: int,
+        group: int,
+        lines: int,
+        lanes: int,
+        folds: Folds = WHOLE,
+        warps: int = 0,
     ) -> None:
         keeping: list[Buffer] = []
         value = self.resolve(x.node, keeping)
@@ -240,17 +255,24 @@ class Schedule:
             if out.at in self._scattered:  # the later rows must win
                 reads.append(out.at.buffer)
             self._scattered.add(out.at)
-        self._place(job, x.length, _warps(job) if x.group else 0, reads, writes)
+        warps = warps or (warps_for(lines * lanes) if x.group else 0)
+        self._place(Member(job, x.length, warps, frozenset(reads), frozenset(writes)))
 
-    def _place(self, job: Job, length: Length, warps: int, reads: list[Buffer], writes: list[Buffer]) -> None:
-        earlier = [*map(self._written.get, reads), *map(self._named.get, writes)]
+    def _place(self, job: Member) -> None:
+        earlier = [*map(self._written.get, job.reads), *map(self._named.get, job.writes)]
         ready = max((index for index in earlier if index is not None), default=-1) < self._last_index
-        if ready and self._last.admits(warps) and not self._writing.intersection(reads + writes):
-            self._last = self._last.plus(job, length, warps)
-            self.calls[self._last_index] = self._last.call()
-            self._written |= dict.fromkeys(writes, self._last_index)
-            return
-        if self._writing.intersection(reads) or not self._waiting.admits(warps):
-            self.flush()
-        self._waiting = self._waiting.plus(job, length, warps)
-        self._writing.update(writes)
+        after = [
+            index + batch.precedes(job)
+            for index, batch in enumerate(self._waiting)
+            if batch.precedes(job) or batch.writes & job.writes
+        ]
+        if ready and not after and self._last.admits(job):
+            self._last.members.append(job)
+            self.calls[self._last_index] = call_of(self._last)
+            self._written |= dict.fromkeys(job.writes, self._last_index)
+        elif batch := next(
+            (each for each in self._waiting[max(after, default=0) :] if each.admits(job)), None
+        ):
+            batch.members.append(job)
+        else:
+            self._waiting.append(Batch([job]))

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from forerun.backends.common.memory import round_up
-from forerun.backends.gpu.kernels.common import Read
+from forerun.backends.gpu.kernels.common import LateNorm, Read
 from forerun.backends.gpu.memory import Place
 
 DTYPES = {"float32": torch.float32, "int32": torch.int32}
@@ -52,4 +52,8 @@ class Tensor:
         )
 
     def columns(self, start: int, width: int) -> "Tensor":
-        return Tensor(self.node._replace(at=self.node.at + start), self.length, width, self.dtype)
+        """Of rows in memory, or of a product's result."""
+        late = isinstance(self.node, LateNorm)
+        read = self.node.x if late else self.node
+        read = read._replace(at=read.at + start)
+        return Tensor(self.node._replace(x=read) if late else read, self.length, width, self.dtype)

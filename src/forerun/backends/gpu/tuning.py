@@ -4,11 +4,20 @@ Only `programs`, `expert_programs`, `cells` and `splits` bear on the order of a 
 depends on the row count.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from forerun.backends.gpu.kernels.common import fixed_all
+from forerun.backends.gpu.kernels.products import Loop
 from forerun.backends.gpu.layout import BLOCK
 
 MOST_SEGMENTS = 8
+OVERHEAD = 0.5
+"""What starting a program costs, and what reading a segment's sums does, in the time of a block."""
+NARROW_ROWS = 32
+MEMORY_BOUND = 8
+"""The bits of the weights that take longer to read than to unpack."""
+REGISTERS = 1 << 16
+"""Of an NVIDIA processor."""
 WIDEST_USUAL_HEAD = 256
 
 
@@ -29,7 +38,7 @@ class Card(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """How a product is launched. `kernels.products.product` gives the meanings."""
+    """How a product is launched. `kernels.products.Loop` gives the meanings."""
 
     rows: int
     outputs: int
@@ -42,7 +51,7 @@ class Tuning(NamedTuple):
     tilings: tuple[Tiling, ...]
     """By rising rows, from 16: for fewer, Triton takes another instruction, with another order of sums."""
     programs: int
-    """Product programs of 64 outputs that a processor should get. Columns are split to reach that."""
+    """Product programs of 64 outputs that keep a processor busy. Columns are split to reach that."""
     cells: int
     """In a block of attention, for heads of up to 256."""
     attention_stages: int
@@ -55,11 +64,48 @@ class Tuning(NamedTuple):
     ptx: bool = True
     chained: bool = False
     """Whether a kernel may start before the last has ended (programmatic dependent launch)."""
+    prefetched: int = 0
+    """The blocks that a narrow product's program fetches before it waits, if kernels are chained."""
+    job_registers: int = 0
+    """A bound for a job's thread. Without one, ptxas saves registers by waiting for loads in batches."""
+    row_programs: int = 0
+    """The most that a product of one row may have, to share a launch with its jobs."""
+    resident: tuple[int, ...] = ()
+    """The narrow product programs that a processor holds at once, by the bits of their weights."""
 
-    def segment(self, card: Card, outputs: int, blocks: int) -> int:
-        """The blocks that one program sums."""
-        wanted = card.processors * self.programs * 64 // outputs
+    def filling_segment(self, card: Card, outputs: int, blocks: int, programs: int = 0) -> int:
+        """The blocks that one program sums, so that each processor gets about so many programs."""
+        wanted = card.processors * (programs or self.programs) * 64 // outputs
         return -(-blocks // max(1, min(wanted, blocks // 2, MOST_SEGMENTS)))
+
+    def segment(self, card: Card, outputs: int, blocks: int, bits: int) -> int:
+        """For a dense product, whose time is that of the processor that has the most to unpack."""
+        if not self.resident or bits == MEMORY_BOUND:
+            return self.filling_segment(card, outputs, blocks)
+        resident = self.resident[bits]
+
+        def cost(segment: int) -> float:
+            segments = -(-blocks // segment)
+            programs = -(-segments * outputs // (64 * card.processors))
+            idle = max(self.programs - (programs % resident or resident), 0)  # places in the last wave
+            return (programs + idle) * segment + OVERHEAD * (programs + segments)
+
+        counts = range(1, max(1, min(blocks // 2, MOST_SEGMENTS)) + 1)
+        return min((-(-blocks // count) for count in counts), key=cost)
+
+    def product_options(self, tiling: Tiling, bits: int, experts: bool = False) -> dict[str, Any]:
+        """Prefetching slows the jobs before a product, so it pays only where reading takes the time.
+
+        Registers are bounded where a few more would cost a processor one of its programs.
+        """
+        rows, outputs, warps, slices, stages = tiling
+        narrow = rows <= NARROW_ROWS
+        prefetched = self.prefetched * (self.chained and narrow and (experts or bits == MEMORY_BOUND))
+        loop = Loop._make(fixed_all(rows, outputs, slices, stages, self.ptx, narrow, prefetched))
+        options = {"loop": loop, "num_warps": warps}
+        if self.resident and tiling == _NARROW[0]:
+            options["maxnreg"] = REGISTERS // (32 * warps * self.resident[bits]) // 8 * 8
+        return options
 
     def attention(self, card: Card, head_dim: int) -> tuple[int, int]:
         """A tile's lines, and the blocks in flight. Wider heads get fewer lines, to fit the registers."""
@@ -68,9 +114,6 @@ class Tuning(NamedTuple):
         lines, block_bytes = 32 if card.shared_bytes >= 256 * head_dim else 16, 2 * 2 * 16 * head_dim
         fitting = (card.shared_bytes - 2 * lines * head_dim) // block_bytes
         return lines, max(1, min(self.attention_stages, fitting, 3))
-
-    def expert_segment(self, card: Card, outputs: int, blocks: int) -> int:
-        return self._replace(programs=self.expert_programs).segment(card, outputs, blocks)
 
     def expert_tiling(self, card: Card, bits: int) -> Tiling:
         return self._replace(tilings=(self.experts,)).tiling(card, self.experts.rows, bits)
@@ -91,8 +134,12 @@ HOPPER = Tuning(
     cells=32,
     attention_stages=5,
     chained=True,
+    prefetched=3,
+    job_registers=168,
+    row_programs=320,
+    resident=(5, 5, 5, 5, 5, 4, 4, 3, 3),
 )
-"""From tools/gpu_tune.py on an H100. The others are only known to compile and fit."""
+"""Timed on an H100 and an H200. The others are only known to compile and fit."""
 
 NVIDIA = Tuning((*_NARROW, Tiling(64, 64, 4, 1, 3)), programs=3, cells=16, attention_stages=3)
 AMD = Tuning(

@@ -1,10 +1,10 @@
 """Matrices in the kernels' layout. The stored bytes go to the card in pieces, and are repacked there."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate, groupby, product
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from forerun.backends.common.memory import round_up
 from forerun.backends.gpu import layout
 from forerun.backends.gpu.device import THREADS, Device
 from forerun.backends.gpu.kernels.products import repack
-from forerun.backends.gpu.kernels.unpack import Form, Slab
+from forerun.backends.gpu.kernels.unpack import PLANE_BITS, Form, Slab
 from forerun.backends.gpu.layout import BLOCK, FIELDS, GRID, LANES, MOVED, TILE, bit_map, plane_words
 from forerun.backends.gpu.memory import Place, share_out, total_bytes
 from forerun.contracts.progress import Progress
@@ -26,6 +26,7 @@ PIECE_VALUES = 1 << 24
 REPACKED_WORDS = 512
 TABLE_START = 64
 """Words before a grid's table: a cache line, which ends with the table's address."""
+GAIN_WORDS = 2
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -48,37 +49,41 @@ class Piece(NamedTuple):
         return np.ascontiguousarray(layout.pack(kind, lines)).view(np.uint8).reshape(len(stored), -1)
 
 
-def _form(kind: str) -> Form:
+def _form(kind: str, gained: bool) -> Form:
     weights = TYPES[kind]
     book = int.from_bytes(bytes(entry + 128 for entry in weights.codebook), "little")
     levels = weights.group, weights.zero, int(weights.minimums), bool(weights.subbits), weights.subzero
     fixed = layout.style(kind), *FIELDS[weights.bits], *levels, book, weights.unit, weights.exponents
-    return Form._make(map(tl.constexpr, fixed))
+    words = sum(count << PLANE_BITS.value * plane for plane, count in enumerate(plane_words(kind)))
+    return Form._make(map(tl.constexpr, (*fixed, gained, words)))
 
 
-def _slab(kind: str, height: int, copies: int, blocks: int, first: int) -> Slab:
+def _slab(kind: str, height: int, copies: int, blocks: int, first: int, gained: bool) -> Slab:
     words, rows = plane_words(kind), height * copies
-    table = TABLE_START + len(layout.grid_words()) if kind == GRID else 0
+    table = TABLE_START + len(layout.grid_words()) if kind == GRID else GAIN_WORDS * gained
     base = Place.new(blocks * rows * sum(words) + table, torch.int16)
     starts = zip(accumulate(words, initial=0), (*words, table), strict=True)
     planes = [base + blocks * rows * start * bool(count) for start, count in starts]
-    planes[-1] += TABLE_START * bool(table)
-    return Slab._make((*planes, rows, height, first, _form(kind)))
+    planes[-1] += TABLE_START * (kind == GRID)
+    return Slab._make((*planes, rows, height, first, _form(kind, gained)))
 
 
 class PackedMatrix:
     """Neighbouring parts of one type share a slab. One launch multiplies all the slabs.
 
-    Experts are `copies` of one shape, and follow each other within each slab.
+    Experts are `copies` of one shape, and follow each other within each slab. If it is `gained`, its slabs of
+    plain levels have a gain, which whoever calls `unpack.weight_tile` must undo.
     """
 
-    def __init__(self, parts: Sequence[StoredTensor], copies: int = 1) -> None:
+    def __init__(self, parts: Sequence[StoredTensor], copies: int = 1, gained: bool = False) -> None:
         self.parts, self.copies, self.columns = parts, copies, parts[0].columns
         assert all(part.columns == self.columns for part in parts), "parts must share their input"
         self.blocks = -(-self.columns // BLOCK)
         self.bits = max(min(TYPES[part.kind].bits, 8) for part in parts)
         """Of a weight in a stage of the product, which takes floats half a block at a time."""
         self.slabs: list[Slab] = []
+        self.kinds: list[str] = []
+        """Of the slabs."""
         self.starts: list[int] = []
         """The column of the result at which each part starts."""
         self.outputs = 0
@@ -87,7 +92,9 @@ class PackedMatrix:
             heights = (round_up(part.rows // copies, 16) for part in run)
             *starts, end = accumulate(heights, initial=self.outputs)
             height = round_up(end - self.outputs, TILE)
-            self.slabs.append(_slab(kind, height, copies, self.blocks, self.outputs))
+            plain = kind not in FLOATS and layout.style(kind) == layout.LEVELS
+            self.slabs.append(_slab(kind, height, copies, self.blocks, self.outputs, gained and plain))
+            self.kinds.append(kind)
             self.starts += starts
             self.outputs += height
         self.buffers = [slab.low.buffer for slab in self.slabs]
@@ -135,6 +142,32 @@ def load(matrices: Sequence[PackedMatrix], device: Device, progress: Progress | 
             _place_words(piece, device.upload(stored))
         if progress:
             progress("Loading weights", done, len(pieces))
+    for matrix in matrices:
+        for slab, kind in zip(matrix.slabs, matrix.kinds, strict=True):
+            if slab.form.gained.value:
+                _apply_gain(slab, kind, matrix.blocks * slab.rows)
+
+
+def _apply_gain(slab: Slab, kind: str, lines: int) -> None:
+    weights, halves = (
+        TYPES[kind],
+        [plane.tensor().view(torch.float16) for plane in (slab.scales, slab.factors)],
+    )
+    if weights.subbits:
+        scales, minimums = ([halves[1][first : 2 * lines : 2]] for first in range(2))
+    else:
+        first, second = (plane[: LANES * lines] for plane in halves)
+        scales, minimums = [first, *[second] * (weights.group == 16)], [second]
+    second_level = max(weights.subzero, (1 << weights.subbits) - weights.subzero)
+    boosted = [(plane, layout.SCALE_BOOST) for plane in scales]
+    boosted += [(plane, layout.MINIMUM_BOOST) for plane in minimums * weights.minimums]
+    largest = max(boost * float(plane.abs().nan_to_num(0, 0).max()) for plane, boost in boosted)
+    inverse = min(
+        2.0 ** max(math.frexp(largest * second_level / 65000 * 65536)[1] - 16, 0), layout.SCALE_BOOST
+    )
+    for plane, boost in boosted:
+        plane.mul_(boost / inverse)
+    slab.table.tensor()[:GAIN_WORDS].view(torch.float32).fill_(inverse)
 
 
 def _read_ahead(pieces: Sequence[Piece]) -> Iterator[Bytes]:
@@ -165,7 +198,7 @@ def _place_words(piece: Piece, packed: torch.Tensor) -> None:
     lines = packed.view(torch.int16).view(stop - start, -1, sum(words)).transpose(0, 1)
     for plane, own in zip(slab[:5], lines.split(words, dim=2), strict=True):
         shape = len(own), slab.rows, own.shape[2]
-        plane.tensor()[: prod(shape)].view(shape)[:, row : row + stop - start] = own
+        plane.tensor()[: math.prod(shape)].view(shape)[:, row : row + stop - start] = own
 
 
 def _place_codes(piece: Piece, stored: torch.Tensor, sources: torch.Tensor, flips: torch.Tensor) -> None:

@@ -29,12 +29,31 @@ class Read(NamedTuple):
     kind: Fixed = tl.constexpr("read")
 
 
+class LateNorm(NamedTuple):
+    """A norm commutes with a product. This divides the product of a row of `group` columns by its length."""
+
+    x: Read
+    squares: Read
+    """Read without a mask, so every row that is asked for must exist."""
+    eps: Fixed
+    group: Fixed
+    kind: Fixed = tl.constexpr("late norm")
+
+
 @triton.jit
-def summed(array: Read, row: Tile, columns: Tile, mask: Tile) -> Tile:
-    at = array.at + row * array.stride + columns
-    value = tl.load(at, mask, 0)
-    for part in tl.static_range(1, array.parts):
-        value += tl.load(at + part * array.gap, mask, 0)
+def summed(node: tl.tuple, row: Tile, columns: Tile, mask: Tile) -> Tile:
+    """Rows in memory, or a product's result."""
+    if node.kind == "late norm":
+        at = node.squares.at + row * node.squares.stride
+        squares = tl.load(at)
+        for part in tl.static_range(1, node.squares.parts):
+            squares += tl.load(at + part)
+        value = summed(node.x, row, columns, mask) * tl.rsqrt(squares / node.group + node.eps)
+    else:
+        at = node.at + row * node.stride + columns
+        value = tl.load(at, mask, 0)
+        for part in tl.static_range(1, node.parts):
+            value += tl.load(at + part * node.gap, mask, 0)
     return value
 
 
@@ -42,7 +61,8 @@ def summed(array: Read, row: Tile, columns: Tile, mask: Tile) -> Tile:
 def await_inputs(CHAINED: tl.constexpr) -> None:
     """A chained kernel starts while the one before it runs. Wait for that one, then let the next start.
 
-    Before it, a kernel may read only weights, constants and the step's inputs, and must not return.
+    Before it, a kernel may read only weights, constants, the step's inputs and what was written two launches
+    back, and must not return.
     """
     if CHAINED:
         tl.extra.cuda.gdc_wait()

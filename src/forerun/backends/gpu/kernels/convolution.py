@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from forerun.backends.gpu.kernels.common import Fixed, Pointer, Read, Tile, silu, summed
+from forerun.backends.gpu.kernels.common import Fixed, LateNorm, Pointer, Read, Tile, silu, summed
 
 NOTHING, ROW, LOG, STATE = map(tl.constexpr, range(4))
 """The index is of the step's rows, of all logs' entries, or of all states' lines."""
@@ -29,7 +29,7 @@ class Memory(NamedTuple):
 class Convolved(NamedTuple):
     """The result's columns from `start` on. Of the kind "carried", a row is instead a run's next state."""
 
-    x: Read
+    x: Read | LateNorm
     weights: Read
     memory: Memory
     sources: Pointer
@@ -49,7 +49,7 @@ def _input(node: Convolved, source: Tile, columns: Tile, mask: Tile) -> Tile:
     ) * node.memory.state_stride + index % node.past * node.memory.entry
     logged = tl.load(node.memory.logs + entry + columns, mask & (kind == LOG), 0)
     old = tl.load(node.memory.states + line + columns, mask & (kind == STATE), 0)
-    new = summed(node.x, index, columns, mask & (kind == ROW))
+    new = summed(node.x, tl.where(kind == ROW, index, 0), columns, mask & (kind == ROW))
     return tl.where(kind == ROW, new, tl.where(kind == LOG, logged, old))
 
 

@@ -14,13 +14,14 @@ from forerun.backends.gpu.kernels.common import (
     Fixed,
     Pointer,
     Read,
+    Tile,
     await_inputs,
     ordered,
     sigmoid,
     softmax,
     softplus,
 )
-from forerun.backends.gpu.kernels.products import Staged, segment_sums
+from forerun.backends.gpu.kernels.products import Loop, Staged, fetch_segment, segment_sums
 from forerun.backends.gpu.kernels.rowwise import evaluate
 from forerun.contracts import ops
 
@@ -51,6 +52,26 @@ class Bands(NamedTuple):
 
 
 @triton.jit
+def _places(x: Tile, ids: Tile, router: Router) -> Tile:
+    """Each expert's place among the chosen, or else `used`. Once chosen, its key is `LOWEST` plus its place.
+
+    Without ties, which are rare, the best keys alone tell the places.
+    """
+    UNCHOSEN: tl.constexpr = LOWEST + router.used
+    given = tl.where(ids < router.experts, tl.maximum(ordered(x), UNCHOSEN + 1), UNCHOSEN)
+    keys = given
+    for place in tl.static_range(router.used):
+        best = tl.max(keys)
+        keys = tl.where(keys == best, LOWEST + place, keys)
+    if (best <= UNCHOSEN) | (tl.sum((keys < UNCHOSEN).to(tl.int32)) != router.used):
+        keys = given
+        for turn in range(router.used):
+            first = tl.min(tl.where(keys == tl.max(keys), ids, router.room))
+            keys = tl.where(ids == first, LOWEST + turn, keys)
+    return tl.minimum(keys, UNCHOSEN) ^ LOWEST
+
+
+@triton.jit
 def route(
     router: Router,
     logits: tl.tuple,
@@ -65,7 +86,10 @@ def route(
     row, count = tl.program_id(0), tl.load(length)
     await_inputs(CHAINED)
     if row < count:
-        ids, places = tl.arange(0, router.room)[None, :], tl.arange(0, router.used_room)
+        ids = tl.max_contiguous(tl.arange(0, router.room), 1)[
+            None, :
+        ]  # in the layout of the scattered stores
+        places = tl.arange(0, router.used_room)
         real = ids < router.experts
         x = evaluate(logits, row, ids, real)
         if router.scores == "softmax":
@@ -74,22 +98,18 @@ def route(
             scores = sigmoid(x) if router.scores == "sigmoid" else tl.sqrt(softplus(x))
         if router.biased:
             x = scores + tl.load(bias + ids, real, 0)
-        keys = tl.where(real, ordered(x), LOWEST)
-        experts = tl.zeros_like(places)
         if router.fixed:
             experts = tl.load(fixed.at + row * fixed.stride + places, places < router.used, 0)
-            experts = tl.minimum(tl.maximum(experts, 0), router.experts - 1)
+            experts = tl.minimum(tl.maximum(experts, 0), router.experts - 1)[:, None]
+            places, taken = places[:, None], places[:, None] < router.used
+            scores = tl.sum(tl.where(ids == experts, scores, 0.0), 1, keep_dims=True)
         else:
-            for place in tl.static_range(router.used):
-                best = tl.min(tl.where(keys == tl.max(keys), ids, router.room))
-                experts, keys = tl.where(places == place, best, experts), tl.where(ids == best, LOWEST, keys)
-        weights = tl.sum(
-            tl.where((ids == experts[:, None]) & (places[:, None] < router.used), scores, 0.0), 1
-        )
+            experts, places = ids, _places(x, ids, router)
+            taken = places < router.used
         if router.normalised:
-            weights /= tl.maximum(tl.sum(weights), LEAST_SUM)
-        tl.store(chosen.at + row * chosen.stride + places, experts, places < router.used)
-        tl.store(shares.at + row * shares.stride + places, weights * router.scale, places < router.used)
+            scores /= tl.maximum(tl.sum(tl.where(taken, scores, 0.0)), LEAST_SUM)
+        tl.store(chosen.at + row * chosen.stride + places, experts, taken)
+        tl.store(shares.at + row * shares.stride + places, scores * router.scale, taken)
 
 
 @triton.jit
@@ -128,26 +148,40 @@ def expert_product(
     x: Staged,
     out: Read,
     bands: Bands,
+    chosen: Pointer,
+    length: Pointer,
+    loop: Loop,
     SHARED: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    SLICES: tl.constexpr,
-    STAGES: tl.constexpr,
-    PTX: tl.constexpr,
+    SECOND: tl.constexpr,
+    ALONE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """`out` has a row for each member, and `SHARED` members in turn read one row of `x`.
 
-    The grid is (tiles of `OUTPUTS` across all slabs, segments, bands).
+    The grid is (tiles of outputs across all slabs, segments, bands). A row that is `ALONE` needs no
+    `bands`: each of its members is one.
     """
-    output, segment, band = tl.program_id(0) * OUTPUTS, tl.program_id(1), tl.program_id(2)
+    output, segment, band = tl.program_id(0) * loop.outputs, tl.program_id(1), tl.program_id(2)
+    places, count = tl.arange(0, BAND), tl.load(length)
+    if SECOND:  # its experts were chosen before the first product
+        used = count > 0 if ALONE else band < tl.load(bands.count)
+        expert = tl.load(chosen + band if ALONE else bands.experts + band)
+        for index in tl.static_range(len(slabs)):
+            own = output - slabs[index].first
+            inside = used & (own >= 0) & (own < slabs[index].height)
+            fetch_segment(slabs[index], x, expert * slabs[index].height + own, segment, inside, loop)
     await_inputs(CHAINED)
-    expert, members = tl.load(bands.experts + band), tl.load(bands.members + band * BAND + tl.arange(0, BAND))
-    if band < tl.load(bands.count):
-        rows = tl.where(members < 0, tl.load(bands.members + band * BAND), members) // SHARED
+    if ALONE:
+        expert, members, used = tl.load(chosen + band), tl.where(places == 0, band, -1), count > 0
+    else:
+        expert, members = tl.load(bands.experts + band), tl.load(bands.members + band * BAND + places)
+        used = band < tl.load(bands.count)
+    if used:
+        rows, real = tl.maximum(members, 0) // SHARED, members >= 0
         targets = out.at + segment * out.gap + members[None, :] * out.stride
         for index in tl.static_range(len(slabs)):
             own = output - slabs[index].first
             if (own >= 0) & (own < slabs[index].height):
                 first = expert * slabs[index].height + own
-                sums = segment_sums(slabs[index], x, rows, first, segment, OUTPUTS, SLICES, STAGES, PTX)
-                tl.store(targets + (output + tl.arange(0, OUTPUTS))[:, None], sums, members[None, :] >= 0)
+                sums = segment_sums(slabs[index], x, rows, real, first, segment, loop)
+                tl.store(targets + (output + tl.arange(0, loop.outputs))[:, None], sums, real[None, :])

@@ -5,29 +5,23 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from forerun.backends.gpu.kernels.common import Fixed, Pointer, Read, Tile, await_inputs, finite_half
+from forerun.backends.gpu.kernels.common import (
+    Fixed,
+    Pointer,
+    Read,
+    Tile,
+    await_inputs,
+    finite_half,
+    prefetch,
+)
 from forerun.backends.gpu.kernels.planes import store_quantized
-from forerun.backends.gpu.kernels.products import MAX_SEGMENTS
-from forerun.backends.gpu.kernels.rowwise import evaluate, run_of
+from forerun.backends.gpu.kernels.prefetch import fetch_lines
+from forerun.backends.gpu.kernels.products import MAX_SEGMENTS, Staged
+from forerun.backends.gpu.kernels.rings import remember
+from forerun.backends.gpu.kernels.rowwise import evaluate
 from forerun.backends.gpu.kernels.unpack import BLOCK, LANES, Slab
 
 THIN_OUTPUTS = tl.constexpr(32)
-COPIED_PLACES = tl.constexpr(8)
-
-
-class RingRows(NamedTuple):
-    """A `Ring`, as a step's rows see it. As a job's target, it takes them in."""
-
-    at: Pointer
-    """`[states, size, stride]`"""
-    stride: int
-    state_stride: int
-    runs: Read
-    """Each row's `batch.Run`."""
-    cells: Pointer
-    span: Fixed
-    size: Fixed
-    kind: Fixed = tl.constexpr("ring")
 
 
 class Thin(NamedTuple):
@@ -39,6 +33,16 @@ class Thin(NamedTuple):
     weight: Pointer
     """A norm's. Its division by the squares is left to the reader."""
     kind: Fixed = tl.constexpr("thin")
+
+
+class Weighted(NamedTuple):
+    """A norm's weights are applied before staging. Its division is left to the product's reader."""
+
+    staged: Staged
+    squares: Read
+    """Each piece gives one part."""
+    weight: Pointer
+    kind: Fixed = tl.constexpr("weighted")
 
 
 class Scatter(NamedTuple):
@@ -60,7 +64,7 @@ class Job(NamedTuple):
 
     value: Any
     out: Any
-    """A `Read`, `Scatter`, `Quantized`, `RingRows`, `Thin` or `Staged`. Only the last has several folds."""
+    """A `schedule.Target`. Only a `Staged` has several folds."""
     length: Pointer
     width: Fixed
     folds: Fixed
@@ -83,23 +87,27 @@ def _reordered(value: Tile) -> Tile:
 
 
 @triton.jit
-def _stage(job: Job, value: Tile, row: Tile, start: Tile) -> None:
-    """Scale the piece so that its largest value is just under 2 ** 15, and reorder each block."""
-    SIZE: tl.constexpr = job.lines * job.lanes
+def scaled_halves(job: Job, value: Tile) -> tuple[Tile, Tile]:
+    """In F16, scaled so that the largest is just under 2 ** 15; and the power of two that undoes this."""
     if job.value.kind == "half":  # it needs no scale, so its pieces need not be whole segments
         exponent = tl.full((), 141, tl.int32)
     else:
         exponent = tl.maximum(tl.max(tl.abs(value).to(tl.int32, bitcast=True)) >> 23 & 255, 15)
     halves = (value * (268 - exponent << 23).to(tl.float32, bitcast=True)).to(tl.float16)
-    places, width = tl.arange(0, SIZE), job.out.blocks * BLOCK
+    return halves, (exponent - 14 << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _stage(job: Job, out: Staged, value: Tile, row: Tile, start: Tile) -> None:
+    halves, power = scaled_halves(job, value)
+    places, width = tl.arange(0, job.lines * job.lanes), out.blocks * BLOCK
     inside = (places < job.span) & (start + places < width)
-    tl.store(job.out.halves + row * width + start + places, _reordered(halves), inside)
+    tl.store(out.halves + row * width + start + places, _reordered(halves), inside)
     segments = tl.arange(0, MAX_SEGMENTS)
-    covered = (segments * job.out.segment * BLOCK // job.span == start // job.span) | (
+    covered = (segments * out.segment * BLOCK // job.span == start // job.span) | (
         job.pieces == job.folds or job.value.kind == "half"
     )
-    power = (exponent - 14 << 23).to(tl.float32, bitcast=True)
-    tl.store(job.out.powers + row * MAX_SEGMENTS + segments, power, covered)
+    tl.store(out.powers + row * MAX_SEGMENTS + segments, power, covered)
 
 
 @triton.jit
@@ -116,41 +124,33 @@ def _multiply_thin(job: Job, value: Tile, row: Tile, start: Tile) -> None:
 
 
 @triton.jit
-def _remember(ring: RingRows, value: Tile, row: Tile, columns: Tile, mask: Tile) -> None:
-    """The first row of a run also copies, from its source state, the places that no row fills."""
-    first, rows, sure, source, target = run_of(ring.runs, row)
-    cell, taken = tl.load(ring.cells + row), tl.minimum(rows, sure + ring.size - ring.span)
-    state = ring.at + target * ring.state_stride + columns
-    if ring.at.dtype.element_ty == tl.float16:
-        value = finite_half(value)
-    if (row - first < taken) & (row - first >= taken - ring.size):
-        tl.store(state + cell % ring.size * ring.stride, value, mask)
-    if (row == first) & (source >= 0) & (source != target):
-        for start in range(taken, ring.size, COPIED_PLACES):
-            later = start + tl.arange(0, COPIED_PLACES)[:, None]
-            places, copied = (cell + later) % ring.size * ring.stride, mask & (later < ring.size)
-            old = tl.load(ring.at + source * ring.state_stride + columns + places, copied)
-            tl.store(state + places, old, copied)
-
-
-@triton.jit
-def _run(job: Job, row: Tile, piece: Tile) -> None:
+def piece_of(job: Job, piece: Tile) -> tuple[Tile, ...]:
+    """Its fold, its first column within that, all its columns, and which of them exist."""
     fold, start = 0, piece * job.span
     if job.folds > 1:
         fold, start = piece // (job.pieces // job.folds), piece % (job.pieces // job.folds) * job.span
     lanes = tl.arange(0, job.lanes)[None, :]
     offsets = tl.arange(0, job.lines)[:, None] * job.group + lanes
     columns = start + offsets
-    mask = (lanes < job.group) & (offsets < job.span) & (columns < job.width)
+    return fold, start, columns, (lanes < job.group) & (offsets < job.span) & (columns < job.width)
+
+
+@triton.jit
+def _run(job: Job, row: Tile, piece: Tile) -> None:
+    fold, start, columns, mask = piece_of(job, piece)
     value = evaluate(job.value, row, columns + fold * job.pitch, mask)
     if job.out.kind == "staged":
-        _stage(job, tl.where(mask, value, 0.0), row * job.folds + fold, start)
+        _stage(job, job.out, tl.where(mask, value, 0.0), row * job.folds + fold, start)
+    elif job.out.kind == "weighted":
+        value = tl.where(mask, value, 0.0)
+        _stage(job, job.out.staged, value * tl.load(job.out.weight + columns, mask, 0), row, start)
+        tl.store(job.out.squares.at + row * job.out.squares.stride + piece, tl.sum(value * value))
     elif job.out.kind == "thin":
         _multiply_thin(job, tl.where(mask, value, 0.0), row, start)
     elif job.out.kind == "quantized":
         store_quantized(job.out, value, row, tl.where(mask, columns, -1))
     elif job.out.kind == "ring":
-        _remember(job.out, value, row, columns, mask)
+        remember(job.out, value, row, columns, mask)
     else:
         if job.out.kind == "scatter":
             place = tl.load(job.out.places + row)
@@ -165,14 +165,34 @@ def _run(job: Job, row: Tile, piece: Tile) -> None:
 
 
 @triton.jit
-def run_jobs(jobs: tl.tuple, JOBS: tl.constexpr, CHAINED: tl.constexpr) -> None:
-    """The grid is (rows, the pieces of all jobs). No job may read what another writes."""
-    row, piece = tl.program_id(0), tl.program_id(1)
+def _fetch_weights(job: Job, row: Tile, piece: Tile, CHAINED: tl.constexpr) -> None:
+    """The weights that stream through L2 will have pushed these out since the last step."""
+    wanted, start = (row == 0) & (piece >= 0) & (piece < job.pieces), piece * job.span
+    if job.out.kind == "thin" or job.out.kind == "weighted":
+        columns = start + tl.arange(0, job.lanes // 8) * 8
+        prefetch(
+            job.out.weight + columns, wanted & (columns < tl.minimum(start + job.span, job.width)), CHAINED
+        )
+        if CHAINED and job.out.kind == "thin":
+            for block in tl.static_range(job.span // BLOCK):
+                line = tl.cast((start // BLOCK + block) * job.out.slab.rows, tl.int64)
+                fetch_lines(job.out.slab, line, wanted & (start + block * BLOCK < job.width), THIN_OUTPUTS)
+
+
+@triton.jit
+def run_piece(jobs: tl.tuple, row: Tile, piece: Tile, JOBS: tl.constexpr, CHAINED: tl.constexpr) -> None:
     count = 0
     for index in tl.static_range(JOBS):
         count = tl.where(piece >= jobs[index].first, tl.load(jobs[index].length), count)
+        _fetch_weights(jobs[index], row, piece - jobs[index].first, CHAINED)
     await_inputs(CHAINED)
     for index in tl.static_range(JOBS):
         own = piece - jobs[index].first
         if (own >= 0) & (own < jobs[index].pieces) & (row < count):
             _run(jobs[index], row, own)
+
+
+@triton.jit
+def run_jobs(jobs: tl.tuple, JOBS: tl.constexpr, CHAINED: tl.constexpr) -> None:
+    """The grid is (rows, the pieces of all jobs). No job may read what another writes."""
+    run_piece(jobs, tl.program_id(0), tl.program_id(1), JOBS, CHAINED)

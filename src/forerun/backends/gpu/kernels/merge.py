@@ -1,5 +1,8 @@
 """The end of attention, as an expression's leaf: the partial results of `attention.attend`, merged."""
 
+# mypy: disable-error-code="assignment, misc"
+# (a tuple grows in an unrolled loop, and Triton takes no annotation for it)
+
 from typing import NamedTuple
 
 import triton
@@ -9,6 +12,8 @@ from forerun.backends.gpu.kernels.common import Fixed, Pointer, Tile
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_PEAK = tl.constexpr(-1e30)
+MERGED_TOGETHER = tl.constexpr(8)
+"""Splits whose loads are in flight at once."""
 
 
 class Merged(NamedTuple):
@@ -37,33 +42,37 @@ def first_block(node: Merged, lowest: Tile, split: Tile) -> Tile:
 
 
 @triton.jit
-def _total(x: Tile) -> Tile:
-    """Over the first axis, in pairs: so the order is the same in any layout."""
-    if x.shape[0] > 2:
-        total = _total(tl.sum(tl.reshape(x, (2, x.shape[0] // 2, x.shape[1], x.shape[2])), 0))
-    else:
-        total = tl.sum(x, 0)
-    return total
-
-
-@triton.jit
 def merged(node: Merged, row: Tile, columns: Tile, mask: Tile) -> Tile:
-    """Only the splits in which the row sees something have been written."""
-    limits, splits = node.limits + 4 * row, tl.arange(0, node.splits)[:, None, None]
+    """Only the splits in which the row sees something have been written. The tail is added first."""
+    TOGETHER: tl.constexpr = min(MERGED_TOGETHER, node.splits)
+    limits = node.limits + 4 * row
     lowest, tail, end = tl.load(limits), tl.load(limits + 1), tl.load(limits + 2)
-    before_tail = tl.maximum(first_block(node, lowest, splits) * node.block, lowest) < tail
-    seen = tl.where(splits == node.splits - 1, lowest < end, before_tail)
-    lines = (row * node.splits + splits).to(tl.int64) * (node.heads * node.head_dim)
-    sums = tl.load(node.sums + lines + columns[None, :, :], seen & mask[None, :, :], 0)
     heads = tl.minimum(tl.min(columns, 1, keep_dims=True) // node.head_dim, node.heads - 1)
-    weights = node.weights + 2 * ((row * node.heads + heads[None, :, :]) * node.splits + splits)
-    peaks, totals = tl.load(weights, seen, NO_PEAK), tl.load(weights + 1, seen, 0)
-    peak = tl.max(peaks, 0)
+    weights = node.weights.to(tl.pointer_type(tl.int64)) + (row * node.heads + heads) * node.splits
+    at = node.sums + row.to(tl.int64) * (node.splits * node.heads * node.head_dim) + columns
+    peak, total = tl.full(heads.shape, NO_PEAK, tl.float32), tl.zeros(heads.shape, tl.float32)
     if node.sinks is not None:
-        sink = tl.load(node.sinks + heads) * LOG2_E
-        peak = tl.maximum(peak, sink)
-    fades = tl.exp2(peaks - peak[None, :, :])
-    total = _total(totals * fades)
-    if node.sinks is not None:
-        total += tl.exp2(sink - peak)
-    return _total(sums * fades) / tl.maximum(total, 1e-30)
+        peak = tl.maximum(peak, tl.load(node.sinks + heads) * LOG2_E)
+        total += 1.0
+    sums = tl.zeros(columns.shape, tl.float32)
+    for start in tl.range(0, tl.minimum(1 + tl.cdiv(tail, node.block), node.splits), TOGETHER, num_stages=1):
+        peaks, totals, parts, higher = (), (), (), peak
+        for index in tl.static_range(TOGETHER):
+            split = start + index - 1
+            seen = tl.maximum(first_block(node, lowest, split) * node.block, lowest) < tail
+            if index == 0:
+                split, seen = (
+                    tl.where(start == 0, node.splits - 1, split),
+                    tl.where(start == 0, lowest < end, seen),
+                )
+            pair = tl.load(weights + split, seen, 0)
+            peaks += (tl.where(seen, pair.to(tl.int32).to(tl.float32, bitcast=True), NO_PEAK),)
+            totals += ((pair >> 32).to(tl.int32).to(tl.float32, bitcast=True),)
+            parts += (tl.load(at + split * (node.heads * node.head_dim), mask & seen, 0),)
+            higher = tl.maximum(higher, peaks[index])
+        fade = tl.exp2(peak - higher)
+        peak, total, sums = higher, total * fade, sums * fade
+        for index in tl.static_range(TOGETHER):
+            fade = tl.exp2(peaks[index] - peak)
+            total, sums = total + totals[index] * fade, sums + parts[index] * fade
+    return sums / tl.maximum(total, 1e-30)

@@ -19,7 +19,9 @@ from forerun.backends.gpu.kernels.common import (
 )
 from forerun.backends.gpu.kernels.convolution import carried, convolved
 from forerun.backends.gpu.kernels.merge import merged
+from forerun.backends.gpu.kernels.rings import pooled
 from forerun.backends.gpu.kernels.rounding import hadamard, to_minifloat
+from forerun.backends.gpu.kernels.sinkhorn import balanced
 from forerun.backends.gpu.kernels.unpack import Slab, weights_at
 from forerun.contracts import batch
 
@@ -57,6 +59,30 @@ class Scale(NamedTuple):
     kind: Fixed = tl.constexpr("scale")
 
 
+class Shift(NamedTuple):
+    x: Any
+    term: Fixed
+    kind: Fixed = tl.constexpr("shift")
+
+
+class Later(NamedTuple):
+    """The columns of `x` from `start` on."""
+
+    x: Any
+    start: Fixed
+    kind: Fixed = tl.constexpr("later")
+
+
+class Sinkhorn(NamedTuple):
+    """Of `x` as a square matrix. Needs a tile with all its lines."""
+
+    x: Any
+    size: Fixed
+    rounds: Fixed
+    eps: Fixed
+    kind: Fixed = tl.constexpr("sinkhorn")
+
+
 class Center(NamedTuple):
     """Needs a tile with one group a line."""
 
@@ -80,6 +106,8 @@ class Mix(NamedTuple):
     parts: Fixed
     width: Fixed
     pitch: Fixed
+    room: Fixed
+    """If `y` is just one line of weights, a power of two that covers it; or else 0."""
     kind: Fixed = tl.constexpr("mix")
 
 
@@ -99,16 +127,6 @@ class Norm(NamedTuple):
     eps: Fixed
     group: Fixed
     kind: Fixed = tl.constexpr("norm")
-
-
-class LateNorm(NamedTuple):
-    """Finishes a `jobs.Thin` product of a row of `group` columns."""
-
-    x: Read
-    squares: Read
-    eps: Fixed
-    group: Fixed
-    kind: Fixed = tl.constexpr("late norm")
 
 
 class Round(NamedTuple):
@@ -211,7 +229,7 @@ class OwnRun(NamedTuple):
 @triton.jit
 def evaluate(node: tl.tuple, row: Tile, columns: Tile, mask: Tile) -> Tile:
     """`columns` and `mask` are `[lines, lanes]`; `row` is a scalar or `[lines, 1]`."""
-    if node.kind == "read":
+    if node.kind == "read" or node.kind == "late norm":
         value = summed(node, row, columns, mask)
     elif node.kind == "merged":
         value = merged(node, row, columns, mask)
@@ -219,6 +237,8 @@ def evaluate(node: tl.tuple, row: Tile, columns: Tile, mask: Tile) -> Tile:
         value = convolved(node, row, columns, mask)
     elif node.kind == "carried":
         value = carried(node, row, columns, mask)
+    elif node.kind == "pool":
+        value = pooled(node, row, columns, mask)
     elif node.kind == "take":
         value = evaluate(node.x, tl.load(node.rows + row), columns, mask)
     elif node.kind == "pick":
@@ -242,19 +262,37 @@ def evaluate(node: tl.tuple, row: Tile, columns: Tile, mask: Tile) -> Tile:
         firsts = tl.load(node.runs + numbers * RUN_FIELDS, numbers < tl.load(node.length), row + 1)
         own = tl.max(tl.where(firsts <= row, firsts * node.room + numbers, 0)) % node.room
         value = tl.load(node.runs + own * RUN_FIELDS + columns, mask, 0)
+    elif node.kind == "later":
+        value = evaluate(node.x, row, columns + node.start, mask)
+    elif node.kind == "sinkhorn":
+        logits = evaluate(node.x, row, columns % node.size * node.size + columns // node.size, mask)
+        value = balanced(logits, mask, node.rounds, node.eps)
     elif node.kind == "mix":
-        value = _mixed(node, row, columns, mask, 0)
-        for part in tl.static_range(1, node.parts):
-            value += _mixed(node, row, columns, mask, part)
+        value = _mixed(node, row, columns, mask)
     else:
         value = _apply(node, evaluate(node.x, row, columns, mask), row, columns, mask)
     return value
 
 
 @triton.jit
-def _mixed(node: Mix, row: Tile, columns: Tile, mask: Tile, PART: tl.constexpr) -> Tile:
-    weight = evaluate(node.y, row, columns // node.width * node.parts + PART, mask)
-    return weight * evaluate(node.x, row, columns % node.width + PART * node.pitch, mask)
+def _mixed(node: Mix, row: Tile, columns: Tile, mask: Tile) -> Tile:
+    if node.room > 1 and node.y.kind != "read":  # worked out once, for all the columns
+        parts = tl.arange(0, node.room)[None, :]
+        weights = evaluate(node.y, row, parts, parts < node.parts)
+    for part in tl.static_range(node.parts):
+        if node.room == 0:
+            weight = evaluate(node.y, row, columns // node.width * node.parts + part, mask)
+        elif node.room == 1 or node.y.kind == "read":
+            only = tl.full((1, 1), part, tl.int32)
+            weight = evaluate(node.y, row, only, only >= 0)
+        else:
+            weight = tl.sum(tl.where(parts == part, weights, 0.0))
+        term = weight * evaluate(node.x, row, columns % node.width + part * node.pitch, mask)
+        if part == 0:
+            value = term
+        else:
+            value += term
+    return value
 
 
 @triton.jit
@@ -282,13 +320,13 @@ def _apply(node: tl.tuple, x: Tile, row: Tile, columns: Tile, mask: Tile) -> Til
         value = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
     elif node.kind == "scale":
         value = x * node.factor
+    elif node.kind == "shift":
+        value = x + node.term
     elif node.kind == "center":
         value = x - tl.sum(tl.where(mask, x, 0.0), 1, keep_dims=True) / node.group
     elif node.kind == "norm":
         mean = tl.sum(tl.where(mask, x * x, 0.0), 1, keep_dims=True) / node.group
         value = x * tl.rsqrt(mean + node.eps) * tl.load(node.weight + columns % node.group, mask, 0)
-    elif node.kind == "late norm":
-        value = x * tl.rsqrt(evaluate(node.squares, row, 0 * columns, mask) / node.group + node.eps)
     elif node.kind == "clip":
         value = tl.where(x < node.low, node.low, tl.where(x > node.high, node.high, x))
     elif node.kind == "round":
@@ -323,16 +361,3 @@ def _apply(node: tl.tuple, x: Tile, row: Tile, columns: Tile, mask: Tile) -> Til
             tl.static_assert(node.kind == "decay")
             value = tl.exp(y * softplus(x))
     return value
-
-
-@triton.jit
-def run_of(runs: Read, row: Tile) -> tuple[Tile, ...]:
-    """From a stored `OwnRun`: `first`, `rows`, `sure`, `source` and `target`."""
-    at = runs.at + row * runs.stride
-    return (
-        tl.load(at),
-        tl.load(at + 1),
-        tl.load(at + 2),
-        tl.load(at + 3).to(tl.int64),
-        tl.load(at + 4).to(tl.int64),
-    )

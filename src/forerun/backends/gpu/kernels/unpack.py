@@ -20,12 +20,16 @@ from forerun.backends.gpu.kernels.words import (
     insert,
     look_up,
     shifted,
+    subnormal,
 )
 
 BLOCK = tl.constexpr(layout.BLOCK)
 SLICE = tl.constexpr(layout.SLICE)
 LANES = tl.constexpr(layout.LANES)
+PLANE_BITS = tl.constexpr(12)
 BOOKED, FP4, GRIDDED = map(tl.constexpr, (layout.BOOKED, layout.FP4, layout.GRIDDED))
+
+SCALE_BOOST, MINIMUM_BOOST = map(tl.constexpr, (layout.SCALE_BOOST, layout.MINIMUM_BOOST))
 
 RANK_STEP = tl.constexpr(139 / 64)
 """The grid's sizes are 1, 25/8 and 43/8. F16 rounds `129 + rank * RANK_STEP` to just those, plus 128."""
@@ -47,6 +51,10 @@ class Form(NamedTuple):
     """A byte for each code: 128 plus its entry."""
     unit: Fixed
     exponents: Fixed
+    gained: Fixed
+    """Whether it has a gain, as `layout` describes."""
+    words: Fixed
+    """`PLANE_BITS` for each plane: the words of a line."""
 
 
 class Slab(NamedTuple):
@@ -58,7 +66,7 @@ class Slab(NamedTuple):
     factors: Pointer
     signs: Pointer
     table: Pointer
-    """`layout.grid_words`"""
+    """`layout.grid_words`, or the inverse of the gain in F32."""
     rows: int
     height: int
     """The rows of one expert, or else all of them."""
@@ -140,6 +148,25 @@ def _scales(
 
 
 @triton.jit
+def _gained(bits: Tile, scale: Tile, minimum: Tile, form: Form, TO: tl.constexpr, PTX: tl.constexpr) -> Tile:
+    """`bits` are a subnormal number, which has no bias to take off. So a pair takes just one step."""
+    nothing = constant(scale, 0)
+    if form.minimums:
+        minimum = fused(minimum, constant(scale, 1 / MINIMUM_BOOST), nothing, PTX)
+    else:
+        minimum = fused(scale, constant(scale, -form.zero / SCALE_BOOST), nothing, PTX)
+    if TO > 0:
+        scale = fused(scale, constant(scale, 1 / 2**TO), nothing, PTX)
+    return fused(as_half(bits), scale, minimum, PTX)
+
+
+@triton.jit
+def inverse_gain(slab: Slab) -> Tile:
+    """Of what `weight_tile` gives, and so of a product's sums."""
+    return tl.load(slab.table.to(tl.pointer_type(tl.float32))) if slab.form.gained else 1.0
+
+
+@triton.jit
 def _slice(slab: Slab, line: Tile, LINES: tl.constexpr, INDEX: tl.constexpr, PTX: tl.constexpr) -> Tile:
     """The compiler merges the loads and the scales that slices share."""
     START: tl.constexpr = INDEX * slab.form.low_bits % 16
@@ -155,6 +182,8 @@ def _slice(slab: Slab, line: Tile, LINES: tl.constexpr, INDEX: tl.constexpr, PTX
         )  # staying where it is in its byte saves a field a shift
         if LOOKED_UP:
             bits = extract(words, START, slab.form.low_bits, 0, PTX)
+        elif slab.form.gained:
+            bits = subnormal(words, START, slab.form.low_bits, TO, PTX)
         else:
             bits = biased(words, START, slab.form.low_bits, TO, PTX)
         if slab.form.high_bits:
@@ -164,6 +193,8 @@ def _slice(slab: Slab, line: Tile, LINES: tl.constexpr, INDEX: tl.constexpr, PTX
         if LOOKED_UP:
             bits = look_up(bits, slab.form.book, slab.form.unit, PTX)
             weights = affine(bits, (1024 + 128) * slab.form.unit, scale, minimum, PTX)
+        elif slab.form.gained:
+            weights = _gained(bits, scale, minimum, slab.form, TO, PTX)
         else:
             weights = affine(bits, 1024 // 2**TO + slab.form.zero, scale, minimum, PTX)
     return weights
@@ -227,6 +258,16 @@ def half_lines(slab: Slab, line: Tile, LINES: tl.constexpr, half: Tile) -> Tile:
 
 
 @triton.jit
+def whole_lines(slab: Slab, line: Tile, LINES: tl.constexpr, PTX: tl.constexpr) -> Tile:
+    """`[LINES, BLOCK]` in F16, of any type."""
+    if slab.form.low_bits == 16:
+        weights = _load(slab.low.to(tl.pointer_type(tl.float16)), line, LINES, BLOCK, BLOCK)
+    else:
+        weights = weight_tile(slab, line, LINES, 0, BLOCK // SLICE, PTX)
+    return weights
+
+
+@triton.jit
 def weight_tile(
     slab: Slab, line: Tile, LINES: tl.constexpr, FIRST: tl.constexpr, SLICES: tl.constexpr, PTX: tl.constexpr
 ) -> Tile:
@@ -284,7 +325,9 @@ def weights_at(slab: Slab, row: Tile, columns: Tile, mask: Tile) -> Tile:
             codes |= _field_at(slab.high, lines, places, mask, slab.form.high_bits) << slab.form.low_bits
         if slab.form.book:
             codes = book_entry(codes, slab.form.book).to(tl.int32) - 128
-        levels = (codes - slab.form.zero).to(tl.float32) * slab.form.unit
+        levels, least = (codes - slab.form.zero).to(tl.float32) * slab.form.unit, 1.0
+        if slab.form.gained:
+            levels, least = levels * (inverse_gain(slab) / SCALE_BOOST), inverse_gain(slab) / MINIMUM_BOOST
         if slab.form.two_levels:
             BITS: tl.constexpr = slab.form.group // 2 // (1 + slab.form.minimums)
             subscales = tl.load(slab.scales + lines * LANES + lane, mask, 0).to(tl.int32)
@@ -292,7 +335,9 @@ def weights_at(slab: Slab, row: Tile, columns: Tile, mask: Tile) -> Tile:
             subscale = (subscales & 2**BITS - 1) - slab.form.subzero
             weights = _half_at(slab.factors + lines * 2, mask) * subscale * levels
             if slab.form.minimums:
-                weights -= _half_at(slab.factors + lines * 2 + 1, mask) * (subscales >> BITS & 2**BITS - 1)
+                weights -= (
+                    _half_at(slab.factors + lines * 2 + 1, mask) * (subscales >> BITS & 2**BITS - 1) * least
+                )
         elif slab.form.exponents:
             weights = _power(tl.load(slab.scales + lines * LANES + lane, mask, 0)) * levels
         else:
@@ -301,5 +346,5 @@ def weights_at(slab: Slab, row: Tile, columns: Tile, mask: Tile) -> Tile:
                 scale = tl.where(offset < 16, scale, _half_at(slab.factors + lines * LANES + lane, mask))
             weights = scale * levels
             if slab.form.minimums:
-                weights += _half_at(slab.factors + lines * LANES + lane, mask)
+                weights += _half_at(slab.factors + lines * LANES + lane, mask) * least
     return weights

@@ -29,6 +29,11 @@ def _insertion(start: int, bits: int, to: int) -> str:
 
 
 @triton.constexpr_function
+def _upper_byte(top: int) -> str:
+    return f"prmt.b32 $0, $1, {top}, 0x4341;"
+
+
+@triton.constexpr_function
 def _quarter(book: int, index: int) -> int:
     return book >> 32 * index & 0xFFFFFFFF
 
@@ -77,9 +82,34 @@ def shifted(words: Tile, BY: tl.constexpr, PTX: tl.constexpr) -> Tile:
 
 
 @triton.jit
+def _placed(
+    words: Tile,
+    TOP: tl.constexpr,
+    START: tl.constexpr,
+    BITS: tl.constexpr,
+    TO: tl.constexpr,
+    PTX: tl.constexpr,
+) -> Tile:
+    """A field, in a word whose upper byte is otherwise `TOP`."""
+    if PTX and START == 8 and BITS == 8 and TO == 0:  # a whole byte needs no shift
+        bits = tl.inline_asm_elementwise(_upper_byte(TOP), "=r,r", [words], tl.int16, True, 2)
+    else:
+        bits = insert(words, tl.full(words.shape, TOP << 8, tl.int16), START, BITS, TO, PTX)
+    return bits
+
+
+@triton.jit
 def biased(words: Tile, START: tl.constexpr, BITS: tl.constexpr, TO: tl.constexpr, PTX: tl.constexpr) -> Tile:
     """The bits of the F16 number `(1024 >> TO) + field`, whose mantissa counts ones from bit `TO`."""
-    return insert(words, tl.full(words.shape, 25 - TO << 10, tl.int16), START, BITS, TO, PTX)
+    return _placed(words, 25 - TO << 2, START, BITS, TO, PTX)
+
+
+@triton.jit
+def subnormal(
+    words: Tile, START: tl.constexpr, BITS: tl.constexpr, TO: tl.constexpr, PTX: tl.constexpr
+) -> Tile:
+    """The bits of the F16 number `field * 2 ** (TO - 24)`."""
+    return _placed(words, 0, START, BITS, TO, PTX)
 
 
 @triton.jit

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 
 from forerun.backends.gpu.kernels.common import INFINITY, Fixed, Pointer, Read, Tile, address, await_inputs
-from forerun.backends.gpu.kernels.jobs import RingRows
 from forerun.backends.gpu.kernels.merge import LOG2_E, NO_PEAK
-from forerun.backends.gpu.latent.pooled import KEYS, PooledRows, group_offsets, span_addresses, visible
+from forerun.backends.gpu.kernels.rings import RingRows, span_addresses
+from forerun.backends.gpu.latent.pooled import KEYS, PooledRows, group_offsets, visible
 
 ALIGNED = tl.constexpr(16)
 """Every key's address is a multiple of this."""

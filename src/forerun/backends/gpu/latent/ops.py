@@ -10,9 +10,9 @@ from forerun.backends.common.memory import power_of_two
 from forerun.backends.gpu import meter
 from forerun.backends.gpu.kernels import products, rowwise
 from forerun.backends.gpu.kernels.common import fixed_all
-from forerun.backends.gpu.kernels.jobs import RingRows, Scatter
+from forerun.backends.gpu.kernels.jobs import Scatter
+from forerun.backends.gpu.kernels.rings import Pool, RingRows
 from forerun.backends.gpu.latent import attention, pooled
-from forerun.backends.gpu.latent.streams import hyper_gates
 from forerun.backends.gpu.memory import Place
 from forerun.backends.gpu.recorder import Recorder
 from forerun.backends.gpu.schedule import Folds
@@ -41,13 +41,19 @@ def _most_groups(cache: PooledCache, rows: Rows[Tensor]) -> int:
 
 class LatentRecorder(Recorder):
     def hyper_gates(self, logits: Tensor, streams: int, rounds: int, eps: float) -> Sequence[Tensor]:
-        out = Tensor.new(logits.length, logits.width)
-        constants = {"STREAMS": streams, "ROOM": power_of_two(streams), "ROUNDS": rounds, "EPS": float(eps)}
-        arguments = self._inlined(logits), out.node, out.length.place
-        self.schedule.launch(
-            hyper_gates, arguments, out.length, lambda rows: ((rows, 2), constants | {"num_warps": 1})
+        """The first gates stay an expression, so that the sublayer's input need not wait for the others."""
+        node, length = self._inlined(logits), logits.length
+        first, second = (
+            rowwise.Map(rowwise.Later(node, tl.constexpr(start)), tl.constexpr("sigmoid"))
+            for start in (0, streams)
         )
-        return [out.columns(0, streams), out.columns(streams, streams), out.columns(2 * streams, streams**2)]
+        square = rowwise.Later(node, tl.constexpr(2 * streams))
+        carry = rowwise.Sinkhorn(square, *fixed_all(streams, rounds, float(eps)))
+        return [
+            Tensor(rowwise.Shift(first, tl.constexpr(float(eps))), length, streams),
+            self.schedule.copy(Tensor(rowwise.Scale(second, tl.constexpr(2.0)), length, streams)),
+            self.schedule.copy(Tensor(carry, length, streams**2, group=streams)),
+        ]
 
     def rope_pairs(self, x: Tensor, cos_sin: Tensor, head_dim: int, backwards: bool = False) -> Tensor:
         assert x.width % head_dim == 0 and cos_sin.width <= head_dim
@@ -60,7 +66,7 @@ class LatentRecorder(Recorder):
     def block_linear(self, x: Tensor, matrices: Sequence[PackedMatrix]) -> Tensor:
         first, count = matrices[0], len(matrices)
         assert x.width == count * first.columns and all(each.label == first.label for each in matrices)
-        segment = self._tuning.segment(self._card, count * first.outputs, first.blocks)
+        segment = self._tuning.segment(self._card, count * first.outputs, first.blocks, first.bits)
         staged = self.schedule.stage(
             replace(self._operand(x, False), width=first.columns), segment, Folds(count, first.columns)
         )
@@ -105,11 +111,8 @@ class LatentRecorder(Recorder):
         x, seen, room = self.schedule.stored(x), self._ring(ring, rows), power_of_two(ring.spec.span)
         out = Tensor.new(x.length, x.width // 2 * ratio // ring.spec.span)
         columns = min(max(POOLED_VALUES // room, 1), power_of_two(out.width))
-        constants = {"WIDTH": out.width, "RATIO": ratio, "ROOM": room, "COLUMNS": columns}
-        arguments = x.node, seen, out.node, x.length.place
-        self.schedule.launch(
-            pooled.pool, arguments, x.length, lambda rows: ((rows, -(-out.width // columns)), constants)
-        )
+        node = Pool(x.node, seen, *fixed_all(out.width, ratio, room))
+        self.schedule.write_pieces(replace(out, node=node), out.node, columns)
         self.schedule.write(x, seen)
         return out
 

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's compressed past: pooling a group of rows into one, and choosing among the pooled rows."""
+"""DeepSeek-V4's compressed past: finding the pooled rows, and choosing among them."""
 
 from typing import NamedTuple
 
@@ -11,13 +11,10 @@ from forerun.backends.gpu.kernels.common import (
     Pointer,
     Read,
     Tile,
-    address,
     await_inputs,
     ordered,
-    softmax,
 )
-from forerun.backends.gpu.kernels.jobs import RingRows
-from forerun.backends.gpu.kernels.rowwise import PAGE, evaluate, run_of
+from forerun.backends.gpu.kernels.rowwise import PAGE, evaluate
 
 KEYS = tl.constexpr(64)
 """The rows in a block of keys."""
@@ -55,46 +52,6 @@ def group_offsets(pooled: PooledRows, row: Tile, groups: Tile, real: Tile) -> Ti
     table = pooled.pages.at + tl.load(pooled.slots + row) * pooled.pages.stride
     page = tl.load(table + last // PAGE, real, 0).to(tl.int64)
     return page * pooled.page_stride + last % PAGE // pooled.ratio * pooled.stride
-
-
-@triton.jit
-def span_addresses(ring: RingRows, own: Read, row: Tile, index: Tile) -> tuple[Tile, Tile]:
-    """Of these places of the row's span, in the step's `own` rows or the ring; and which exist."""
-    first, _, _, source, _ = run_of(ring.runs, row)
-    back = ring.span - 1 - index
-    cells = tl.load(ring.cells + row) - back
-    old = address(ring.at, tl.maximum(source, 0) * ring.state_stride + cells % ring.size * ring.stride)
-    return tl.where(row - back >= first, address(own.at, (row - back) * own.stride), old), (back >= 0) & (
-        cells >= 0
-    )
-
-
-@triton.jit
-def pool(
-    x: Read,
-    ring: RingRows,
-    out: Read,
-    length: Pointer,
-    WIDTH: tl.constexpr,
-    RATIO: tl.constexpr,
-    ROOM: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    """The grid is (rows, runs of `COLUMNS`). `ROOM` is a power of two that covers the span."""
-    row, count = tl.program_id(0), tl.load(length)
-    await_inputs(CHAINED)
-    if row < count:
-        columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        pooled = tl.zeros((COLUMNS,), tl.float32)
-        if (tl.load(ring.cells + row) + 1) % RATIO == 0:
-            index = tl.arange(0, ROOM)[:, None]
-            addresses, exist = span_addresses(ring, x, row, index)
-            rows = addresses.to(x.at.dtype)
-            at, real = rows + index // RATIO * WIDTH + columns[None, :], exist & (columns[None, :] < WIDTH)
-            weights = softmax(tl.load(at + ring.span // RATIO * WIDTH, real, 0), real, 0)
-            pooled = tl.sum(weights * tl.load(at, real, 0), 0)
-        tl.store(out.at + row * out.stride + columns, pooled, columns < WIDTH)
 
 
 @triton.jit
