@@ -36,6 +36,9 @@ from forerun.models.source import Source
 
 GIB = 2**30
 PROMPT, CONTEXT = 2048, 2304
+SHORT_CONTEXT = 256
+"""Without the test of prefill. It is what llama-bench takes for decoding."""
+
 RANDOM = np.random.default_rng(0)
 VARIED = Sampling(temperature=1000, seed=1)
 
@@ -67,7 +70,7 @@ def llama_bench(options: argparse.Namespace, test: str, on_cpu: str) -> tuple[fl
     threads = cores.default_threads()
     flags = ["-m", options.model, "-fa", "on", "-r", 2, "-o", "json", "-ot", f"{on_cpu}=CPU"]
     if test == "decoding":
-        flags += ["-p", 0, "-n", options.peer_tokens, "-t", f"{threads},{threads * 3 // 4}"]
+        flags += ["-p", 0, "-n", options.peer_tokens, "-t", threads]
         flags += options.peer_decoding.split()
     else:
         flags += ["-p", PROMPT, "-n", 0, "-ub", PROMPT, "-t", threads, "-lm", "none"]
@@ -146,7 +149,8 @@ class Useless(Drafter):
 
 
 def ours(options: argparse.Namespace) -> dict[str, float]:
-    given = {"model": options.model, "gpu_memory": options.gib, "context": CONTEXT, "sequences": 1}
+    context = CONTEXT if "prefill" in options.tests else SHORT_CONTEXT
+    given = {"model": options.model, "gpu_memory": options.gib, "context": context, "sequences": 1}
     given |= {"draft": "none", "snapshot_mb": 0} | dict(each.split("=") for each in options.set)
     started, plain, ends = time.perf_counter(), Policy(drafters=()), {}
     with card_peak() as most:
@@ -156,7 +160,7 @@ def ours(options: argparse.Namespace) -> dict[str, float]:
         )
         print(f"{backend.describe()}; chunk {plan.chunk}; loaded in {time.perf_counter() - started:.0f} s")
         print("; ".join(f"{label.lower()} ended at {seconds:.0f} s" for label, seconds in ends.items()))
-        print(f"planned on the card: {plan.needs(CONTEXT)}")
+        print(f"planned on the card: {plan.needs(context)}")
         with closing(backend):
             reply(engine, 8, 8, plain)
             speeds = {"decoding": max(reply(engine, 1, options.tokens + 1, plain)[1] for _ in range(2))}
@@ -164,7 +168,7 @@ def ours(options: argparse.Namespace) -> dict[str, float]:
             if "prefill" in options.tests:
                 speeds["prefill"] = max(reply(engine, PROMPT, 1, plain)[0] for _ in range(2))
                 print(f"Forerun: prefill {speeds['prefill']:.0f} t/s")
-            rounds = np.array([[step_seconds(engine, rows) for rows in (1, 2, 4, 8)] for _ in range(9)])
+            rounds = np.array([[step_seconds(engine, rows) for rows in (1, 2, 4, 8)] for _ in range(15)])
             print("2, 4 and 8 rows, in steps:", np.median(rounds[:, 1:] / rounds[:, :1], axis=0).round(2))
             if options.useless:
                 policies = plain, Policy(drafters=("useless",))
@@ -177,7 +181,7 @@ def ours(options: argparse.Namespace) -> dict[str, float]:
             if cache := plan.split and getattr(backend.experts[0], "cache", None):
                 print(f"the cache of experts: {cache.hits} hits and {cache.misses} misses")
             print(f"Forerun's peak: {most[0]:.2f} GiB")
-            for rows in (1, PROMPT) if options.profile else ():
+            for rows in (1, PROMPT)[: options.profile * (1 + ("prefill" in options.tests))]:
                 profile(backend, engine, rows)
     return speeds
 

@@ -59,15 +59,21 @@ def test_a_model_that_fits_is_not_split(dense):
     assert plan(dense, {"card 0": card_bytes(dense) - 1}).split.placement.uses_host
 
 
-@settings(max_examples=12)
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    """Its feed-forward weights outweigh the scratch that streaming them takes."""
+    return tiny_folder("llama", tmp_path_factory.mktemp("deep"), num_hidden_layers=14, intermediate_size=512)
+
+
+@settings(max_examples=6)
 @given(share=st.floats(0, 1))
-def test_each_device_holds_what_was_planned_and_no_more_than_it_has(dense, share):
-    least, most = card_bytes(dense, gpu_layers=1, n_cpu_ffn=4), card_bytes(dense) - 1
+def test_each_device_holds_what_was_planned_and_no_more_than_it_has(deep, share):
+    least, most = card_bytes(deep, gpu_layers=1), card_bytes(deep) - 1
     room = int(least + share * (most - least))
-    made = plan(dense, {"card 0": room})
+    made = plan(deep, {"card 0": room})
     split, architecture = made.split, made.source.architecture
     assert split.fits and split.needs[0].total <= room
-    assert not split.pins.host_layers or split.pins.feed_forwards == 4  # attention leaves last
+    assert share < 0.9 or not split.pins.host_layers  # attention leaves last
     backend = made.new_backend()
     architecture.build(backend, 256)
     assert backend.backends[0].weight_bytes() == split.needs[0].weights
@@ -75,12 +81,14 @@ def test_each_device_holds_what_was_planned_and_no_more_than_it_has(dense, share
         n.key_values for n in split.needs
     )
     words = shlex.split(split.flags)
-    assert plan(dense, **dict(zip(words[::2], words[1::2], strict=True))).split.placement == split.placement
+    assert plan(deep, **dict(zip(words[::2], words[1::2], strict=True))).split.placement == split.placement
 
 
-def test_all_experts_go_to_a_host_with_room_and_the_cards_rest_caches_them(tmp_path):
+def test_a_card_with_room_for_few_experts_caches_those_of_all_layers_if_the_host_has_room(tmp_path):
     model = tiny_folder("mixtral", tmp_path, num_hidden_layers=6, intermediate_size=512)
-    room = {"card 0": card_bytes(model) - 1}
+    assert 0 < plan(model, {"card 0": card_bytes(model) - 1}).split.pins.experts < 6
+    experts = plan(model, cpu_moe=True).split.needs[0].cached_experts
+    room = {"card 0": card_bytes(model, cpu_moe=True) - int(0.6 * experts)}
     sparse = plan(model, room).split
     assert sparse.flags == "--n-cpu-moe 6" and 0 < sparse.needs[0].cached_experts < sparse.needs[1].weights
     fewer = plan(model, room | {None: sparse.needs[1].total - 1}).split

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, cast
 
 from forerun.backends.split.backend import SplitBackend
-from forerun.backends.split.experts import HostExperts
+from forerun.backends.split.experts import FEW_ROWS, HostExperts
 from forerun.backends.split.placement import Part, Placement, Site, part_of
 from forerun.cache.windows import PoolSize, longest_window, window_of
 from forerun.config.settings import Settings
@@ -25,8 +25,12 @@ from forerun.models.common.traffic import weights_read
 LONGEST_CHUNK = 2048
 """Prompt tokens in a step that streams weights to the card. It pays for the whole stream, however short."""
 
-SPARSE_SCRATCH, DENSE_SCRATCH = 0.25, 0.08
+SPARSE_SCRATCH, DENSE_SCRATCH = 0.3, 0.08
 """Of a card's memory, the most that a longer chunk may take. A dense model misses that room more."""
+
+CACHED_SHARE = 0.5
+"""A card with room for less of the experts caches the busiest of every layer. With more room, whole layers'
+experts pay better, since those layers never wait for the CPU."""
 
 CACHE_FILL = 0.97
 """Of what a card has left, the share for cached experts."""
@@ -166,6 +170,7 @@ class _Sizes:
     def scratch(self, part: Part, rows: int, draws: int) -> int:
         if (part, rows) not in self._scratch:
             step = step_size(self._config, rows, draws)
+            step = step._replace(queries=0) if part.feed_forward else step
             self._scratch[part, rows] = self.weights[part] and self._backends[part].scratch_bytes(step)
         return self._scratch[part, rows]
 
@@ -231,24 +236,27 @@ class Planner:
 
     def split(self, context: int, drafter: Drafting) -> Split:
         """The one that was pinned, or the best that fits, or else the one with least on the cards."""
+        if not self.pins and any(self._sparse):
+            split = self._split(Pins(experts=self._config.depth), context, drafter)
+            cached = sum(needs.cached_experts for needs in split.needs)
+            routed = sum(self._host.weights[Part(layer, True)] for layer in split.placement.feed_forwards)
+            if split.fits and cached < CACHED_SHARE * routed:
+                return split
         for pins in [self.pins] if self.pins else self._candidates():
-            if (split := self._split(pins, context, drafter)).fits:
-                break
-            if split.fits_cards and pins != Pins(experts=self._config.depth):
-                break  # it is the host that lacks room, and later candidates give it more
+            if (split := self._split(pins, context, drafter)).fits_cards:
+                break  # if the host lacks room, later candidates would only give it more
         return split
 
     def _candidates(self) -> Iterator[Pins]:
         depth, pins = self._config.depth, Pins()
         if len(self.memories) > 2:  # one card is known to be too small
             yield pins
-        if any(self._sparse):  # the card then caches the busiest experts of all layers
-            yield Pins(experts=depth)
         for name, sparse in ("experts", True), ("feed_forwards", False):
             for layer in range(depth):
                 if self._sparse[layer] == sparse:
                     yield (pins := pins._replace(**{name: layer + 1}))
         yield from (pins._replace(host_layers=count) for count in range(1, depth))
+        yield Pins(depth - 1)  # which needs no room for streaming
 
     def _split(self, pins: Pins, context: int, drafter: Drafting) -> Split:
         depth, cards = self._config.depth, len(self.memories) - 1
@@ -319,14 +327,14 @@ class Planner:
 
     def _scratch(self, placement: Placement, device: int, context: int, rows: int) -> int:
         sizes, config = self._host if device == placement.host else self._card, self._config
-        scratch = max(
-            (sizes.scratch(part, rows, self._draws) for part in self._parts(placement, device)), default=0
-        )
         remote = [config.layers[layer].feed_forward for layer in self._remote(placement, device)]
-        for spec in remote:  # each choice's gates, ups and result, and their roundings
-            used = spec.routing.used if isinstance(spec, MixtureSpec) else 1
-            scratch = max(scratch, rows * (used * (4 * config.width + 10 * spec.width) + 64 * config.width))
-        scratch += scratch // 5 * bool(remote)  # steps of few rows are a program of their own
+        parts, scratch = self._parts(placement, device), 0
+        for count in [rows, FEW_ROWS] if remote else [rows]:  # short steps are then a program of their own
+            stages = [sizes.scratch(part, count, self._draws) for part in parts]
+            for spec in remote:  # each choice's gates, ups and result, and their roundings
+                used = spec.routing.used if isinstance(spec, MixtureSpec) else 1
+                stages.append(count * (used * (4 * config.width + 10 * spec.width) + 64 * config.width))
+            scratch += max(stages, default=0)
         position = sizes.position(rows, self._draws) + 4 * self._settings.sequences
         return RUNTIME_BYTES + scratch + position * context
 

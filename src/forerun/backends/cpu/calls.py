@@ -195,6 +195,16 @@ class Weights(NamedTuple):
     """In one tile."""
 
 
+class ReadAhead(NamedTuple):
+    weights: Weights
+    streams: int
+    nbytes: int
+    """Of each stream, for each of the `shares`."""
+    shares: int
+    flag: WordPointer
+    length: WordPointer
+
+
 class Product(NamedTuple):
     out: Floats
     staged: BytePointer

@@ -7,10 +7,14 @@ from forerun.backends.cpu import calls
 from forerun.backends.cpu.memory import Buffer, Place
 from forerun.backends.cpu.recorder import Phase, Recorder
 from forerun.backends.cpu.tensor import Length, Tensor
+from forerun.backends.cpu.weights import PackedMatrix
 from forerun.weights.quant import Bytes
 
 PATIENCE = 1 << 32
 """Polls before a wait fails. Each takes some tens of nanoseconds."""
+
+READ_AHEAD_BYTES = 5 << 18
+"""For each thread: what a core's second-level cache can keep."""
 
 
 def _place(memory: Bytes) -> Place:
@@ -29,6 +33,16 @@ def send(ops: Recorder, tensors: Sequence[Tensor], parcels: Sequence[Bytes], fla
     for number, (x, parcel) in enumerate(zip(tensors, parcels, strict=True), 1):
         arguments = calls.Send(_view(parcel, x), x.view, _place(flag), int(number == len(tensors)))
         ops._rowwise("mailbox.send", x.length, arguments)
+
+
+def read_ahead(ops: Recorder, matrix: PackedMatrix, threads: int, flag: Bytes, length: Length) -> None:
+    """Until a message has come, each thread fetches the start of its share of the matrix into its cache."""
+    slab = matrix.slabs[0]
+    streams = slab.layout.streams
+    nbytes = min(READ_AHEAD_BYTES // streams, slab.weights.stream_bytes // threads)
+    arguments = calls.ReadAhead(slab.weights, streams, nbytes, threads, _place(flag), length.place)
+    ops._need_scratch(1)
+    ops._alone("mailbox.read_ahead", arguments)
 
 
 def receive(

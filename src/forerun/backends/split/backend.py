@@ -24,6 +24,8 @@ from forerun.contracts.progress import Progress
 from forerun.contracts.state import NO_RECURRENCE, Recurrence, State, StateSpec
 from forerun.weights.stored import StoredTensor
 
+_WAITS = ("receive", "read_ahead")
+
 
 def shared_capabilities(backends: Sequence[Backend]) -> Capabilities:
     """What all of them can do. The host takes part in each step, so it is never free during one."""
@@ -159,7 +161,7 @@ class SplitBackend:
         """A device's wait for another is left out, since the other's ops fill that time."""
 
         def note(name: str, timing: Timing) -> None:
-            self._costs += [c._replace(op=f"{name}: {c.op}") for c in timing.ops if c.op != "receive"]
+            self._costs += [c._replace(op=f"{name}: {c.op}") for c in timing.ops if c.op not in _WAITS]
 
         for backend in self.backends:
             backend.profile(partial(note, backend.name) if watch else None)

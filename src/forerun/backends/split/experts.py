@@ -10,6 +10,9 @@ from forerun.contracts.ops import NO_AFFINES, SILU, Activation, Affine, Bank, Ch
 if TYPE_CHECKING:
     from forerun.backends.split.link import Crossing
 
+FEW_ROWS, FEW_DENSE_ROWS = 128, 48
+"""Up to so many, the CPU is done with its weights sooner than the bus could carry them all."""
+
 
 class Dense(NamedTuple):
     """A dense feed-forward network. It counts as a bank of one expert, for which no choice is made."""
@@ -50,7 +53,7 @@ class HostExperts:
         `x` and `choice` are the card's, `bank` is the CPU's, and `affines` hold `trace.Constant`s.
         """
         if choice is None:
-            result = bank.run(crossing.host, *crossing.to_host(x), activation)
+            result = bank.run(crossing.host, *crossing.to_host(x, upcoming=bank.inputs), activation)
             return lambda: crossing.to_card(result)[0]
         x, *chosen = crossing.to_host(x, *choice)
         affines = pytree.apply(lambda table: None if table is None else table.on(crossing.link.host), affines)

@@ -92,11 +92,15 @@ class Crossing:
         self._free: list[_Mailbox] = []
         self._shared: dict[int, tuple[Any, Any]] = {}
 
-    def to_host(self, *tensors: Any) -> list[Any]:
+    def to_host(self, *tensors: Any, upcoming: Any = None) -> list[Any]:
+        """While it waits, the CPU starts to read its `upcoming` matrix."""
         parcels, (flag, failed) = self._parcels(tensors, to_host=True), self.link.new_flag()
         card_side.send(self.card, self.link.device, tensors, parcels, flag, self._card_length)
         kinds = [(x.width, np.float32 if x.dtype == torch.float32 else np.int32, x.flat) for x in tensors]
         arrays = [parcel.numpy() for parcel in parcels]
+        if upcoming:
+            threads = cast(Any, self.link.host).threads
+            host_side.read_ahead(self.host, upcoming, threads, flag.numpy(), self._host_length)
         return host_side.receive(self.host, kinds, arrays, flag.numpy(), failed.numpy(), self._host_length)
 
     def to_card(self, *tensors: Any) -> list[Any]:

@@ -16,15 +16,12 @@ from forerun.backends.gpu.offload.bus import Bus
 from forerun.backends.gpu.offload.cache import ExpertCache
 from forerun.backends.gpu.offload.layers import HostLayer, streaming_bytes
 from forerun.backends.gpu.offload.ops import OffloadRecorder
-from forerun.backends.split.experts import HostExperts
+from forerun.backends.split.experts import FEW_DENSE_ROWS, FEW_ROWS, HostExperts
 from forerun.contracts.errors import CapacityError
 from forerun.contracts.ops import NO_AFFINES, SILU, Activation, Affine, Bank, Choice
 
 if TYPE_CHECKING:
     from forerun.backends.split.link import Crossing
-
-FEW_ROWS, FEW_DENSE_ROWS = 128, 48
-"""Up to so many, the CPU is done with its weights sooner than the bus could carry them all."""
 
 _log = logging.getLogger(__name__)
 
