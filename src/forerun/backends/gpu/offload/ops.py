@@ -25,7 +25,6 @@ PIECE = int(rowwise.STEPS.value) * STEP
 """The columns of a row-wise program."""
 
 MEMBER_OUTPUTS = 64
-PREFETCH = "prefetch.global.L1 [$1]; mov.u32 $0, 0;"
 
 
 class BandTiling(NamedTuple):
@@ -82,7 +81,7 @@ class OffloadRecorder:
 
         def product(slab: HostSlab, parts: Any, source: rowwise.Quantized, out: Read, shared: int) -> None:
             options: dict[str, Any] = {"USED": used, "PARTS": len(parts), "SHARED": shared, "PTX": self._ptx}
-            options |= {"OUTPUTS": MEMBER_OUTPUTS, "num_warps": MEMBER_OUTPUTS // 32, "PREFETCH": PREFETCH}
+            options |= {"OUTPUTS": MEMBER_OUTPUTS, "num_warps": MEMBER_OUTPUTS // 32}
             tiles = -(-slab.tiles * TILE // MEMBER_OUTPUTS)
             arguments = self._cache.slab(layer, slab), parts, source, experts, out, length.place
             self._schedule.launch(

@@ -13,7 +13,6 @@ from forerun.backends.gpu.offload.kernels.slabs import (
     TILE,
     Slab,
     headers_at,
-    request_tiles,
     scales_of,
     units_at,
     weights_of,
@@ -74,7 +73,6 @@ def member_product(
     PARTS: tl.constexpr,
     SHARED: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PTX: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -95,8 +93,6 @@ def member_product(
         first = member // SHARED * (slab.blocks * slab.format.block_steps)
         codes, lanes = x.codes.to(tl.pointer_type(tl.int32)) + first * (STEP // 4), outputs % LANES
         totals = tl.zeros((OUTPUTS,), tl.float32)
-        if PTX:
-            request_tiles(slab, words, outputs, PREFETCH)
         for block in tl.range(slab.blocks, loop_unroll_factor=8 // slab.format.block_steps):
             headers = headers_at(slab, words, outputs, block)
             for inner in tl.static_range(slab.format.block_steps):
@@ -107,14 +103,30 @@ def member_product(
                     for quad in tl.static_range(8 // GROUPS * part, 8 // GROUPS * (part + 1)):
                         own = tl.load(codes + step * (STEP // 4) + quad)
                         sums = _add_dots(sums, weights_of(slab, units, quad), own, PTX)
-                    scales = scales_of(slab.format, headers, units, lanes, inner * GROUPS + part, 0)
+                    scales = scales_of(slab.format, headers, units, lanes, 0, inner * GROUPS + part, 0)
                     integers = sums.to(tl.float32, bitcast=True) - ROUNDER
                     totals = tl.fma(integers, scales * tl.load(factors), totals)
                     if slab.format.minimums:
-                        minimums = scales_of(slab.format, headers, units, lanes, inner * GROUPS + part, 1)
+                        minimums = scales_of(slab.format, headers, units, lanes, 0, inner * GROUPS + part, 1)
                         mass = tl.broadcast_to(tl.load(factors + GROUPS + part), (OUTPUTS,))
                         totals = tl.fma(minimums, mass, totals)
         tl.store(out.at + member * out.stride + outputs, _with_affines(totals, parts, PARTS, expert, outputs))
+
+
+@triton.jit
+def _as_bytes(quads: Tile) -> Tile:
+    """`[outputs, 8]` words to `[outputs, 32]` int8. Joins keep a word's bytes in one register."""
+    even = tl.join(quads.to(tl.int8), (quads >> 16).to(tl.int8))
+    odd = tl.join((quads >> 8).to(tl.int8), (quads >> 24).to(tl.int8))
+    return tl.reshape(tl.join(even, odd), (quads.shape[0], STEP))
+
+
+@triton.jit
+def _two_floats(pairs: Pointer) -> tuple:
+    both = tl.load(pairs)[None, :]
+    return both.to(tl.int32).to(tl.float32, bitcast=True), (both >> 32).to(tl.int32).to(
+        tl.float32, bitcast=True
+    )
 
 
 @triton.jit
@@ -124,27 +136,39 @@ def _band_sums(
     """`[outputs, rows]`. A tensor core takes the integer sums of one step at a time."""
     GROUPS: tl.constexpr = STEP // slab.format.group
     STEPS: tl.constexpr = slab.blocks * slab.format.block_steps
-    lanes, columns, shifts = outputs % LANES, tl.arange(0, STEP)[:, None], 8 * tl.arange(0, 4)[None, None, :]
+    RUN: tl.constexpr = min(slab.format.block_steps, 4 // GROUPS)  # their subscales share a word
+    lanes, columns = outputs % LANES, tl.arange(0, STEP)[:, None]
+    codes = x.codes + rows[None, :] * (STEPS * STEP) + columns
+    factors = x.factors.to(tl.pointer_type(tl.int64)) + rows * (2 * STEPS)
     totals = tl.zeros((outputs.shape[0], rows.shape[0]), tl.float32)
-    for step in tl.range(STEPS, num_stages=STAGES):
-        headers = headers_at(slab, words, outputs, step // slab.format.block_steps)
-        units, factors = units_at(slab, words, outputs, step), x.factors + (rows * STEPS + step) * 4
-        quads = weights_of(slab, units[:, None], tl.arange(0, 8)[None, :])
-        weights = tl.reshape((quads[:, :, None] >> shifts).to(tl.int8), (outputs.shape[0], STEP))
-        codes = tl.load(x.codes + (rows[None, :] * STEPS + step) * STEP + columns)
-        for part in tl.static_range(GROUPS):
-            own = weights
-            if GROUPS > 1:
-                own = tl.where(tl.arange(0, STEP)[None, :] // LANES == part, weights, 0).to(tl.int8)
-            sums = tl.dot(own, codes, tl.full(totals.shape, ROUNDER_BITS, tl.int32), out_dtype=tl.int32)
-            group = step % slab.format.block_steps * GROUPS + part
-            scales = scales_of(slab.format, headers, units, lanes, group, 0)
-            integers = sums.to(tl.float32, bitcast=True) - ROUNDER
-            totals = tl.fma(integers, scales[:, None] * tl.load(factors)[None, :], totals)
-            if slab.format.minimums:
-                minimums = scales_of(slab.format, headers, units, lanes, group, 1)[:, None]
-                minimums, masses = tl.broadcast(minimums, tl.load(factors + GROUPS + part)[None, :])
-                totals = tl.fma(minimums, masses, totals)
+    for first in tl.range(0, STEPS, RUN, num_stages=STAGES):
+        headers = headers_at(slab, words, outputs, first // slab.format.block_steps)
+        run = first % slab.format.block_steps * GROUPS
+        for inner in tl.static_range(RUN):
+            units = units_at(slab, words, outputs, first + inner)
+            weights = _as_bytes(weights_of(slab, units[:, None], tl.arange(0, 8)[None, :]))
+            own_codes = tl.load(codes + (first + inner) * STEP)
+            row_scales, masses = _two_floats(factors + 2 * (first + inner))
+            for part in tl.static_range(GROUPS):
+                own = weights
+                if GROUPS > 1:
+                    own = tl.where(tl.arange(0, STEP)[None, :] // LANES == part, weights, 0).to(tl.int8)
+                sums = tl.dot(
+                    own, own_codes, tl.full(totals.shape, ROUNDER_BITS, tl.int32), out_dtype=tl.int32
+                )
+                scales = scales_of(slab.format, headers, units, lanes, run, inner * GROUPS + part, 0)
+                totals = tl.fma(
+                    sums.to(tl.float32, bitcast=True) - ROUNDER, scales[:, None] * row_scales, totals
+                )
+                if slab.format.minimums:
+                    if GROUPS > 1:
+                        masses = _two_floats(factors + 2 * (first + inner) + 1)[part]
+                    minimums = scales_of(slab.format, headers, units, lanes, run, inner * GROUPS + part, 1)[
+                        :, None
+                    ]
+                    totals = tl.fma(
+                        tl.broadcast_to(minimums, totals.shape), tl.broadcast_to(masses, totals.shape), totals
+                    )
     return totals
 
 

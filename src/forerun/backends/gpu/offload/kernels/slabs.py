@@ -72,25 +72,6 @@ def headers_at(slab: Slab, words: Pointer, outputs: Tile, block: Tile) -> Pointe
 
 
 @triton.jit
-def _request(first: Pointer, lanes: Tile, WORDS: tl.constexpr, PREFETCH: tl.constexpr) -> None:
-    """A tile's threads take turns, 8 words each."""
-    for start in range(0, WORDS, 8 * TILE):
-        words = first + tl.minimum(start + 8 * lanes, WORDS - 1)
-        tl.inline_asm_elementwise(PREFETCH, "=r,l", [words], tl.int32, False, 1)
-
-
-@triton.jit
-def request_tiles(slab: Slab, words: Pointer, outputs: Tile, PREFETCH: tl.constexpr) -> None:
-    """Have all of these outputs' weights on their way, since each thread then reads its own in order."""
-    UNITS: tl.constexpr = slab.blocks * slab.format.block_steps * HALVES * slab.format.unit_words
-    first, lanes = outputs // TILE * TILE, outputs % TILE
-    _request(
-        headers_at(slab, words, first, 0), lanes, slab.blocks * HALVES * slab.format.header_words, PREFETCH
-    )
-    _request(units_at(slab, words, first, 0), lanes, UNITS, PREFETCH)
-
-
-@triton.jit
 def _codes(planes: Pointer, quad: Tile, COUNT: tl.constexpr, BITS: tl.constexpr) -> Tile:
     """Four values a word, from a lane's planes of `COUNT` quads."""
     LOW: tl.constexpr = 8 if BITS == 8 else 4 if BITS >= 4 else 2
@@ -137,18 +118,24 @@ def _factor(format: Format, headers: Pointer, lanes: Tile, index: Tile) -> Tile:
 
 @triton.jit
 def scales_of(
-    format: Format, headers: Pointer, units: Pointer, lanes: Tile, group: Tile, MINIMUM: tl.constexpr
+    format: Format,
+    headers: Pointer,
+    units: Pointer,
+    lanes: Tile,
+    run: Tile,
+    GROUP: tl.constexpr,
+    MINIMUM: tl.constexpr,
 ) -> Tile:
-    """Each output's scale, or its minimum, for this group of its block."""
-    index = group + MINIMUM * (format.block_steps * STEP // format.group)
+    """Each output's scale, or its minimum, for group `run + GROUP` of its block. `run` is a multiple of 4."""
+    INDEX: tl.constexpr = GROUP + MINIMUM * (format.block_steps * STEP // format.group)
     if format.gridded:
         odd = ((tl.load(units + LANES) >> 7 & ONES) * 0x01020408 >> 23 | 1) & 31
         scale = _factor(format, headers, lanes, 0) * odd.to(tl.float32)
     elif format.subscales:
         planes = headers + format.factor_words + lanes
-        word = _codes(planes, index // 4, format.subscales // 4, format.subbits)
-        second = ((word >> index % 4 * 8 & 255) - format.subzero).to(tl.float32)
+        word = _codes(planes, run // 4 + INDEX // 4, format.subscales // 4, format.subbits)
+        second = ((word >> INDEX % 4 * 8 & 255) - format.subzero).to(tl.float32)
         scale = _factor(format, headers, lanes, MINIMUM) * (1.0 - 2 * MINIMUM) * second
     else:
-        scale = _factor(format, headers, lanes, index)
+        scale = _factor(format, headers, lanes, run + INDEX)
     return scale
