@@ -228,20 +228,20 @@ def test_the_tensor_core_kernels_compile_for_every_card_and_all_for_two():
             [*CARDS.keys() - both], "--kinds", "Q6_K,Q6_K", "--kernels", "product,attend"
         )
     assert [*others.values()] == [{"product", "attend"}] * 5
-    assert [*map(len, whole.result().values())] == [9, 9]
+    assert [*map(len, whole.result().values())] == [12, 12]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("arch", CARDS)
 def test_every_kernel_compiles(arch):
-    assert len(compile_elsewhere([arch], "--rows", EVERY_TILING, "--kinds", "Q4_K,Q4_K")[arch]) == 9
+    assert len(compile_elsewhere([arch], "--rows", EVERY_TILING, "--kinds", "Q4_K,Q4_K")[arch]) == 12
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("arch", CARDS)
 def test_every_kernel_of_deepseek_v4_compiles(arch):
     names = compile_elsewhere([arch], "--rows", EVERY_TILING, "--kinds", "V4")[arch]
-    assert len(names - {"row_products"}) == 14
+    assert len(names - {"row_products"}) == 17
 
 
 def test_the_kernels_for_experts_and_latents_compile_for_a_small_card_and_for_amd():
