@@ -179,7 +179,7 @@ def accept(
     DRAFTS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """A guess is accepted if all on its path equal their parents' draws. Without `DRAFTS`, `trees` is None."""
+    """A guess is accepted if all on its path equal their parents' draws. `trees` needs `DRAFTS`."""
     await_inputs(CHAINED)
     number, nodes = tl.program_id(0), tl.arange(0, NODES)
     if number < tl.load(lines.length):
