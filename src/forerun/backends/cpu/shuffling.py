@@ -109,7 +109,10 @@ class Shuffler:
         assert stored.shape[1] == blocks * size and first_tile + len(stored) // TILE <= tiles
         assert len(matrix) >= layout.nbytes(tiles, columns)
         arguments = calls.Shuffle(
-            *(each.ctypes.data for each in (matrix, stored, *recipe)),
+            matrix=matrix.ctypes.data,
+            stored=stored.ctypes.data,
+            words=recipe.words.ctypes.data,
+            terms=recipe.terms.ctypes.data,
             word_count=len(recipe.words),
             first_tile=first_tile,
             tiles=len(stored) // TILE,
