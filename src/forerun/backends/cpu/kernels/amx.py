@@ -6,6 +6,7 @@ memory and are slow to arrive, so the work is staggered: while one batch is mult
 stored, the one before that is scaled, and the next group of weights is unpacked.
 """
 
+import operator
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -37,12 +38,14 @@ def _load(register: int, start: Value, stride: int) -> None:
 
 def _configure(rows: Value, columns: int) -> None:
     """Give the registers their shapes, unless they have them: that takes as long as several steps."""
+    # The record is a palette's number, 15 zeros, 16 widths of two bytes, and 16 heights of one.
     bytes_a_row, weight_rows = [LINE, LINE, columns, LINE, LINE], [columns // 4] * HALVES
     fixed = ir.load(_WORDS, ir.table(struct.pack("<B15x5H22x3x2B11x", 1, *bytes_a_row, *weight_rows)))
     first_three_heights = Value(ir.ir.Constant(_WORDS, [0, 0, 0, 0, 0, 0, 0x010101, 0]))
     wanted, room = fixed | first_three_heights * rows, ir.at(ir.local(1), 0)
     _instruction("sttilecfg", room)
-    with ir.when(ir.fold(wanted ^ ir.load(_WORDS, room), Value.__or__).compare("!=", 0)):
+    differences = ir.fold(wanted ^ ir.load(_WORDS, room), operator.or_)
+    with ir.when(differences.compare("!=", 0)):
         ir.store(wanted, room)
         _instruction("ldtilecfg", room)
 
