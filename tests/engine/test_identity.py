@@ -55,10 +55,10 @@ def small_model(backend, context=1024, **options):
     return ModelDrafter(backend, model, context=context, sequences=8)
 
 
-def block_drafter(backend, model):
+def block_drafter(backend, model, context=1024):
     network = read_dspark(random_drafter(), target_architecture()).build(backend, model, 1024)
     backend.load()
-    return BlockDrafter(backend, network, context=1024, sequences=8)
+    return BlockDrafter(backend, network, context=context, sequences=8)
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 64, 69])
@@ -124,7 +124,7 @@ def test_a_mixed_batch_with_every_drafter_and_scheduler(backend, model, new_engi
         for n in range(len(policies))
     ]
     alone = [outcome(answer(new_engine(), *job)) for job in jobs]
-    drafters = [LookupDrafter(), small_model(backend, context), block_drafter(backend, model)]
+    drafters = [LookupDrafter(), small_model(backend, context), block_drafter(backend, model, context)]
     engine = new_engine(context=context, drafters=drafters, chunk=24, sequences=5)
     requests = []
     for job, policy in zip(jobs, policies, strict=True):

@@ -31,7 +31,9 @@ class Handler(BaseHTTPRequestHandler):
         if (repo := path.removeprefix("/api/models/")) in repos:
             siblings = [{"rfilename": name, "size": len(data)} for name, data in repos[repo].items()]
             return self.reply(
-                hub.status, {}, json.dumps({"id": repo, "sha": hub.commit, "siblings": siblings}).encode()
+                hub.status,
+                {},
+                json.dumps({"id": repo, "sha": hub.listed or hub.commit, "siblings": siblings}).encode(),
             )
         asked = re.fullmatch(r"/(.+?/.+?)/resolve/\w+/(.+)", path)
         if not asked or asked[1] not in repos:
@@ -80,6 +82,7 @@ class Hub(ThreadingHTTPServer):
         self.transfers, self.requests, self.sent = [], 0, 0
         self.commit, self.status, self.gated, self.ranges, self.corrupt = COMMIT, 200, False, True, ()
         self.address, self.storage, self.tokens = f"http://127.0.0.1:{self.server_port}", None, set()
+        self.listed = None  # the commit that listings name, if it is another
         self.cuts = []  # how many bytes each of the next transfers of the weights gets
         self.busy = set()  # the numbers of the requests that get a 429
 

@@ -278,6 +278,17 @@ def test_a_commit_that_is_no_hash_is_not_made_a_folder(hub):
         open_checkpoint(REPO)
 
 
+@pytest.mark.parametrize("gguf", [False, True])
+def test_a_mirror_may_list_one_commit_and_serve_another(hub, gguf):
+    hub.files = {"Q8_0/m-Q8_0.gguf": converted_path("qwen3").read_bytes()} if gguf else hub.files
+    hub.listed = "ab" * 20
+    checkpoint = open_checkpoint(REPO)
+    assert read_architecture(checkpoint) and hub.commit in checkpoint.path.parts
+    assert len(hub.transfers) == len(hub.fetched())
+    hub.status = 500
+    assert open_checkpoint(REPO).path == checkpoint.path
+
+
 @pytest.mark.parametrize("request_number", range(1, 9))
 def test_one_busy_answer_does_not_end_a_download(hub, request_number):
     hub.files = {"m-Q8_0.gguf": converted_path("qwen3").read_bytes()} if request_number % 2 else hub.files

@@ -56,7 +56,7 @@ def test_one_copy_whatever_is_loaded_beside_it_and_a_warm_start_reads_nothing(
     assert sum(path.stat().st_size for path in cache.rglob("*.packed")) == pytest.approx(
         4 * len(plain[0]), rel=0.01
     )
-    monkeypatch.setattr(weights, "repack", None)
+    monkeypatch.setattr(weights, "_Repacker", None)
     monkeypatch.setattr(packs, "_checksum", None)
     assert load((model, "ab")) == plain
 
@@ -77,7 +77,7 @@ def test_damaged_weights_are_repacked_and_whole_ones_are_not(model, cache, monke
     file.write_bytes(DAMAGE[damage](file.read_bytes()))
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert load((model, "a")) == expected
-    monkeypatch.setattr(weights, "repack", None)
+    monkeypatch.setattr(weights, "_Repacker", None)
     assert load((model, "a")) == expected
 
 

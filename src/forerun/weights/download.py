@@ -29,7 +29,7 @@ RESUMED_SIZES = range(1 << 26, constants.MAX_HTTP_DOWNLOAD_SIZE)
 
 
 class Repository(Files):
-    """A repository's main branch, as it was when this was made."""
+    """A repository's main branch."""
 
     def __init__(self, repo: str, progress: Progress | None) -> None:
         self.repo, self._home, self._progress = repo, home_of(repo), progress
@@ -38,7 +38,8 @@ class Repository(Files):
         info = ask(repo, partial(api.model_info, repo, files_metadata=True, timeout=timeout))
         if not re.fullmatch("[0-9a-f]{40}", info.sha or ""):
             raise ModelError(f"{repo}: the hub's reply is not understood ({quoted(info.sha)} as a hash)")
-        self._revision = "main"
+        self._revision, self._moved = "main", False
+        self._asked: dict[str, None] = {}
         self.snapshot = self._home / "snapshots" / str(info.sha)
         files = [file for file in info.siblings or () if all(map(is_plain_name, file.rfilename.split("/")))]
         self.sizes = {file.rfilename: file.size or 0 for file in files}
@@ -68,8 +69,12 @@ class Repository(Files):
             raise ModelError(f"{self.repo}: the repository lacks {quoted(missing[0])}")
 
     def fetch(self, names: Sequence[str]) -> None:
-        """Put these files in `snapshot`. Each appears there whole, or not at all."""
+        """Put these files in `snapshot`. Each appears there whole, or not at all.
+
+        A mirror may list one commit and serve another. `snapshot` then moves to that one, but only once.
+        """
         self.require(names)
+        self._asked |= dict.fromkeys(names)
         names = [name for name in names if not (self.snapshot / name).exists()]
         large = {name: self._blob(name) for name in names if self.size(name) in RESUMED_SIZES}
         self._check_space(names, [blob for blob in large.values() if blob])
@@ -78,10 +83,13 @@ class Repository(Files):
                 if blob := large.get(name):
                     self._resume(name, blob, bar)
                 path = Path(ask(self.repo, partial(self._download, name, bar)))
-            if not (self.snapshot / name).exists():
-                raise ModelError(f"{self.repo}: the repository changed during the download; try again")
             if blob and not path.is_symlink():
                 blob.unlink(missing_ok=True)  # without symbolic links, the library has copied it
+            if not (self.snapshot / name).exists():
+                if self._moved:
+                    raise ModelError(f"{self.repo}: the repository changed during the download; try again")
+                self.snapshot, self._moved = path.parents[name.count("/")], True
+                return self.fetch([*self._asked])
 
     def _url(self, name: str) -> str:
         return hf.hf_hub_url(self.repo, name, revision=self.snapshot.name, endpoint=self._endpoint)

@@ -208,7 +208,7 @@ def _take_split(
             positions = origin + within[None, :] + block * out.block
             seen = positions < ends[:, None]
             if layer.windowed:
-                seen &= positions >= lowest[:, None]
+                seen &= positions >= lowest[:, None]  # type: ignore[index]
             peak, total, sums = _absorb(layer, q, scale, pages, offsets, seen, (peak, total, sums))
         partials = ((rows * out.splits + split) * out.heads + heads).to(tl.int64)
         dims = columns_of(layer.cached_values)

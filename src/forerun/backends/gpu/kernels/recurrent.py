@@ -164,7 +164,7 @@ def _updated(matrix: Tile, decay: Tile, key: Tile, update: Tile) -> Tile:
 
 
 @triton.jit
-def _halves(x: Tile) -> tuple[Tile, Tile]:
+def _halves(x: Tile) -> tl.tuple:
     """Of its key runs. They lie in one thread, so this only renames registers."""
     return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2, x.shape[2])), (0, 2, 3, 1)))
 
