@@ -314,14 +314,13 @@ def quantize(kind: str, values: NDArray[np.float32]) -> Bytes:
 def _round_q8_0(values: NDArray[np.float32]) -> Bytes:
     """The gguf package's bytes, several times sooner: the first start from safetensors waits for this."""
     flat = np.ascontiguousarray(values, np.float32).reshape(-1)
-    sizes = np.abs(flat).view(np.int32)  # these are ordered as the floats are, and compared faster
+    sizes = flat.view(np.int32) & 0x7FFFFFFF  # these are ordered as the floats are, and compared faster
     scales = np.maximum.reduceat(sizes, np.arange(0, len(flat), 32)).view(np.float32)[:, None] / 127
     scaled = np.repeat(np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0), 32)
     scaled *= flat
-    # Halves round away from zero: add the float just below 0.5, with the value's sign, and truncate.
-    sizes ^= flat.view(np.int32)
-    sizes |= np.nextafter(np.float32(0.5), np.float32(0)).view(np.int32)
-    scaled += sizes.view(np.float32)
+    signs = np.bitwise_xor(sizes, flat.view(np.int32), out=sizes)
+    signs |= 0x3EFFFFFF  # the float just below a half, so that halves round away from zero
+    scaled += signs.view(np.float32)
     blocks = np.empty((len(scales), 34), np.uint8)
     blocks[:, :2] = scales.astype(np.float16).view(np.uint8)
     blocks[:, 2:] = scaled.astype(np.int8).view(np.uint8).reshape(-1, 32)
