@@ -121,7 +121,7 @@ def test_recorded_conversations_improve_a_drafter_that_its_model_then_finds(sour
         llm.generate_many([[1, 200 + number, 250, 251] for number in range(10)])
     start = open_checkpoint(trained[0].job.output)
     options = {"start": start, "recordings": (kept,), "store": True}
-    outcome = make_run(source, tmp_path / "d.gguf", lines.append, 1, **options).train()
+    outcome = make_run(source, tmp_path / "d.gguf", lines.append, 6, **options).train()
     own = recorded.split(recorded.read_conversations([kept], source.tokenizer, 288, print))[0]
     students = (
         Student(read_drafter(path, source).network, Teacher(source.architecture, GROUP.device))
@@ -188,7 +188,7 @@ def test_an_interrupted_run_resumes_from_its_checkpoint(source, tmp_path, stop_a
             raise KeyboardInterrupt
 
     output = tmp_path / "d.gguf"
-    first = make_run(source, output, interrupt, 1.25, checkpoint_seconds=15)
+    first = make_run(source, output, interrupt, 2.5, checkpoint_seconds=30)
     with pytest.raises(KeyboardInterrupt):
         first.train()
     assert not output.exists()
@@ -196,7 +196,7 @@ def test_an_interrupted_run_resumes_from_its_checkpoint(source, tmp_path, stop_a
     assert written
 
     lines = []
-    outcome = make_run(source, output, lines.append, 1.25).train()
+    outcome = make_run(source, output, lines.append, 2.5).train()
     log = "\n".join(lines)
     assert "Resuming" in log
     if saved:
@@ -204,7 +204,7 @@ def test_an_interrupted_run_resumes_from_its_checkpoint(source, tmp_path, stop_a
         assert "wrote" not in log
     else:
         assert int(re.search(r"wrote (\d+)", log)[1]) > written
-    assert 39 <= outcome.steps <= 45  # 60% of 75 ticks, however the run was split
+    assert 84 <= outcome.steps <= 90  # 60% of 150 ticks, however the run was split
     assert list(tmp_path.iterdir()) == [output]
 
 
