@@ -15,7 +15,7 @@ from forerun.models.source import Source
 from forerun.train import corpus, finishing, recorded, verdict
 from forerun.train.acceptance import replay
 from forerun.train.process_group import ProcessGroup
-from forerun.train.run import Job, Run
+from forerun.train.run import FEWEST_SCRIPTS, Job, Run
 from forerun.train.saved import CONVERSATIONS, WEIGHTS
 from forerun.train.scripts import Material
 from forerun.train.student import Student
@@ -27,6 +27,14 @@ from tests.support.training import read_drafter
 
 GROUP = ProcessGroup(torch.device("cpu"))
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3, "max_position_embeddings": 256}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fewest_scripts():
+    """Their number follows a timing of the machine, and with it all that is then written."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("forerun.train.run.MOST_SCRIPTS", FEWEST_SCRIPTS)
+        yield
 
 
 @pytest.fixture(scope="module")
