@@ -27,6 +27,13 @@ class Place:
     def new(cls, count: int, dtype: torch.dtype = torch.float32) -> "Place":
         return cls(Buffer(count * dtype.itemsize), dtype)
 
+    @classmethod
+    def of(cls, memory: torch.Tensor, dtype: torch.dtype) -> "Place":
+        """The start of bytes that exist already."""
+        buffer = Buffer(memory.numel())
+        buffer.memory = memory.view(-1)
+        return cls(buffer, dtype)
+
     def __add__(self, count: int) -> "Place":
         return Place(self.buffer, self.dtype, self.offset + count * self.dtype.itemsize)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from forerun.backends.common import pytree
+from forerun.contracts.backend import Backend
 from forerun.contracts.batch import Matrix
 from forerun.contracts.ops import NO_AFFINES, SILU, Activation, Affine, Bank, Choice, Ops
 
@@ -23,6 +24,11 @@ class Dense(NamedTuple):
     def run(self, ops: Ops, x: Any, activation: Activation) -> Any:
         gate, up = ops.linears(x, self.inputs)
         return ops.linears(ops.glu(gate, up, activation), self.down)[0]
+
+
+def affines_on(backend: Backend, affines: Sequence[Affine]) -> Any:
+    """They hold `trace.Constant`s, and the result holds that backend's copies."""
+    return pytree.apply(lambda table: None if table is None else table.on(backend), affines)
 
 
 class HostExperts:
@@ -56,7 +62,7 @@ class HostExperts:
             result = bank.run(crossing.host, *crossing.to_host(x, upcoming=bank.inputs), activation)
             return lambda: crossing.to_card(result)[0]
         x, *chosen = crossing.to_host(x, *choice)
-        affines = pytree.apply(lambda table: None if table is None else table.on(crossing.link.host), affines)
+        affines = affines_on(crossing.link.host, affines)
         summed = crossing.host.experts(x, bank, Choice(*chosen), activation, affines)
         return lambda: crossing.to_card(summed)[0]
 

@@ -10,13 +10,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from forerun.backends.common import pytree
 from forerun.backends.gpu.backend import GpuBackend
 from forerun.backends.gpu.offload.bus import Bus
 from forerun.backends.gpu.offload.cache import ExpertCache
 from forerun.backends.gpu.offload.layers import HostLayer, streaming_bytes
 from forerun.backends.gpu.offload.ops import OffloadRecorder
-from forerun.backends.split.experts import FEW_DENSE_ROWS, FEW_ROWS, HostExperts
+from forerun.backends.split.experts import FEW_DENSE_ROWS, FEW_ROWS, HostExperts, affines_on
 from forerun.contracts.errors import CapacityError
 from forerun.contracts.ops import NO_AFFINES, SILU, Activation, Affine, Bank, Choice
 
@@ -66,17 +65,15 @@ class OffloadedExperts(HostExperts):
         layer, schedule = self._layers[bank], crossing.card.schedule
         fresh = OffloadRecorder(schedule, self.cache, self._card.device.tuning.ptx)
         card, x = self._recorders.setdefault(crossing.link, fresh), schedule.stored(x)
-
-        def placed(backend: Any) -> Any:
-            return pytree.apply(lambda table: None if table is None else table.on(backend), affines)
-
+        on_card = affines_on(self._card, affines)
         if many or not choice:
-            return partial(card.streamed, x, layer, choice, activation, placed(self._card))
+            return partial(card.streamed, x, layer, choice, activation, on_card)
         misses = card.misses(layer, choice.experts)
         rows, missed = crossing.to_host(x, misses)
-        ours = card.cached_experts(x, layer, choice.experts, activation, placed(self._card))
+        ours = card.cached_experts(x, layer, choice.experts, activation, on_card)
         theirs, target = crossing.shared_rows(ours.width)
-        crossing.host.each_expert(target, rows, bank, missed, activation, placed(crossing.link.host))
+        on_host = affines_on(crossing.link.host, affines)
+        crossing.host.each_expert(target, rows, bank, missed, activation, on_host)
         # The misses come back only to say that their results are there.
         return lambda: card.combine(layer, choice.shares, ours, crossing.to_card(missed)[0], theirs)
 

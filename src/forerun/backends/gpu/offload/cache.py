@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from forerun.backends.cpu.memory import LINE
 from forerun.backends.gpu.device import Device, Launch, Start
 from forerun.backends.gpu.kernels.common import fixed_all
-from forerun.backends.gpu.memory import Buffer, Place
+from forerun.backends.gpu.memory import Place
 from forerun.backends.gpu.offload import policy
 from forerun.backends.gpu.offload.bus import Bus
 from forerun.backends.gpu.offload.kernels import fetch
@@ -31,10 +31,11 @@ class ExpertCache:
         """It takes `streaming_bytes(layers)`, and up to `room` for slots. The CPU has loaded them."""
         self.bus, self._device, self._layers = bus, device, layers
         counts = [layer.experts for layer in layers]
+        self._streamed_down, _ = streaming_lines(layers)
         self._firsts = dict(zip(layers, accumulate(counts, initial=0), strict=False))
         self._pools = policy.pools_for([layer.expert_bytes for layer in layers], counts, room)
         self.nbytes = streaming_bytes(layers) + sum(pool.slots * pool.nbytes for pool in self._pools)
-        self._memory = _place(device.zeros(self.nbytes), torch.int32)
+        self._memory = Place.of(device.zeros(self.nbytes), torch.int32)
         self._slabs = {slab: number for number, slab in enumerate(s for each in layers for s in each.slabs)}
         self._sources = self._lock()
         kinds = {slab.layout.kind: slab for slab in self._slabs}
@@ -55,7 +56,7 @@ class ExpertCache:
         self._fill()
 
     def _upload(self, values: NDArray[np.integer], dtype: torch.dtype) -> Place:
-        return _place(self._device.upload(values.ravel().view(np.uint8)), dtype)
+        return Place.of(self._device.upload(values.ravel().view(np.uint8)), dtype)
 
     def _lock(self) -> Place:
         addresses, base = self.bus.lock([each.slab.buffer for each in self._slabs]), self._memory.tensor()
@@ -82,7 +83,7 @@ class ExpertCache:
 
     def slab(self, layer: HostLayer, slab: HostSlab) -> Slab:
         offset = layer.offset(slab)
-        streamed = streaming_lines(self._layers)[0] if slab is layer.down else layer.experts * offset
+        streamed = self._streamed_down if slab is layer.down else layer.experts * offset
         lines, tiles, blocks = fixed_all(slab.lines, slab.tiles, slab.layout.blocks(slab.columns))
         table = self._tables[slab.layout.kind]
         return Slab(
@@ -151,17 +152,11 @@ class ExpertCache:
         self.bus.unlock()
 
 
-def _place(memory: torch.Tensor, dtype: torch.dtype) -> Place:
-    buffer = Buffer(len(memory))
-    buffer.memory = memory
-    return Place(buffer, dtype)
-
-
 class _Twins:
     """Integers on the card and on the host. Copies are only queued, so the host's must rest meanwhile."""
 
     def __init__(self, device: Device, count: int) -> None:
-        self.place = _place(device.zeros(4 * count), torch.int32)
+        self.place = Place.of(device.zeros(4 * count), torch.int32)
         self.card, self._pinned = self.place.tensor(), device.pinned(4 * count).view(torch.int32)
         self.host: NDArray[np.int32] = self._pinned.numpy()
 
