@@ -26,6 +26,7 @@ INTERPRETED = (
     "rms_norm[gpu-18-3]",
     "rope[gpu-80-20]",
     "just_computed[gpu]",
+    "bits_in_sections[gpu]",
     "causal_rows[gpu-1-2-80-100]",
     "draws_are_the_references[gpu-shortlist]",
     "still_give_a_token[gpu-1]",

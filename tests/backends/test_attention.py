@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from forerun.contracts.batch import PAGE, Rows
 from forerun.contracts.state import KeyValues
+from tests.support.engines import GPU
 from tests.support.ops import (
     assert_conforms,
     assert_same_bits,
@@ -112,6 +113,19 @@ def test_any_choice_of_rows_gives_the_same_bits(backend, window):
         assert_same_bits(step(*(tensor[chosen] for tensor in tensors), rows_of(chosen))[0], whole[chosen])
 
     check()
+
+
+@pytest.mark.parametrize("backend", [GPU], indirect=True, scope="session")
+def test_a_long_step_has_the_same_bits_in_sections(backend, monkeypatch):
+    chosen = ints([*range(72), *range(LENGTHS[0], LENGTHS[0] + 11)])
+    given = *(tensor[chosen] for tensor in inputs(1, 3, 18)), rows_of(chosen)
+    declare = attention(1, 18, 0, sinks=normal(3))
+    [whole] = run(backend, declare, *given)
+    monkeypatch.setattr("forerun.backends.gpu.mixers.PARTIAL_BYTES", 0)
+    monkeypatch.setattr("forerun.backends.gpu.mixers.LEAST_SECTION", 32)
+    step = compiled(backend, declare, *given)
+    for count in len(chosen), 33, 8:
+        assert_same_bits(step(*(x[:count] for x in given[:3]), rows_of(chosen[:count]))[0], whole[:count])
 
 
 def test_what_a_rejected_draft_left_behind_is_never_seen(backend):

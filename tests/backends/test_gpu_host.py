@@ -24,10 +24,11 @@ from forerun.backends import gpu
 from forerun.backends.common.memory import overlay
 from forerun.backends.gpu.backend import GpuBackend
 from forerun.backends.gpu.memory import Buffer, share_out, total_bytes
+from forerun.backends.gpu.mixers import attention_bytes
 from forerun.config.settings import Settings
 from forerun.contracts.backend import StepSize
 from forerun.contracts.ops import Routing
-from forerun.contracts.state import Pooled
+from forerun.contracts.state import KeyValues, Pooled
 from forerun.engine.runner import largest_rows
 from forerun.loading import plan
 from forerun.weights.quant import EXTRA_TYPES
@@ -188,6 +189,18 @@ def test_the_plans_scratch_covers_a_real_step_without_doubling_it(kind, vocabula
     backend, program = recorded_step(OfflineDevice("sm_90"), kind)
     planned = backend.scratch_bytes(StepSize(192, 64, vocabulary, queries, 6))
     assert program.scratch_bytes <= planned < 2 * program.scratch_bytes
+
+
+def test_attention_of_a_long_step_takes_little_scratch_and_no_more_launches_for_few_rows():
+    backend, width = GpuBackend(OfflineDevice("sm_90")), 16 * 256
+    [cache] = backend.state((KeyValues(2, 256),), 1).caches
+    program = backend.compile(
+        lambda ops, inputs: [ops.attention(inputs[0], cache, inputs[1], 1.0)],
+        (np.zeros((2048, width), np.float32), largest_rows(2048, 1, 2048)),
+    )
+    assert program.scratch_bytes <= attention_bytes(2048, width, 32) < 1.2 * program.scratch_bytes < 140 << 20
+    launched = {rows: [each.kernel.__name__ for each in program.launches[rows]] for rows in (128, 2048)}
+    assert [names.count("attend") for names in launched.values()] == [1, 16]
 
 
 @given(st.lists(st.lists(st.integers(0, 7), max_size=4), max_size=12))

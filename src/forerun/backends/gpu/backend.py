@@ -13,6 +13,7 @@ from forerun.backends.gpu import storage, weights
 from forerun.backends.gpu.device import Device, Launch, current_card
 from forerun.backends.gpu.kernels.probe import read_through
 from forerun.backends.gpu.memory import total_bytes
+from forerun.backends.gpu.mixers import attention_bytes
 from forerun.backends.gpu.program import RecordedProgram
 from forerun.backends.gpu.tensor import Tensor
 from forerun.backends.gpu.tuning import Tuning
@@ -110,7 +111,7 @@ class GpuBackend:
             count = draws if vocabulary in (part.rows for part in matrix.parts) else rows * used
             return 4 * count * (segments * matrix.outputs + matrix.columns)
 
-        attention, sampler = 4 * rows * queries * (tuning.splits + 2), 12 * draws * vocabulary
+        attention, sampler = attention_bytes(rows, queries, tuning.splits), 12 * draws * vocabulary
         return 2 * max(map(product, self._matrices)) + max(attention, sampler)
 
     def load(self, progress: Progress | None = None) -> None:

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from forerun.backends.common.memory import power_of_two
 from forerun.backends.gpu import meter
-from forerun.backends.gpu.kernels import attention, recurrent, trees
+from forerun.backends.gpu.kernels import attention, merge, recurrent, trees
 from forerun.backends.gpu.kernels.common import fixed_all
 from forerun.backends.gpu.kernels.convolution import Convolved, Memory
 from forerun.backends.gpu.kernels.jobs import Scatter
@@ -28,6 +28,31 @@ ATTENDING = 4
 """The most programs of attention for each processor, unless one row needs more."""
 
 END_SHARERS = 4
+
+PARTIAL_BYTES = 64 << 20
+"""The room for attention's partial results, unless a section of `LEAST_SECTION` rows needs more."""
+LEAST_SECTION = 128
+MERGED_COLUMNS = 512
+"""Of a program of `merge_section`."""
+
+
+def section_rows(rows: int, queries: int, splits: int) -> int:
+    """How many of a step's rows attend at once. A step that is only a little longer stays whole."""
+    section = LEAST_SECTION * max(1, PARTIAL_BYTES // (4 * LEAST_SECTION * splits * max(queries, 1)))
+    return section if 2 * rows > 3 * section else rows
+
+
+def attention_bytes(rows: int, queries: int, splits: int) -> int:
+    """The scratch of a step whose rows have so many `queries` values."""
+    section = section_rows(rows, queries, splits)
+    return 4 * queries * (section * splits + 2 * rows)
+
+
+def _section_of(plan: attention.Plan, start: int, section: int) -> attention.Plan:
+    """The plan of the section that begins at row `start`."""
+    part = start // section * (section + attention.SPARE.value)
+    offsets = part, part, part, 4 * start, attention.TAIL.value * start
+    return attention.Plan._make(place + offset for place, offset in zip(plan, offsets, strict=True))
 
 
 class MixerRecorder(Recorder):
@@ -56,16 +81,18 @@ class MixerRecorder(Recorder):
     def _paths(self, rows: Rows[Any]) -> Place | None:
         return self._read(rows.paths).at if isinstance(rows.paths, Tensor) else None
 
-    def _plan_attention(self, rows: Rows[Tensor], window: int, height: int) -> attention.Plan:
+    def _plan_attention(self, rows: Rows[Tensor], window: int, height: int, section: int) -> attention.Plan:
         length, most = rows.slots.length, rows.slots.length.capacity
-        sizes = most + 2, most + 2, 1, 4 * most, attention.TAIL.value * most
+        sections = -(-most // section)
+        sizes = *[sections * (section + attention.SPARE.value)] * 3, 4 * most, attention.TAIL.value * most
         plan = attention.Plan._make(Place.new(size, torch.int32) for size in sizes)
-        constants = {"WINDOW": window, "HEIGHT": height, "ROOM": power_of_two(max(most, 256))}
+        constants = {"WINDOW": window, "HEIGHT": height, "SECTIONS": sections}
+        constants["ROOM"] = power_of_two(max(section, 256))
         self.schedule.launch(
             attention.plan_attention,
-            (plan, self._cell(rows), self._read(rows.kv_lens).at, self._paths(rows), length.place),
+            (plan, self._cell(rows), self._read(rows.kv_lens).at, self._paths(rows), length.place, section),
             length,
-            lambda rows: ((2 + -(-rows // attention.PLANNED_ROWS.value),), constants),
+            lambda rows: ((2 * sections + -(-rows // attention.PLANNED_ROWS.value),), constants),
         )
         return plan
 
@@ -83,11 +110,12 @@ class MixerRecorder(Recorder):
         assert queries.width % (heads * head_dim) == 0
         group, padded_dim = queries.width // (heads * head_dim), cache.keys.padded_dim.value
         lines, stages = tuning.attention(self._card, padded_dim)
-        lines, partials = max(lines, power_of_two(group)), length.capacity * heads * group * tuning.splits
+        section = section_rows(length.capacity, queries.width, tuning.splits)
+        lines, partials = max(lines, power_of_two(group)), section * heads * group * tuning.splits
         block, height = min(max(tuning.cells * 256 // padded_dim, 16), PAGE), lines // group
         plan = self._once(
-            (rows.slots, rows.cells, rows.kv_lens, rows.pages, rows.paths, window, height),
-            lambda: self._plan_attention(rows, window, height),
+            (rows.slots, rows.cells, rows.kv_lens, rows.pages, rows.paths, window, height, section),
+            lambda: self._plan_attention(rows, window, height, section),
         )
         of_keys, of_values = cache.spec.codings
         halves = self.schedule.copy(self._rotated(queries, head_dim, of_keys), torch.float16).node
@@ -98,18 +126,39 @@ class MixerRecorder(Recorder):
             Place.new(partials * 2),
             plan.limits,
             sinks and sinks.node.at,
+            Place.new((length.capacity - section) * queries.width) if section < length.capacity else None,
+            section,
             *fixed_all(heads * group, head_dim, block, tuning.splits),
         )
+        most_programs = max(tuning.splits, ATTENDING * self._card.processors // heads)
+
+        def attend(start: int, read: meter.Meter) -> None:
+            def grid(rows: int) -> Grid:
+                programs = min((rows - start) * tuning.splits, most_programs)
+                return (heads, programs) * (rows > start), {"LINES": lines, "STAGES": stages}
+
+            own = _section_of(plan, start, section), halves._replace(at=halves.at + start * halves.stride)
+            self.schedule.launch(attention.attend, (layer, out, *own, float(scale)), length, grid, read)
+
+        # The first section comes last and is merged by its reader, so that a short step has one launch.
+        for start in range(section, length.capacity, section):
+            attend(start, meter.Meter("attention"))
+            self._merge_section(out, start, length)
+        attend(0, meter.for_each_cell("attention", cache.spec.cell_bytes, rows, window))
+        return self._rotated(Tensor(out, length, queries.width, group=head_dim), head_dim, of_values)
+
+    def _merge_section(self, out: Merged, start: int, length: Length) -> None:
+        heads, head_dim, lanes = out.heads.value, out.head_dim.value, power_of_two(out.head_dim.value)
+        lines = max(1, MERGED_COLUMNS // lanes)
+        assert out.later
+        later = out.later + (start - out.section) * heads * head_dim
 
         def grid(rows: int) -> Grid:
-            programs = min(
-                rows * tuning.splits, max(tuning.splits, ATTENDING * self._card.processors // heads)
-            )
-            return (heads, programs), {"LINES": lines, "STAGES": stages}
+            programs = min(rows - start, out.section), -(-heads // lines)
+            return programs * (rows > start), {"LINES": lines, "LANES": lanes}
 
-        read = meter.for_each_cell("attention", cache.spec.cell_bytes, rows, window)
-        self.schedule.launch(attention.attend, (layer, out, plan, halves, float(scale)), length, grid, read)
-        return self._rotated(Tensor(out, length, queries.width, group=head_dim), head_dim, of_values)
+        own = out._replace(limits=out.limits + 4 * start, later=later)
+        self.schedule.launch(merge.merge_section, (own, start, length.place), length, grid)
 
     def keep_path(self, state: State, rows: Rows[Any], ends: Tensor) -> None:
         assert isinstance(state, Storage)

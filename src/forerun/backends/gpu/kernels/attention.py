@@ -7,6 +7,8 @@ of context evenly, with boundaries that depend on position alone.
 
 A program takes one split for a tile of rows. A block that is hidden from a row leaves its sums exactly as
 they were, because the cache is finite.
+
+A launch takes one *section* of a step's rows. Only long steps have several, which take turns in one buffer.
 """
 
 from typing import NamedTuple
@@ -34,13 +36,15 @@ RUN = tl.constexpr(TREE_DRAFTS + 1)
 TAIL = tl.constexpr(2 * RUN.value)
 PLANNED_ROWS = tl.constexpr(4)
 """Of one program of `plan_attention`."""
+SPARE = tl.constexpr(4)
+"""A section's part of a plan's lists is this much longer than the section."""
 
 
 class Plan(NamedTuple):
-    """What all layers with the same rows and window share."""
+    """What all layers with the same rows and window share. The first three have a part for each section."""
 
     tiles: Pointer
-    """Their number, each one's first row, and the end. A tile's rows are of one sequence."""
+    """Their number, each one's first row in the section, and the end. A tile's rows are of one sequence."""
     tail_tiles: Pointer
     """The same, for tiles whose rows also have their tails in the same cells."""
     longest: Pointer
@@ -88,29 +92,32 @@ def plan_attention(
     kv_lens: Pointer,
     paths: Pointer,
     length: Pointer,
+    section: int,
     WINDOW: tl.constexpr,
     HEIGHT: tl.constexpr,
+    SECTIONS: tl.constexpr,
     ROOM: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Two programs cut the tiles, and each further one takes `PLANNED_ROWS`. `paths` may be None."""
+    """Two programs cut each section's tiles, and the others take `PLANNED_ROWS`. `paths` may be None."""
     begin_plan(CHAINED)
     program, count = tl.program_id(0), tl.load(length)
-    if program < 2:
-        every = tl.arange(0, ROOM)
-        inside = every < count
-        follows = inside & (every > 0)
+    if program < 2 * SECTIONS:
+        start, part, ranks = program // 2 * section, program // 2 * (section + SPARE), tl.arange(0, ROOM)
+        every, size = start + ranks, tl.minimum(tl.maximum(count - start, 0), section)
+        inside = ranks < size
+        follows = inside & (ranks > 0)
         new = tl.load(where.slots + every, inside, 0) != tl.load(where.slots + every - 1, follows, -1)
-        if program == 0:
-            _cut(plan.tiles, new, every, count, HEIGHT)
+        if program % 2 == 0:
+            _cut(plan.tiles + part, new, ranks, size, HEIGHT)
         else:
             own, earlier = tl.load(kv_lens + every, inside, 0), tl.load(kv_lens + every - 1, follows, 0)
-            tl.store(plan.longest, _tail(tl.max(own)))
+            tl.store(plan.longest + part, _tail(tl.max(own)))
             alone = is_displaced(paths_of(paths, every, inside))
             alone |= is_displaced(paths_of(paths, every - 1, follows))
-            _cut(plan.tail_tiles, new | alone | (_tail(own) != _tail(earlier)), every, count, HEIGHT)
+            _cut(plan.tail_tiles + part, new | alone | (_tail(own) != _tail(earlier)), ranks, size, HEIGHT)
     else:
-        rows = (program - 2) * PLANNED_ROWS + tl.arange(0, PLANNED_ROWS)[:, None]
+        rows = (program - 2 * SECTIONS) * PLANNED_ROWS + tl.arange(0, PLANNED_ROWS)[:, None]
         real = rows < count
         slot, cell = tl.load(where.slots + rows, real, 0), tl.load(where.cells + rows, real, 0)
         end, path = tl.load(kv_lens + rows, real, 0), paths_of(paths, rows, real)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from forerun.backends.gpu.kernels.common import Fixed, Pointer, Tile
+from forerun.backends.gpu.kernels.common import Fixed, Pointer, Tile, await_inputs
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_PEAK = tl.constexpr(-1e30)
@@ -20,12 +20,15 @@ class Merged(NamedTuple):
     """Needs a tile with one head a line. The last of the `splits` is a row's tail."""
 
     sums: Pointer
-    """`[rows, splits, heads, head_dim]`"""
+    """`[section, splits, heads, head_dim]`"""
     weights: Pointer
-    """`[rows, heads, splits, 2]`: the largest score, and the sum of the weights relative to it."""
+    """`[section, heads, splits, 2]`: the largest score, and the sum of the weights relative to it."""
     limits: Pointer
     """`[rows, 4]`: the first position that a row sees, the first of its tail, their end, and its slot."""
     sinks: Pointer | None
+    later: Pointer | None
+    """`[rows - section, heads, head_dim]`: the results of the rows after the first section."""
+    section: int
     heads: Fixed
     """Of the queries."""
     head_dim: Fixed
@@ -42,7 +45,7 @@ def first_block(node: Merged, lowest: Tile, split: Tile) -> Tile:
 
 
 @triton.jit
-def merged(node: Merged, row: Tile, columns: Tile, mask: Tile) -> Tile:
+def _added_up(node: Merged, row: Tile, columns: Tile, mask: Tile) -> Tile:
     """Only the splits in which the row sees something have been written. The tail is added first."""
     TOGETHER: tl.constexpr = min(MERGED_TOGETHER, node.splits)
     limits = node.limits + 4 * row
@@ -76,3 +79,26 @@ def merged(node: Merged, row: Tile, columns: Tile, mask: Tile) -> Tile:
             fade = tl.exp2(peaks[index] - peak)
             total, sums = total + totals[index] * fade, sums + parts[index] * fade
     return sums / tl.maximum(total, 1e-30)
+
+
+@triton.jit
+def merged(node: Merged, row: Tile, columns: Tile, mask: Tile) -> Tile:
+    if node.later is None or row < node.section:
+        value = _added_up(node, row, columns, mask)
+    else:
+        value = tl.load(node.later + (row - node.section) * (node.heads * node.head_dim) + columns, mask, 0)
+    return value
+
+
+@triton.jit
+def merge_section(
+    node: Merged, start: int, length: Pointer, LINES: tl.constexpr, LANES: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    """The grid is (rows, runs of `LINES` heads). The node's `limits` and `later` begin at row `start`."""
+    row, count = tl.program_id(0), tl.load(length) - start
+    heads, lanes = tl.program_id(1) * LINES + tl.arange(0, LINES)[:, None], tl.arange(0, LANES)[None, :]
+    columns, mask = heads * node.head_dim + lanes, (heads < node.heads) & (lanes < node.head_dim)
+    await_inputs(CHAINED)
+    if row < count:
+        at = node.later + row * (node.heads * node.head_dim)
+        tl.store(at + columns, _added_up(node, row, columns, mask), mask)
