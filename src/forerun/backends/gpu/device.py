@@ -2,6 +2,7 @@
 
 import os
 import re
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -104,6 +105,7 @@ class Device:
     def __init__(self, card: Card, tuning: Tuning | None = None) -> None:
         self.card, self.tuning = card, tuning or saved_tuning(card)
         self.watch: Watch | None = None
+        self._scratch: weakref.ref[torch.Tensor] | None = None
         self.options: dict[str, Any] = {"enable_fp_fusion": False, "CHAINED": self.tuning.chained}
         """What every launch of a step is given."""
         if self.tuning.chained:
@@ -147,6 +149,13 @@ class Device:
     def zeros(self, nbytes: int) -> torch.Tensor:
         with self._room_for(nbytes):
             return torch.zeros(nbytes, dtype=torch.uint8, device=self.where)
+
+    def scratch(self, nbytes: int) -> torch.Tensor:
+        """At least so many bytes for a step's temporaries. Steps run in turn, so they share the largest."""
+        memory = self._scratch and self._scratch()
+        if memory is None or len(memory) < nbytes:
+            self._scratch = weakref.ref(memory := self.zeros(nbytes))
+        return memory
 
     def upload(self, values: NDArray[Any]) -> torch.Tensor:
         with self._room_for(values.nbytes):

@@ -153,7 +153,7 @@ class RecordedProgram:
         starts = iter(device.prepare([*chain.from_iterable(self.launches.values())], progress))
         self._starts = {bucket: [next(starts) for _ in each] for bucket, each in self.launches.items()}
         besides = {number: each.call for number, each in enumerate(schedule.besides)}
-        for bucket, aside in self._bind(dict.fromkeys(self._buckets, besides)).items():
+        for bucket, aside in self._bind(dict.fromkeys(self._buckets if besides else (), besides)).items():
             forked = zip(schedule.besides, device.prepare([*aside.values()]), strict=True)
             _weave_in([*forked], self._starts[bucket], [*bound[bucket]])
         self._graphs = {bucket: device.capture(starts) for bucket, starts in self._starts.items()}
@@ -165,10 +165,10 @@ class RecordedProgram:
         named = (call.buffers + one_row.get(number, call).buffers for number, call in enumerate(calls))
         uses = [[buffer for buffer in buffers if buffer.memory is None] for buffers in named]
         offsets, size = overlay(uses, ALIGNMENT)
-        memory = self._device.zeros(size)
+        self._scratch = self._device.scratch(size)
         for buffer, offset in offsets.items():
-            buffer.memory = memory[offset : offset + buffer.nbytes]
-        return len(memory)
+            buffer.memory = self._scratch[offset : offset + buffer.nbytes]
+        return size
 
     def _bind(self, orders: Mapping[int, Mapping[int, Call]]) -> dict[int, dict[int, Launch]]:
         """Each bucket's launches, by the numbers of its calls."""

@@ -170,6 +170,11 @@ class Schedule:
             return replace(x, node=x.node.copy)
         return self.copy(x)
 
+    def read(self, x: Tensor) -> Read:
+        """Where those rows are."""
+        node: Read = self.stored(x).node
+        return node
+
     def copy(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         out = Tensor.new(x.length, x.width, dtype or x.dtype, x.flat)
         self.write(x, out.node)

@@ -115,7 +115,8 @@ class SplitBackend:
         for backend in self.backends:
             backend.load(progress)
         for home in sorted({bank.home for bank in self._unloaded}):
-            self.experts[home].load([bank.handle for bank in self._unloaded if bank.home == home])
+            banks = [bank.handle for bank in self._unloaded if bank.home == home]
+            self.experts[home].load(self.backends[-1], banks)
         self._unloaded = []
 
     def state(self, spec: StateSpec, pages: int, recurrence: Recurrence = NO_RECURRENCE) -> State:
@@ -141,7 +142,8 @@ class SplitBackend:
         if few is None or max(rows, default=0) <= few:
             return BlockingProgram(partial(self._run, [form(arrays, many=False)]))
         short = [array[:few] if len(array) == max(rows) else array for array in arrays]
-        return BlockingProgram(partial(self._run, [form(short, many=False), form(arrays, many=True)]))
+        longer = form(arrays, many=True)  # first, so that the other shares its scratch memory
+        return BlockingProgram(partial(self._run, [form(short, many=False), longer]))
 
     def _run(self, forms: Sequence[SplitProgram], inputs: Any) -> Any:
         arrays, started = pytree.leaves(inputs), time.perf_counter()
