@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, cast
 
 from forerun.backends.split.backend import SplitBackend
-from forerun.backends.split.experts import FEW_ROWS, HostExperts
+from forerun.backends.split.experts import HostExperts
 from forerun.backends.split.placement import Part, Placement, Site, part_of
 from forerun.cache.windows import PoolSize, longest_window, window_of
 from forerun.config.settings import Settings
@@ -328,15 +328,12 @@ class Planner:
     def _scratch(self, placement: Placement, device: int, context: int, rows: int) -> int:
         sizes, config = self._host if device == placement.host else self._card, self._config
         remote = [config.layers[layer].feed_forward for layer in self._remote(placement, device)]
-        parts, scratch = self._parts(placement, device), 0
-        for count in [rows, FEW_ROWS] if remote else [rows]:  # short steps are then a program of their own
-            stages = [sizes.scratch(part, count, self._draws) for part in parts]
-            for spec in remote:  # each choice's gates, ups and result, and their roundings
-                used = spec.routing.used if isinstance(spec, MixtureSpec) else 1
-                stages.append(count * (used * (4 * config.width + 10 * spec.width) + 64 * config.width))
-            scratch += max(stages, default=0)
+        stages = [sizes.scratch(part, rows, self._draws) for part in self._parts(placement, device)]
+        for spec in remote:  # each choice's gates, ups and result, and their roundings
+            used = spec.routing.used if isinstance(spec, MixtureSpec) else 1
+            stages.append(rows * (used * (4 * config.width + 10 * spec.width) + 64 * config.width))
         position = sizes.position(rows, self._draws) + 4 * self._settings.sequences
-        return RUNTIME_BYTES + scratch + position * context
+        return RUNTIME_BYTES + max(stages, default=0) + position * context
 
     def _needs(self, placement: Placement, device: int, context: int, size: PoolSize) -> MemoryNeeds:
         on_host, parts = device == placement.host, self._parts(placement, device)

@@ -137,9 +137,7 @@ class LoadPlan:
         """Whether the usual context would, with no more drafters than were asked for."""
         trial = copy(self)
         trial.settings = self.settings.with_kv_type(kv_type)
-        trial.drafter_sources = {
-            n: each for n, each in self.drafter_sources.items() if n not in self._optional
-        }
+        trial.drafter_sources = {name: self.drafter_sources[name] for name in self._asked_for}
         trial._new_device = partial(self._new_device, kv_types=trial.settings.kv_types)  # type: ignore[call-arg]
         trial._measure()
         return trial.largest_context(self.usual_context) == self.usual_context
@@ -150,8 +148,9 @@ class LoadPlan:
             return None
         pins = Pins.given(settings, architecture.config)
         least = settings.context or min(self.usual_context, CONTEXT_BEFORE_SPLITTING)
-        kept = [name for name in self.drafters if name not in self._optional]
-        whole = self._whole_needs(least, kept).total <= available if pins is None else not any(pins)
+        whole = (
+            self._whole_needs(least, self._asked_for).total <= available if pins is None else not any(pins)
+        )
         if pins is None and shares_host_memory(self._new_device):
             whole = True  # the CPU has no room of its own to add
         if whole and len(settings.devices or ()) < 2:
@@ -165,9 +164,8 @@ class LoadPlan:
         split = planner.choose(self.usual_context, self._drafting)
         if split.fits:
             return split
-        kept = [name for name in self.drafters if name not in self._optional]
-        lighter = planner.choose(self.usual_context, partial(self._drafting, names=kept))
-        for name in [name for name in self.drafters if name not in kept and lighter.fits]:
+        lighter = planner.choose(self.usual_context, partial(self._drafting, names=self._asked_for))
+        for name in [name for name in self.drafters if name in self._optional and lighter.fits]:
             self._leave_out(name, "there is no room for it on the card")
         return lighter if lighter.fits else split
 
@@ -178,6 +176,11 @@ class LoadPlan:
     def drafters(self) -> tuple[str, ...]:
         """Their names, the preferred first."""
         return tuple(self.drafter_sources)
+
+    @property
+    def _asked_for(self) -> list[str]:
+        """The drafters that the settings name, and that are therefore never left out."""
+        return [name for name in self.drafters if name not in self._optional]
 
     def _measure_drafters(self) -> None:
         for name, source in [*self.drafter_sources.items()]:
@@ -194,9 +197,8 @@ class LoadPlan:
         if not (optional := [name for name in self.drafters if name in self._optional]):
             return
         (available, _), asked = self.available(), self.settings.context
-        kept = [name for name in self.drafters if name not in optional]
         wanted = asked or min(self.usual_context, CONTEXT_BEFORE_DRAFTERS)
-        context = largest_context(lambda context: self.needs(context, kept), available, wanted)
+        context = largest_context(lambda context: self.needs(context, self._asked_for), available, wanted)
         if context < (asked or 1):
             return  # the model itself is refused
         for name in sorted(optional, key=lambda name: -self.needs(context, [name]).drafter):

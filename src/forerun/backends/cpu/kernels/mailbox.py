@@ -1,8 +1,8 @@
 """Rows to and from a card, through memory that both see. Integers travel as the floats of their bits."""
 
 from forerun.backends.cpu.calls import ReadAhead, Receive, Send
+from forerun.backends.cpu.kernels.atomics import fetch_add, pause, peek
 from forerun.backends.cpu.kernels.language import Pointer, helper, kernel
-from forerun.backends.cpu.kernels.replay import _add, _pause, _peek
 from forerun.backends.cpu.kernels.vectors import load, row, spread, store
 from forerun.backends.cpu.layout import LANES
 from forerun.backends.cpu.memory import LINE
@@ -14,19 +14,19 @@ def send(a: Send, task: int, _scratch: Pointer) -> None:
     for i in range(0, a.x.width, LANES):
         store(parcel, i, load(x, i))
     if a.last:
-        _add(a.flag, 1)
+        fetch_add(a.flag, 1)
 
 
 @kernel(Receive)
 def receive(a: Receive, task: int, _scratch: Pointer) -> None:
     polls = 0
-    while _peek(a.flag) < a.out.length[0] and not _peek(a.failed):
-        _pause()
+    while peek(a.flag) < a.out.length[0] and not peek(a.failed):
+        pause()
         polls += 1
         if polls == a.patience:
-            _add(a.failed, 1)
+            fetch_add(a.failed, 1)
     out, parcel = row(a.out, task), row(a.parcel, task)
-    if _peek(a.failed):  # what lies there may be no valid expert or token
+    if peek(a.failed):  # what lies there may be no valid expert or token
         for i in range(0, a.out.width, LANES):
             store(out, i, spread(0))
     else:
@@ -44,7 +44,7 @@ def read_ahead(a: ReadAhead, task: int, scratch: Pointer) -> None:
     """One byte of each line. Their sum is stored, or the compiler would leave the loads out."""
     first, seen = task * a.weights.stream_bytes // a.shares, 0
     for start in range(first, first + a.nbytes, 16 * LINE):
-        if _peek(a.flag) >= a.length[0]:
+        if peek(a.flag) >= a.length[0]:
             break
         for offset in range(start, min(start + 16 * LINE, first + a.nbytes), LINE):
             for stream in range(a.streams):

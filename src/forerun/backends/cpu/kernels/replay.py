@@ -5,7 +5,7 @@ what is left of the others' shares. A phase ends when its tasks are done, not wh
 so a thread that is asleep or descheduled between tasks holds nobody up.
 """
 
-from llvmlite.ir import FunctionType, VoidType
+from llvmlite.ir import FunctionType
 from numba import types
 
 from forerun.backends.cpu.calls import (
@@ -17,8 +17,8 @@ from forerun.backends.cpu.calls import (
     POOL_YIELD,
     Schedule,
 )
-from forerun.backends.cpu.isa import IS_ARM, IS_X86
 from forerun.backends.cpu.kernels import ir
+from forerun.backends.cpu.kernels.atomics import fetch_add, pause, peek
 from forerun.backends.cpu.kernels.ir import I32, I64, Value
 from forerun.backends.cpu.kernels.language import Pointer, entry, generated, helper, reader
 from forerun.backends.cpu.kernels.vectors import advance, index
@@ -32,17 +32,6 @@ _read_plan = reader(Schedule)
 @generated(types.CPointer(index), index)
 def _words_at(address: Value) -> Value:
     return Value(ir.builder().inttoptr(address.llvm, I64.as_pointer()))
-
-
-@generated(index, None)
-def _peek(word: Value) -> Value:
-    return Value(ir.builder().load_atomic(word.llvm, "seq_cst", 8))
-
-
-@generated(index, None, index)
-def _add(word: Value, amount: Value) -> Value:
-    """Returns the old value."""
-    return Value(ir.builder().atomic_rmw("add", word.llvm, amount.llvm, "seq_cst"))
 
 
 @generated(index, index, index, index, None)
@@ -62,21 +51,13 @@ def _read_clock(function: Value, clock: Value, stamp: Value) -> None:
     ir.builder().call(pointer, [ir.builder().trunc(clock.llvm, I32), stamp.llvm])
 
 
-@generated(types.void)
-def _pause() -> None:
-    if IS_X86:
-        ir.call("llvm.x86.sse2.pause", VoidType())
-    elif IS_ARM:
-        ir.call("llvm.aarch64.isb", VoidType(), ir.like(15, I32))
-
-
 @helper
 def _wait(pool: Pointer, spins: int) -> int:
     """After a while, offer the core to whichever thread we may be waiting for."""
     if spins >= SPINS_BEFORE_YIELD and pool[POOL_YIELD]:
         _call_plain(pool[POOL_YIELD])
     else:
-        _pause()
+        pause()
     return spins + 1
 
 
@@ -99,17 +80,17 @@ def _work(pool: Pointer, thread: int) -> None:
             owner = (thread + turn) % plan.threads
             start, stop = -(-owner * tasks // plan.threads), -(-(owner + 1) * tasks // plan.threads)
             claimed = advance(plan.claimed, owner * plan.phases + phase)
-            while start < stop and start + _peek(claimed) < stop:
-                task = start + _add(claimed, 1)
+            while start < stop and start + peek(claimed) < stop:
+                task = start + fetch_add(claimed, 1)
                 if task >= stop:
                     break
                 for number in range(first, end):
                     _call(plan.calls[2 * number], plan.calls[2 * number + 1], task, scratch)
                 done += 1
         if done:
-            _add(finished, done)
+            fetch_add(finished, done)
         spins = 0
-        while _peek(finished) < tasks:
+        while peek(finished) < tasks:
             spins = _wait(pool, spins)
         _stamp(pool, plan, thread, phase + 1)
 
@@ -118,11 +99,11 @@ def _work(pool: Pointer, thread: int) -> None:
 def lead(address: int, _thread: int, _unused: Pointer) -> int:
     """Run the pool's plan, with whichever workers join in. On return, none is still inside it."""
     pool = _words_at(address)
-    _add(advance(pool, POOL_JOB), 1)
+    fetch_add(advance(pool, POOL_JOB), 1)
     _work(pool, 0)
-    _add(advance(pool, POOL_JOB), 1)
+    fetch_add(advance(pool, POOL_JOB), 1)
     spins = 0
-    while _peek(advance(pool, POOL_ACTIVE)):
+    while peek(advance(pool, POOL_ACTIVE)):
         spins = _wait(pool, spins)
     return 0
 
@@ -133,13 +114,13 @@ def follow(address: int, thread: int, _unused: Pointer) -> int:
     pool = _words_at(address)
     joined = spins = 0
     while spins < SPINS_BEFORE_SLEEP:
-        job = _peek(advance(pool, POOL_JOB))
+        job = peek(advance(pool, POOL_JOB))
         if job % 2 == 0 or job == joined:
             spins = _wait(pool, spins)
             continue
-        _add(advance(pool, POOL_ACTIVE), 1)
-        if _peek(advance(pool, POOL_JOB)) == job:  # otherwise the plan ended first, and may be gone
+        fetch_add(advance(pool, POOL_ACTIVE), 1)
+        if peek(advance(pool, POOL_JOB)) == job:  # otherwise the plan ended first, and may be gone
             _work(pool, thread)
-        _add(advance(pool, POOL_ACTIVE), -1)
+        fetch_add(advance(pool, POOL_ACTIVE), -1)
         joined, spins = job, 0
     return 0
