@@ -71,20 +71,31 @@ def assert_alike(ours, expected):
 
 
 @pytest.mark.parametrize(
-    ("seed", "most"), [pytest.param(1, 9, marks=pytest.mark.interpreted), (2, 31), (3, 31)]
+    ("seed", "most", "bias"),
+    [
+        pytest.param(1, 9, ("Q8_0", 96), marks=pytest.mark.interpreted),
+        (2, 31, ("Q4_K", 512)),
+        (3, 31, ("F16", 256)),
+        (4, 31, None),
+    ],
 )
-def test_a_whole_cycle(seed, most):
+def test_a_whole_cycle(seed, most, bias):
     drawn = np.full(2 + SPARE, 2, np.int32)  # the second sequence's stop token
 
     def run(backend):
         memory, orders, *logits = two_sequences(backend, seed, most)
         ids, bound = backend.constant(np.arange(WIDTH, dtype=np.int32) * 2), 2 + SPARE
+        if bias:
+            kind, rank = bias
+            matrix = backend.matrix(weights := random_weights(kind, WIDTH, rank))
+            backend.load()
+            logits[1] = logits[1][:, :rank] / (4 * rank**0.5 * float(weights.floats().std()))
 
         def step(ops, inputs):
-            orders, block, places, (logits, biases), given, drawn = inputs
+            orders, block, places, (logits, low_rank), given, drawn = inputs
             block = ops.draft_rows(memory, orders, block, DraftLayout("block", 2 * WIDTH, 1, BLOCK))
             for place in places:
-                ops.branch(memory, orders, logits, ids, place, biases)
+                ops.branch(memory, orders, logits, ids, place, bias and (low_rank, matrix))
             trees = ops.grow_trees(memory, orders)
             fed, results = ops.lay_out(memory, orders, trees, given)
             return block, trees, fed, ops.accept(memory, orders, trees, results, drawn)

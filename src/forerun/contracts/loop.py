@@ -262,12 +262,13 @@ class LoopOps(Ops, Protocol):
         logits: Tensor,
         ids: Tensor | None,
         places: Tensor | None = None,
-        bias: Tensor | None = None,
+        bias: tuple[Tensor, Matrix] | None = None,
     ) -> Beam[Tensor]:
         """Note the children of each guess in the beam, go one deeper, and return the best as the next beam.
 
-        With `places`, each sequence has `BEAM` rows, and row `i` has the logits `places[i]`, plus `bias[i]`.
-        Without, it has one. Children are rated with the target's own penalties, filters and noise.
+        With `places`, each sequence has `BEAM` rows, and row `i` has the logits `places[i]`, plus row `i` of
+        `linear(*bias)`. Without, it has one row and no bias. Children are rated with the target's own
+        penalties, filters and noise.
         """
 
     def branch_among(

@@ -6,10 +6,12 @@ import torch
 
 from forerun.backends.common import pytree
 from forerun.backends.common.memory import power_of_two
+from forerun.backends.gpu import meter
 from forerun.backends.gpu.kernels.common import fixed_all
-from forerun.backends.gpu.kernels.loop import drafts, lines, steps, trees
-from forerun.backends.gpu.memory import Place
+from forerun.backends.gpu.kernels.loop import drafts, lines, steps, trees, winners
+from forerun.backends.gpu.memory import Place, total_bytes
 from forerun.backends.gpu.recorder import Recorder
+from forerun.backends.gpu.schedule import Grid
 from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.backends.gpu.weights import PackedMatrix
 from forerun.contracts.batch import Drawn
@@ -87,21 +89,55 @@ class LoopRecorder(Recorder):
         logits: Tensor,
         ids: Tensor | None,
         places: Tensor | None = None,
-        bias: Tensor | None = None,
+        bias: tuple[Tensor, PackedMatrix] | None = None,
     ) -> Beam[Tensor]:
-        length, chunk = (places or logits).length, min(max(power_of_two(logits.width // 32), 1024), 8192)
-        chunks = -(-logits.width // chunk)
-        winners = Place.new(length.capacity * chunks * CLASSES, torch.int64)
-        scores = self._once(logits, lambda: self._inlined(logits))
-        arguments = scores, _at(places), bias and self._inlined(bias), _at(ids), winners, length.place
-        options = {
-            "WIDTH": logits.width,
-            "CHUNK": chunk,
-            "BIASED": bool(bias),
-            "num_warps": 4 if chunk < 4096 else 8,
-        }
-        self.schedule.launch(drafts.class_winners, arguments, length, lambda rows: ((rows, chunks), options))
-        return self._next_beam(memory, orders, winners, length, BEAM if places else 1, CLASSES, chunks)
+        length = (places or logits).length
+        found = self._winners(length)
+        if bias:
+            self._biased_winners(logits, places, *bias, (_at(ids), found), length)
+        else:
+            chunk = min(max(power_of_two(logits.width // 32), 1024), 8192)
+            scores = self._once(logits, lambda: self._inlined(logits))
+            arguments = scores, _at(places), _at(ids), found, length.place
+            options = {"WIDTH": logits.width, "CHUNK": chunk, "num_warps": 4 if chunk < 4096 else 8}
+            chunks = -(-logits.width // chunk)
+            self.schedule.launch(
+                winners.class_winners, arguments, length, lambda rows: ((rows, chunks), options)
+            )
+        return self._next_beam(memory, orders, found, length, BEAM if places else 1)
+
+    def _winners(self, length: Length) -> Place:
+        """Clear ones, which all depths share."""
+
+        def make() -> Place:
+            found = Place.new(length.capacity * winners.COPIES.value * CLASSES, torch.int64)
+            self.schedule.launch(winners.clear_winners, (found,), length, lambda rows: ((rows,), {}))
+            return found
+
+        return self._once((winners, length.capacity), make)
+
+    def _biased_winners(
+        self,
+        logits: Tensor,
+        places: Tensor | None,
+        x: Tensor,
+        matrix: PackedMatrix,
+        targets: tuple[Place | None, Place],
+        length: Length,
+    ) -> None:
+        (slab,), tiling = matrix.slabs, self._tuning.tiling(self._card, 1, matrix.bits)
+        scores = self._once(logits, lambda: self._repeated(logits).node)
+        arguments = scores, _at(places), self.schedule.stage(x, matrix.blocks), slab, *targets, length.place
+        options = {"WIDTH": logits.width, "BLOCKS": matrix.blocks, "STAGES": tiling.stages}
+        options["PTX"] = self._tuning.ptx
+        programs = self._card.processors * self._tuning.programs
+
+        def shape(rows: int) -> Grid:
+            tiles = -(-rows // winners.TILE_ROWS.value)
+            return (tiles, min(-(-programs // tiles), -(-logits.width // CLASSES))), options
+
+        read = meter.once(f"winners {matrix.label}", total_bytes(matrix.buffers), length)
+        self.schedule.launch(winners.biased_winners, arguments, length, shape, read)
 
     def branch_among(
         self,
@@ -114,34 +150,26 @@ class LoopRecorder(Recorder):
         table: PackedMatrix,
     ) -> Beam[Tensor]:
         length, (slab,) = places.length, table.slabs
-        winners = Place.new(length.capacity * CLASSES, torch.int64)
+        found = self._winners(length)
         arguments = (
             drawn.top.node,
             drawn.logprobs.node,
             _at(places),
             self._inlined(queries),
             slab,
-            winners,
+            found,
             length.place,
         )
         options = {"RANK": queries.width, "PADDED": power_of_two(queries.width)}
-        self.schedule.launch(drafts.score_top, arguments, length, lambda rows: ((rows, count), options))
-        return self._next_beam(memory, orders, winners, length, BEAM, count, 1)
+        self.schedule.launch(winners.score_top, arguments, length, lambda rows: ((rows, count), options))
+        return self._next_beam(memory, orders, found, length, BEAM)
 
     def _next_beam(
-        self,
-        memory: Memory[Tensor],
-        orders: Orders[Tensor],
-        winners: Place,
-        length: Length,
-        width: int,
-        filled: int,
-        chunks: int,
+        self, memory: Memory[Tensor], orders: Orders[Tensor], found: Place, length: Length, width: int
     ) -> Beam[Tensor]:
         beam: Beam[Tensor] = Beam._make(Tensor.new(length, 1, torch.int32, flat=True) for _ in Beam._fields)
-        arguments = _lines(memory, orders), winners, *map(_at, beam), length.place
-        sizes = {"WIDE": width, "FILLED": filled, "CHUNKS": chunks, "PADDED_CHUNKS": power_of_two(chunks)}
-        self._for_each(drafts.next_beam, arguments, orders, **sizes, num_warps=8)
+        arguments = _lines(memory, orders), found, *map(_at, beam), length.place
+        self._for_each(drafts.next_beam, arguments, orders, WIDE=width, num_warps=8)
         return beam
 
     def grow_trees(self, memory: Memory[Tensor], orders: Orders[Tensor]) -> Trees[Tensor]:

@@ -171,7 +171,7 @@ class DSpark:
             if self.markov:
                 h = None if self.markov.kind == "vanilla" else ops.take(states, place)
                 low_rank, state = self.markov(ops, h, ops.embed(self.markov.w1, previous), state)
-                bias = ops.linear(low_rank, self.markov.w2)
+                bias = low_rank, self.markov.w2
             previous, parents = ops.branch(memory, orders, logits, self.head.ids, place, bias)
             state = None if state is None else ops.take(state, parents)
 

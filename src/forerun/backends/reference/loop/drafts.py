@@ -1,5 +1,6 @@
 """A drafter's side of the loop: its rows, and the guesses that come of its logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ LARGEST = 1e30
 
 
 class DraftOps:
+    linear: Callable[..., Floats]
+
     def draft_rows(
         self, memory: Memory[Any], orders: Orders[Any], given: DraftRows[Any], layout: DraftLayout
     ) -> DraftRows[Any]:
@@ -67,9 +70,9 @@ class DraftOps:
         logits: Floats,
         ids: Ints | None,
         places: Ints | None = None,
-        bias: Floats | None = None,
+        bias: tuple[Floats, Any] | None = None,
     ) -> Beam[Ints]:
-        logits = (logits if places is None else logits[places]) + (0 if bias is None else bias)
+        logits = (logits if places is None else logits[places]) + (self.linear(*bias) if bias else 0)
         tokens = np.arange(logits.shape[1], dtype=np.int32) if ids is None else ids
         return _branch(
             memory, orders, logits, np.broadcast_to(tokens, logits.shape), 1 if places is None else BEAM

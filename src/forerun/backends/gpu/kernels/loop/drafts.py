@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from forerun.backends.gpu.kernels.common import Fixed, Pointer, Read, Tile, await_inputs, field
+from forerun.backends.gpu.kernels.common import Fixed, Pointer, Tile, await_inputs
 from forerun.backends.gpu.kernels.loop.lines import (
     BEAM,
     CANDIDATES,
@@ -25,13 +25,11 @@ from forerun.backends.gpu.kernels.loop.lines import (
     rate,
     set_lengths,
 )
-from forerun.backends.gpu.kernels.rowwise import evaluate
+from forerun.backends.gpu.kernels.loop.winners import LARGEST, take_winners
 from forerun.backends.gpu.kernels.sampling import NO_RANK, column_of, gumbel, ranks_of, score_of
-from forerun.backends.gpu.kernels.unpack import Slab, weights_at
-from forerun.contracts import loop, sampling
+from forerun.contracts import sampling
 
-CLASSES, SHARPNESS = tl.constexpr(loop.CLASSES), tl.constexpr(sampling.SHARPNESS)
-LARGEST = tl.constexpr(1e30)
+SHARPNESS = tl.constexpr(sampling.SHARPNESS)
 
 
 class DraftRows(NamedTuple):
@@ -139,68 +137,6 @@ def draft_rows(
 
 
 @triton.jit
-def _bounded(logits: Tile) -> Tile:
-    return tl.where(logits > -LARGEST, tl.minimum(logits, LARGEST), -LARGEST)
-
-
-@triton.jit
-def class_winners(
-    logits: tl.tuple,
-    places: Pointer,
-    bias: tl.tuple,
-    ids: Pointer,
-    winners: Pointer,
-    length: Pointer,
-    WIDTH: tl.constexpr,
-    CHUNK: tl.constexpr,
-    BIASED: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    """The grid is (rows, chunks), and `winners` is `[rows, chunks, CLASSES]` ranks of a logit and its token.
-
-    `places` and `ids` may be None, as `bias` is unless `BIASED`.
-    """
-    await_inputs(CHAINED)
-    row, chunk, classes = tl.program_id(0), tl.program_id(1), tl.arange(0, CLASSES)
-    if row < tl.load(length):
-        columns = chunk * CHUNK + tl.arange(0, CHUNK // CLASSES)[:, None] * CLASSES + classes[None, :]
-        real = columns < WIDTH
-        scores = evaluate(logits, row if places is None else tl.load(places + row), columns, real)
-        if BIASED:
-            scores += evaluate(bias, row, columns, real)
-        scores = tl.where(real, _bounded(scores), -2 * LARGEST)
-        best = tl.max(scores, 0)
-        column = tl.min(tl.where(scores == best[None, :], columns, WIDTH), 0)
-        tokens = column if ids is None else tl.load(ids + column, column < WIDTH, 0)
-        at = winners + (row * tl.num_programs(1) + chunk) * CLASSES + classes
-        tl.store(at, ranks_of(best, tokens, column < WIDTH))
-
-
-@triton.jit
-def score_top(
-    top: Read,
-    logprobs: Read,
-    places: Pointer,
-    queries: tl.tuple,
-    table: Slab,
-    winners: Pointer,
-    length: Pointer,
-    RANK: tl.constexpr,
-    PADDED: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    """The grid is (rows, top tokens). Each is a class of its own in `winners`, which has one chunk."""
-    await_inputs(CHAINED)
-    row, place = tl.program_id(0), tl.program_id(1)
-    if row < tl.load(length):
-        draw, columns = tl.load(places + row), tl.arange(0, PADDED)[None, :]
-        token, real = field(top, draw, place), columns < RANK
-        products = evaluate(queries, row, columns, real) * weights_at(table, token, columns, real)
-        score = field(logprobs, draw, 1 + place) + tl.sum(tl.where(real, products, 0.0))
-        tl.store(winners + row * CLASSES + place, ranks_of(_bounded(score), token, True))
-
-
-@triton.jit
 def _penalised(lines: Lines, number: Tile, ranks: Tile) -> Tile:
     scores, tokens, real = score_of(ranks), column_of(ranks), ranks != NO_RANK
     tally = tl.load(lines.tallies + order(lines, number, ORDER.line) * TALLIES + tokens % TALLIES, real, 0)
@@ -231,23 +167,14 @@ def next_beam(
     beam_parents: Pointer,
     length: Pointer,
     WIDE: tl.constexpr,
-    FILLED: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    PADDED_CHUNKS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """A sequence has `WIDE` rows of `winners`, with `FILLED` classes each. It sorts by counting."""
+    """A sequence has `WIDE` rows of `winners`. It sorts by counting."""
     await_inputs(CHAINED)
     number = tl.program_id(0)
     if number * WIDE < tl.load(length):
-        rows, classes, lanes = tl.arange(0, WIDE), tl.arange(0, CLASSES), tl.arange(0, CANDIDATES)
-        chunks = tl.arange(0, PADDED_CHUNKS)[None, :, None]
-        at = (
-            winners
-            + ((number * WIDE + rows)[:, None, None] * CHUNKS + chunks) * CLASSES
-            + classes[None, None, :]
-        )
-        ranks = tl.max(tl.load(at, (chunks < CHUNKS) & (classes[None, None, :] < FILLED), NO_RANK), 1)
+        rows, lanes = tl.arange(0, WIDE), tl.arange(0, CANDIDATES)
+        ranks = take_winners(winners, number * WIDE + rows)
         text_length, depth = cursor(lines, number, CURSOR.length), cursor(lines, number, CURSOR.depth)
         survivals_at = lines.survivals + order(lines, number, ORDER.line) * BEAM
         before = tl.where(depth == 0, (rows == 0).to(tl.float32), tl.load(survivals_at + rows))
