@@ -15,7 +15,8 @@ from forerun.weights import quant
 from tests.support.engines import new_backend
 from tests.support.ops import random_weights
 
-WEIGHTS = {kind: random_weights(kind, 2, 256) for kind in ("Q4_K", "BF16")}
+DENSE = {kind: random_weights(kind, 2, 256) for kind in ("Q4_K", "BF16")}
+WEIGHTS = DENSE | dict.fromkeys(("blk.0.ssm_out.weight", "blk.0.ffn_up_exps.weight"), DENSE["Q4_K"])
 
 
 @pytest.fixture(autouse=True)
@@ -52,17 +53,23 @@ def refuse(error):
     return spoil
 
 
-def test_a_sound_card_is_checked_once_for_each_type_and_setup():
+def test_a_sound_card_is_checked_once_for_each_set_of_types_and_setup():
     sound, heard = card(), []
     assert chosen(sound, progress=lambda *said: heard.append(said[1:])) is sound
-    assert sound.steps == 3 and heard[-1] == (3, 3)
-    assert chosen(sound, "cuda") is sound and sound.steps == 3
+    assert sound.steps == 2 and heard[-1] == (2, 2)
+    assert chosen(sound, "cuda") is sound and sound.steps == 2
     assert (
         chosen(sound, weights=WEIGHTS | {"more": random_weights("Q6_K", 2, 256)}) is sound
-        and sound.steps == 4
+        and sound.steps == 3
     )
     newer = card(setup="RTX 7090 with Triton 9.2")
-    assert chosen(newer) is newer and newer.steps == 3
+    assert chosen(newer) is newer and newer.steps == 2
+
+
+@pytest.mark.parametrize("op", ["delta_rule", "experts"])
+def test_a_kind_of_layer_is_checked_when_a_model_first_has_it(op):
+    faulty = card(op, refuse(RuntimeError()))
+    assert chosen(faulty, weights=DENSE) is faulty and chosen(faulty) is not faulty
 
 
 def test_a_tested_card_and_a_plan_that_loads_nothing_are_not_checked():
@@ -112,4 +119,6 @@ def test_this_card_passes_with_every_type():
     with closing(new_backend("gpu")) as backend:
         if "interpreter" in backend.describe():
             pytest.skip("needs a card")
-    assert disagreement(lambda: new_backend("gpu"), "this card", quant.TYPES) is None
+    every = WEIGHTS | {kind: replace(DENSE["Q4_K"], kind=kind) for kind in quant.TYPES}
+    for weights in DENSE, every:
+        assert disagreement(lambda: new_backend("gpu"), "this card", weights) is None

@@ -109,8 +109,7 @@ def or_cpu(
         return chosen
     from forerun.loading.kernel_check import disagreement
 
-    kinds = {tensor.kind for tensor in weights.values() if len(tensor.shape) > 1}
-    if not (problem := disagreement(chosen, untested, kinds, progress)):
+    if not (problem := disagreement(chosen, untested, weights, progress)):
         return chosen
     if settings.backend != "auto":
         raise BackendError(f"the {backend.name} backend cannot run here (--cpu can): {problem}")

@@ -1,10 +1,11 @@
 """On a card or a compiler that the tests have never run on, compares the kernels with the reference, once.
 
-One check runs a tiny model, and one more for each type of weights runs a product. Each also asks for the same
-bits at every row count, on which the identity of speculation rests.
+One check runs a tiny model with the kinds of layer that the user's has, and one a product for each type
+of its weights. Both also ask for the same bits at every row count, on which the identity of speculation
+rests. Their time goes to compiling, and the kernels of one step compile side by side, so each is one step.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from importlib.metadata import version
@@ -35,8 +36,8 @@ from forerun.weights import quant
 from forerun.weights.stored import StoredTensor
 
 Floats = NDArray[np.float32]
-Check = Callable[[Backend], Sequence[Floats]]
-"""Gives the same rows several times, from steps of different sizes."""
+Check = Callable[[Backend], Mapping[str, Sequence[Floats]]]
+"""For each of its subjects, it gives the same rows several times, from steps of different sizes."""
 
 CHECKING, LAYERS = "Checking the kernels on this card", "a small model"
 LAYERS_TOLERANCE, PRODUCT_TOLERANCE = 0.005, 0.004
@@ -45,26 +46,21 @@ LONGEST_VERDICT = 1000
 
 ROW_COUNTS = 128, 64, 32, 16, 1
 OUTPUTS, COLUMNS = 128, 1024
-TOKENS, TOP = 12, 4
+CONTEXT, TOKENS, TOP = 64, 12, 4
 
-TINY = ModelConfig(
-    vocab_size=256,
-    max_context=64,
-    width=256,
-    eps=1e-6,
-    tied=True,
-    layers=(
-        LayerSpec(
-            mixer=DeltaNetSpec(Recurrent(1, 2, 128, 128, 4, True)), feed_forward=FeedForwardSpec(width=256)
-        ),
-        LayerSpec(
-            mixer=AttentionSpec(
-                heads=2, kv_heads=1, head_dim=128, rope=Rope(1e4, "none", tuple(np.geomspace(1, 1e-4, 64)))
-            ),
-            feed_forward=MixtureSpec(experts=4, width=256, routing=Routing(2)),
-        ),
-    ),
+ATTENTION = AttentionSpec(
+    heads=2, kv_heads=1, head_dim=128, rope=Rope(1e4, "none", tuple(np.geomspace(1, 1e-4, 64)))
 )
+DELTANET = DeltaNetSpec(Recurrent(1, 2, 128, 128, 4, True))
+DENSE, MIXTURE = FeedForwardSpec(width=256), MixtureSpec(experts=4, width=256, routing=Routing(2))
+
+
+def _tiny_model(recurrent: bool, experts: bool) -> ModelConfig:
+    layers = (
+        LayerSpec(mixer=DELTANET if recurrent else ATTENTION, feed_forward=DENSE),
+        LayerSpec(mixer=ATTENTION, feed_forward=MIXTURE if experts else DENSE),
+    )
+    return ModelConfig(vocab_size=256, max_context=CONTEXT, width=256, eps=1e-6, tied=True, layers=layers)
 
 
 def _tiny_tensor(name: str, shape: tuple[int, ...], random: np.random.Generator) -> StoredTensor:
@@ -76,13 +72,13 @@ def _tiny_tensor(name: str, shape: tuple[int, ...], random: np.random.Generator)
     return StoredTensor.from_bytes(name, kind, shape, quant.quantize(kind, rows))
 
 
-def _logprobs(backend: Backend) -> list[Floats]:
+def _logprobs(config: ModelConfig, backend: Backend) -> dict[str, list[Floats]]:
     """The highest at each position: from one step, and from a step for each."""
     random = np.random.default_rng(0)
-    weights = {name: _tiny_tensor(name, shape, random) for name, _, shape in transformer_tensors(TINY)}
-    model, tokens = Transformer(backend, TINY, weights, TINY.max_context), [*range(3, 3 + TOKENS)]
+    weights = {name: _tiny_tensor(name, shape, random) for name, _, shape in transformer_tensors(config)}
+    model, tokens = Transformer(backend, config, weights, CONTEXT), [*range(3, 3 + TOKENS)]
     backend.load()
-    runner = Runner(backend, model, context=TINY.max_context, sequences=1, rows=TOKENS, draws=TOKENS)
+    runner = Runner(backend, model, context=CONTEXT, sequences=1, rows=TOKENS, draws=TOKENS)
     results = []
     for rows in TOKENS, 1:
         slot, drawn = runner.pool.open(tokens[:1]), []
@@ -94,7 +90,7 @@ def _logprobs(backend: Backend) -> list[Floats]:
             runner.pool.commit(slot, tokens, start + 1)
         runner.pool.close(slot, tokens)
         results.append(np.concatenate(drawn))
-    return results
+    return {LAYERS: results}
 
 
 def _random_matrix(kind: str, random: np.random.Generator) -> StoredTensor:
@@ -110,56 +106,69 @@ def _random_matrix(kind: str, random: np.random.Generator) -> StoredTensor:
     return StoredTensor.from_bytes(kind, kind, (OUTPUTS, COLUMNS), data)
 
 
-def _products(kind: str, backend: Backend) -> list[Floats]:
+def _products(kinds: Sequence[str], backend: Backend) -> dict[str, list[Floats]]:
     random = np.random.default_rng(0)
-    matrix = backend.matrix(_random_matrix(kind, random))
+    matrices = [backend.matrix(_random_matrix(kind, random)) for kind in kinds]
     x = random.standard_normal((ROW_COUNTS[0], COLUMNS), np.float32)
     backend.load()
-    multiply = backend.compile(lambda ops, inputs: [ops.linear(inputs[0], matrix)], (x,))
-    return [np.array(multiply((x[:rows],))[0]) for rows in ROW_COUNTS]
+    multiply = backend.compile(lambda ops, inputs: [ops.linear(inputs[0], each) for each in matrices], (x,))
+    steps = [[*map(np.array, multiply((x[:rows],)))] for rows in ROW_COUNTS]
+    return {f"{kind} weights": own for kind, *own in zip(kinds, *steps, strict=True)}
 
 
-def _fault(new_backend: Callable[[], Backend], check: Check, tolerance: float) -> str:
-    """What went wrong, if anything did."""
-    expected = check(ReferenceBackend())[0]
+def _fault(new_backend: Callable[[], Backend], name: str, check: Check, tolerance: float) -> str:
+    """Whose kernels went wrong and how, if any did."""
+    references = check(ReferenceBackend())
     try:
         with closing(new_backend()) as backend:
-            whole, *others = check(backend)
+            results = check(backend)
     except (CapacityError, OSError):  # these are the machine's state, and no verdict on the kernels
         raise
     except Exception as error:  # a compiler and a driver that we have not met may raise anything
-        return f"fail with {type(error).__name__}: {' '.join(str(error).split())[-300:]}"
-    difference = np.abs(whole - expected).max() / np.abs(expected).max()
-    if not difference <= tolerance:
-        return f"differ from the reference by {difference:.1%}, where {tolerance:.1%} is allowed"
-    if any(not np.array_equal(other, whole[: len(other)]) for other in others):
-        return "give a row other bits in a step of another size"
+        return f"{name} fail with {type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+    for subject, (whole, *others) in results.items():
+        expected = references[subject][0]
+        difference = np.abs(whole - expected).max() / np.abs(expected).max()
+        if not difference <= tolerance:
+            return (
+                f"{subject} differ from the reference by {difference:.1%}, where {tolerance:.1%} is allowed"
+            )
+        if any(not np.array_equal(other, whole[: len(other)]) for other in others):
+            return f"{subject} give a row other bits in a step of another size"
     return ""
 
 
-def _verdict_file(setup: str, subject: str) -> Path:
-    key = xxhash.xxh3_128_hexdigest(f"{version('forerun')}\n{setup}\n{subject}".encode())
+def _verdict_file(setup: str, check: object) -> Path:
+    key = xxhash.xxh3_128_hexdigest(f"{version('forerun')}\n{setup}\n{check}".encode())
     return cache_folder() / "kernel-checks" / f"{key}.verdict"
 
 
 def disagreement(
-    new_backend: Callable[[], Backend], setup: str, kinds: Iterable[str], progress: Progress | None = None
+    new_backend: Callable[[], Backend],
+    setup: str,
+    weights: Mapping[str, StoredTensor],
+    progress: Progress | None = None,
 ) -> str | None:
-    """Why this setup's kernels cannot be trusted with weights of these types. Verdicts are cached."""
-    held = {kind if quant.TYPES[kind].unpack else "F16" for kind in kinds}
-    checks: dict[str, tuple[Check, float]] = {LAYERS: (_logprobs, LAYERS_TOLERANCE)}
-    checks |= {f"{kind} weights": (partial(_products, kind), PRODUCT_TOLERANCE) for kind in sorted(held)}
-    for done, (subject, check) in enumerate(checks.items()):
-        file = _verdict_file(setup, subject)
+    """Why this setup's kernels cannot be trusted with a model of these weights. Verdicts are cached."""
+    matrices = [tensor for tensor in weights.values() if len(tensor.shape) > 1]
+    kinds = sorted({each.kind if quant.TYPES[each.kind].unpack else "F16" for each in matrices})
+    recurrent, experts = (any(part in name for name in weights) for part in (".ssm_", "_exps."))
+    checks = [
+        (LAYERS, (recurrent, experts), partial(_logprobs, _tiny_model(recurrent, experts)), LAYERS_TOLERANCE),
+        (f"{' or '.join(kinds)} weights", tuple(kinds), partial(_products, kinds), PRODUCT_TOLERANCE),
+    ]
+    for done, (name, key, check, tolerance) in enumerate(checks):
+        file = _verdict_file(setup, key)
         if (fault := checksummed.read(file, LONGEST_VERDICT)) is None:
             if progress:
                 progress(CHECKING, done, len(checks))
-            checksummed.write(file, fault := _fault(new_backend, *check).encode()[:LONGEST_VERDICT])
+            fault = _fault(new_backend, name, check, tolerance).encode()[:LONGEST_VERDICT]
+            checksummed.write(file, fault)
             if progress:
                 progress(CHECKING, done + 1, len(checks))
         if fault:
             return (
-                f"on {setup.splitlines()[0]}, the kernels for {subject} {fault.decode(errors='replace')}. "
+                f"on {setup.splitlines()[0]}, the kernels for {fault.decode(errors='replace')}. "
                 f"Please report this. To check again, delete {file}"
             )
     return None
