@@ -49,7 +49,6 @@ SETTLED = 2
 
 DEEPEST = 8
 
-_SHARES = np.arange(NODES)
 _ROWS, _DEPTH = map(Result._fields.index, ("rows", "depth"))
 
 Floats = NDArray[np.float64]
@@ -164,12 +163,13 @@ class AheadScheduler(Learner):
             profile, key = _profile(trees.worths, plan.floor), tuple(plan.drafters)
             self._gains[key] = MEMORY * self._gains.get(key, profile) + (1 - MEMORY) * profile
             without = best = max(self._options(plan, profile))
+            lookups = _profile(trees.worths * trees.hinted, plan.floor) if drafting else profile
             if drafting:
-                without = max(self._options(plan, _profile(trees.worths * trees.hinted, plan.floor)))
+                without = max(self._options(plan, lookups))
                 spent = self._book(
                     plan, batch, drafting, best.value - without.value, results[:, _DEPTH].max()
                 )
-            hinted = float(np.fmax(trees.worths * trees.hinted, 0).sum()) / plan.anchors
+            hinted = float(lookups[0, -1])
             self._hinted, self._latest = (self._hinted + hinted) / 2, profile if hinted >= COPYING else None
         if alone:
             batch.tokens.add(1 + best.tokens / plan.anchors)
@@ -224,13 +224,13 @@ class AheadScheduler(Learner):
         """No guesses, and each width that there is room for."""
         rows, anchors, steps = plan.rows, plan.anchors, self.curve.steps
         spares = [0, *(width - rows for width in WIDTHS if 0 < width - rows < plan.room), plan.room]
-        shares = np.divide(spares, anchors)
-        gains, used = ((anchors * np.interp(shares, _SHARES, each)).tolist() for each in profile)
-        options = []
-        for spare, tokens, count in zip(spares, gains, used, strict=True):
+        (gains, used), options = profile.tolist(), []
+        for spare in spares:
+            tokens = anchors * _between(gains, spare / anchors)
             cost = steps(rows + spare)
             if self._sparse and spare:  # the width still decides the tiles of the shared layers
-                cost = 0.95 * steps(rows + max(1, round(count))) + 0.05 * cost
+                count = max(1, round(anchors * _between(used, spare / anchors)))
+                cost = 0.95 * steps(rows + count) + 0.05 * cost
             options.append(_Option(tokens - plan.price * cost, spare, tokens, cost))
         return options
 
@@ -265,11 +265,18 @@ def _first_networks(
     return asked
 
 
+def _between(values: Sequence[float], place: float) -> float:
+    """`np.interp`, which would take most of the time of a plan."""
+    below = min(int(place), len(values) - 2)
+    return values[below] + (values[below + 1] - values[below]) * min(place - below, 1)
+
+
 def _profile(worths: NDArray[np.float32], floor: float) -> Floats:
     """The tokens that a sequence would gain, and the rows it would use, with room for 0, 1, 2... each."""
     ranked = np.sort(worths, axis=None)[::-1]
-    paying = ranked >= max(floor, 1e-9)
-    sums = np.cumsum([ranked * paying, paying], axis=1)
-    profile = np.zeros((2, NODES))
-    profile[:, 1:] = sums[:, len(worths) - 1 :: len(worths)][:, :MAX_DRAFT] / len(worths)
+    profile, floor = np.zeros((2, NODES)), max(floor, 1e-9)
+    if ranked[0] >= floor:
+        paying = ranked >= floor
+        sums = np.array([ranked * paying, paying]).cumsum(axis=1)
+        profile[:, 1:] = sums[:, len(worths) - 1 :: len(worths)][:, :MAX_DRAFT] / len(worths)
     return profile

@@ -174,13 +174,15 @@ class BlockDrafter(Drafter):
         return draws
 
     def _drafts(self, sequences: Sequence[Decoding], guesses: Any, floor: float) -> list[Draft]:
-        tokens, logprobs, top = (np.stack([guess[part] for guess in guesses], axis=1) for part in range(3))
-        heads = None
+        tokens, by_place, top, confidence = zip(*guesses, strict=True)
+        logprobs, heads = np.array(by_place).swapaxes(0, 1), None
         if self._config.confident:
             temperatures, biases = self._calibration
-            heads = np.array([guess.confidence[0][:, 0] for guess in guesses]).T / temperatures + biases
-        chains = self._rated(tokens, logprobs[..., 0].astype(np.float64), heads)
-        lines = zip(chains, sequences, top.tolist(), logprobs.tolist(), strict=True)
+            heads = np.array(confidence)[:, 0, :, 0].T / temperatures + biases
+        chains = self._rated(np.array(tokens).T, logprobs[..., 0].astype(np.float64), heads)
+        if not any(sequence.branches for sequence in sequences):
+            return chains
+        lines = zip(chains, sequences, np.array(top).swapaxes(0, 1).tolist(), logprobs.tolist(), strict=True)
         return [with_siblings(*each, floor) for each in lines]
 
     def _rated(
