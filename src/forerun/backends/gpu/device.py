@@ -2,10 +2,12 @@
 
 import os
 import re
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -24,6 +26,8 @@ from forerun.util.memory import available_memory, format_bytes
 
 THREADS = min(os.cpu_count() or 1, 16)
 TESTED_CARDS, TESTED_TRITON = re.compile(r"\bH[12]00\b"), "3.6."
+COMPILER_FRAMES = 5000
+"""Triton takes about 100 of Python's frames for each level of an expression, and Gemma 4 has one of 10."""
 
 Start = Callable[[], object]
 """Puts work on the card's queue."""
@@ -42,6 +46,7 @@ class Launch(NamedTuple):
         return id(self.arguments), *self.options.values()
 
     def compile(self) -> Any:
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), COMPILER_FRAMES))
         return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options)
 
     def bound(self, compiled: Any) -> Start:
@@ -50,6 +55,21 @@ class Launch(NamedTuple):
 
     def __call__(self) -> None:
         self.kernel[self.grid](*self.arguments, **self.options)
+
+
+def _compile_all(
+    launches: Sequence[Launch], pool: Executor, progress: Progress | None
+) -> dict[Hashable, Any]:
+    """The kernel of each variant."""
+    with triton.AsyncCompileMode(pool):
+        variants = {launch.variant: launch for launch in launches}
+        promised = {variant: launch.compile() for variant, launch in variants.items()}
+        kernels = dict.fromkeys(promised.values())
+        for done, kernel in enumerate(kernels, 1):
+            kernels[kernel] = kernel.result() if hasattr(kernel, "result") else kernel
+            if progress:
+                progress("Compiling kernels", done, len(kernels))
+    return {variant: kernels[kernel] for variant, kernel in promised.items()}
 
 
 def current_card() -> Card:
@@ -173,19 +193,13 @@ class Device:
     def prepare(self, launches: Sequence[Launch], progress: Progress | None = None) -> list[Start]:
         """Compile side by side whatever Triton's cache lacks, and load it."""
         with ThreadPoolExecutor(THREADS) as pool:
-            with triton.AsyncCompileMode(pool):
-                variants = {launch.variant: launch for launch in launches}
-                promised = {variant: launch.compile() for variant, launch in variants.items()}
-                kernels = dict.fromkeys(promised.values())
-                for done, kernel in enumerate(kernels, 1):
-                    kernels[kernel] = kernel.result() if hasattr(kernel, "result") else kernel
-                    if progress:
-                        progress("Compiling kernels", done, len(kernels))
+            # If a kernel fails to compile, Triton leaves its mode on in that context, and refuses all others.
+            compiled = copy_context().run(_compile_all, launches, pool, progress)
             # These only fill the cache. Launchers share a module name, so threads that load them mix them up.
             build = triton.runtime.driver.active.launcher_cls
-            list(pool.map(lambda each: each.module or build(each.src, each.metadata), set(kernels.values())))
+            list(pool.map(lambda each: each.module or build(each.src, each.metadata), {*compiled.values()}))
         try:
-            return [launch.bound(kernels[promised[launch.variant]]) for launch in launches]
+            return [launch.bound(compiled[launch.variant]) for launch in launches]
         except triton.OutOfResources as error:
             raise BackendError(f"this model's kernels do not fit {self.card.name}: {error}") from error
 
