@@ -117,10 +117,17 @@ def or_cpu(
     return choose_backend(replace(settings, backend="cpu"))
 
 
-def memory_of(new_backend: Callable[[], Backend], budget: Budget, cap: float | None = None) -> Memory:
-    """The budget, or else the free memory. Of a card, no more than `cap` GiB less the driver's share."""
+def memory_of(
+    new_backend: Callable[[], Backend], budget: Budget, cap: float | None = None, tight: bool = False
+) -> Memory:
+    """The budget, or else the free memory. Of a card, no more than `cap` GiB less the driver's share.
+
+    With a cap, or if room is `tight`, the driver first gives up what it can spare.
+    """
     with closing(new_backend()) as backend:
         card = backend.describe() if backend.capabilities.own_memory else None
+        if (cap or tight) and backend.name == "cuda":
+            cast(Any, backend).device.shrink_stacks()
         given = budget.get(card) if isinstance(budget, Mapping) else budget
         free = backend.available_bytes() if given is None else given
         if cap and card:
@@ -134,7 +141,7 @@ def memories_of(first: Callable[[], Backend], settings: Settings, budget: Budget
     """Each of the cards, and then the host. A card that is named twice is two halves."""
     numbers = settings.devices or (0,)
     others = [choose_backend(replace(settings, devices=(number,))) for number in numbers[1:]]
-    cards = [memory_of(each, budget, settings.gpu_memory) for each in (first, *others)]
+    cards = [memory_of(each, budget, settings.gpu_memory, tight=True) for each in (first, *others)]
     shares = [
         card._replace(available=card.available // numbers.count(n))
         for card, n in zip(cards, numbers, strict=True)

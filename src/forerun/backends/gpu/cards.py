@@ -11,8 +11,8 @@ from forerun.contracts.errors import BackendError
 
 T = TypeVar("T")
 
-DRIVER_BYTES, DRIVER_BYTES_A_PROCESSOR = 256 << 20, 3 << 20
-"""A process's context, kernels and graphs, and its threads' stacks. From an H100."""
+DRIVER_BYTES, DRIVER_BYTES_A_PROCESSOR = 256 << 20, 1 << 20
+"""A process's context, kernels and graphs, after `Device.shrink_stacks`. From an H200."""
 
 
 class _OnCard:

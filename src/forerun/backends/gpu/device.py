@@ -1,5 +1,6 @@
 """The card: its memory, and compiling, capturing and replaying launches."""
 
+import ctypes
 import os
 import re
 import sys
@@ -28,6 +29,8 @@ THREADS = min(os.cpu_count() or 1, 16)
 TESTED_CARDS, TESTED_TRITON = re.compile(r"\bH[12]00\b"), "3.6."
 COMPILER_FRAMES = 5000
 """Triton takes about 100 of Python's frames for each level of an expression, and Gemma 4 has one of 10."""
+
+_STACK_LIMIT, _LEAST_STACK = 0, 16
 
 Start = Callable[[], object]
 """Puts work on the card's queue."""
@@ -70,6 +73,10 @@ def _compile_all(
             if progress:
                 progress("Compiling kernels", done, len(kernels))
     return {variant: kernels[kernel] for variant, kernel in promised.items()}
+
+
+def cuda_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 def current_card() -> Card:
@@ -151,6 +158,12 @@ class Device:
         if self.card.integrated:
             return available_memory()
         return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    def shrink_stacks(self) -> None:
+        """NVIDIA's driver keeps 1 KiB for each of the card's threads, and adds what a kernel needs."""
+        if torch.version.cuda and self.where.type == "cuda":
+            torch.cuda.synchronize()  # which also makes its context current
+            cuda_driver().cuCtxSetLimit(_STACK_LIMIT, ctypes.c_size_t(_LEAST_STACK))
 
     @contextmanager
     def _room_for(self, nbytes: int) -> Iterator[None]:

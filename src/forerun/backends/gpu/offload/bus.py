@@ -2,13 +2,12 @@
 
 import ctypes
 import mmap
-import sys
 from collections.abc import Callable, Sequence
 
 import torch
 
 from forerun.backends.cpu.memory import Buffer, allocate
-from forerun.backends.gpu.device import Start
+from forerun.backends.gpu.device import Start, cuda_driver
 from forerun.contracts.errors import CapacityError
 from forerun.util.memory import available_memory, format_bytes
 
@@ -35,7 +34,7 @@ class Bus:
     """Of the current NVIDIA card. It calls the driver itself, since torch cannot recover from a refusal."""
 
     def __init__(self) -> None:
-        self._driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        self._driver = cuda_driver()
         self._stream = torch.cuda.Stream(priority=-1)
         self._locked: list[tuple[int, list[Buffer]]] = []
 

@@ -95,13 +95,13 @@ class OffloadRecorder:
         """With nothing `chosen`, it is the product of a streamed dense layer, in steps of few rows."""
         (parts, source, out, shared), used = operands, chosen.width if chosen else 1
         options: dict[str, Any] = {"USED": used, "PARTS": len(parts), "SHARED": shared, "PTX": self._ptx}
-        options |= {"OUTPUTS": MEMBER_OUTPUTS, "num_warps": MEMBER_OUTPUTS // 32}
+        options |= {"OUTPUTS": MEMBER_OUTPUTS, "num_warps": MEMBER_OUTPUTS // 32, "DENSE": chosen is None}
         tiles = -(-slab.tiles * TILE // MEMBER_OUTPUTS)
 
         def shape(rows: int) -> Grid:
             return (tiles, rows * used) if chosen or rows <= MEMBER_ROWS else (), options
 
-        experts = chosen and self._schedule.read(chosen)
+        experts = self._schedule.read(chosen) if chosen else out
         arguments = self._cache.slab(layer, slab), parts, source, experts, out, length.place
         read = meter.Meter(f"{'cached experts' if chosen else 'streamed'} {slab.layout.kind}")
         self._schedule.launch(products.member_product, arguments, length, shape, read)

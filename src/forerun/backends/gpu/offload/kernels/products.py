@@ -69,6 +69,7 @@ def member_product(
     chosen: Read,
     out: Read,
     length: Pointer,
+    DENSE: tl.constexpr,
     USED: tl.constexpr,
     PARTS: tl.constexpr,
     SHARED: tl.constexpr,
@@ -79,14 +80,14 @@ def member_product(
     """For few rows, and only the experts in the cache. A thread has one output, as a CPU's lane does.
 
     `out` has a row for each member, and `SHARED` members in turn read one row of `x`.
-    Without `chosen`, the slab is a plain matrix that has been streamed, and each row is a member.
+    A `DENSE` slab is a plain matrix that has been streamed. Each row is a member, and `chosen` is unread.
     The grid is (tiles of `OUTPUTS`, members).
     """
     await_inputs(CHAINED)
     GROUPS: tl.constexpr = STEP // slab.format.group
     member = tl.program_id(1)
     real = member < tl.load(length) * USED
-    if chosen is None:
+    if DENSE:
         expert, line = 0, slab.streamed
     else:
         expert = tl.load(chosen.at + member // USED * chosen.stride + member % USED, real, 0)
