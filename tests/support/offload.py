@@ -1,7 +1,7 @@
 """Offloaded layers on the GPU backend, beside the CPU backend that holds their weights."""
 
 import os
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 
@@ -150,10 +150,7 @@ class Offloaded:
 
 @contextmanager
 def offloaded(*arguments, **options):
-    cpu = CpuBackend(2)
-    try:
+    with closing(CpuBackend(2)) as cpu:
         pair = Offloaded(cpu, *arguments, **options)
-        yield pair
-        pair.cache.close()
-    finally:
-        cpu.close()
+        with closing(pair.cache):  # pages that stay locked would fail later tests' copies
+            yield pair
