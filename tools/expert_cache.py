@@ -57,7 +57,8 @@ def missed(steps: Sequence[Step], pools: Sequence[policy.Pool], moving: bool) ->
         if moving and wait <= 0:
             popularity.add(counts)
             arriving, leaving = popularity.swaps(cached, policy.SWAP_BYTES)
-            cached[leaving], counts, wait = False, 0 * counts, 3 if len(arriving) else policy.CALM_STEPS + 2
+            calm = len(arriving) <= policy.CALM_SHARE * cached.sum()
+            cached[leaving], counts, wait = False, 0 * counts, 3 + calm * policy.CALM_STEPS
         counts = counts + uses
     return misses / sum(uses.sum() for uses, replying in steps if replying)
 

@@ -2,11 +2,12 @@
 
 import ctypes
 import mmap
+import weakref
 from collections.abc import Callable, Sequence
 
 import torch
 
-from forerun.backends.cpu.memory import Buffer, allocate
+from forerun.backends.cpu.memory import HUGE_PAGE, Buffer, allocate
 from forerun.backends.gpu.device import Start, cuda_driver
 from forerun.contracts.errors import CapacityError
 from forerun.util.memory import available_memory, format_bytes
@@ -30,6 +31,13 @@ def _page_runs(buffers: Sequence[Buffer]) -> list[tuple[int, int, list[Buffer]]]
     return runs
 
 
+def _unregister(driver: ctypes.CDLL, locked: list[tuple[int, list[Buffer]]]) -> None:
+    """The list keeps the buffers' memory until then."""
+    while locked:
+        driver.cuMemHostUnregister(ctypes.c_void_p(locked[-1][0]))
+        locked.pop()
+
+
 class Bus:
     """Of the current NVIDIA card. It calls the driver itself, since torch cannot recover from a refusal."""
 
@@ -37,12 +45,16 @@ class Bus:
         self._driver = cuda_driver()
         self._stream = torch.cuda.Stream(priority=-1)
         self._locked: list[tuple[int, list[Buffer]]] = []
+        weakref.finalize(self, _unregister, self._driver, self._locked).atexit = False
 
     def lock(self, buffers: Sequence[Buffer]) -> dict[Buffer, int]:
-        """Each one's address on the card. A mapped file that the system will not lock is copied to memory."""
+        """Each one's address on the card. A mapped file that the system will not lock is copied to memory.
+
+        So is a small run, which may share its pages: the driver will not copy a partly locked array.
+        """
         addresses: dict[Buffer, int] = {}
         for start, end, members in _page_runs(buffers):
-            if not self._register(start, end - start, _READ_ONLY):
+            if end - start < 2 * HUGE_PAGE or not self._register(start, end - start, _READ_ONLY):
                 start, end = self._move(members)
                 if not self._register(start, end - start, 0):
                     raise CapacityError(f"the system refused to lock {format_bytes(end - start)} of memory")
@@ -73,8 +85,7 @@ class Bus:
 
     def unlock(self) -> None:
         self._stream.synchronize()
-        while self._locked:
-            self._driver.cuMemHostUnregister(ctypes.c_void_p(self._locked.pop()[0]))
+        _unregister(self._driver, self._locked)
 
     def beside(self, start: Start) -> tuple[Start, Start]:
         """The first starts it once the queue's work so far is done. The second makes the queue wait."""

@@ -38,6 +38,7 @@ class ExpertCache:
         self._memory = Place.of(device.zeros(self.nbytes), torch.int32)
         self._slabs = {slab: number for number, slab in enumerate(s for each in layers for s in each.slabs)}
         self._sources = self._lock()
+        self._pieces = -(-max(slab.lines for slab in self._slabs) * LINE // VECTOR // fetch.PIECE.value)
         kinds = {slab.layout.kind: slab for slab in self._slabs}
         self._tables = {kind: self._upload(slab.table(), torch.int32) for kind, slab in kinds.items()}
 
@@ -50,7 +51,8 @@ class ExpertCache:
         )
         self.hits = self.misses = 0
         """Of rows' choices, up to the last look at the counts."""
-        self._steps = 0
+        self._rest = 0
+        """The steps to let pass before the next look."""
         self._done: Callable[[], bool] = lambda: True
         self._next: Callable[[], None] = self._count
         self._fill()
@@ -101,8 +103,7 @@ class ExpertCache:
 
     def tend(self) -> None:
         """Call this between steps. It never waits, and follows the experts' use a little at a time."""
-        self._steps += 1
-        if self._steps > 0 and self._done():
+        if self._done():
             self._next()
 
     def _fill(self) -> None:
@@ -122,13 +123,21 @@ class ExpertCache:
         orders = orders[orders[:, :, 0] >= 0]
         self._orders.host[: orders.size] = orders.ravel()
         self._orders.send(orders.size)
-        pieces = -(-max(slab.lines for slab in self._slabs) * LINE // VECTOR // fetch.PIECE.value)
-        arguments = self._memory.tensor(), self._sources.tensor(), self._orders.card, len(orders), pieces
+        arguments = (
+            self._memory.tensor(),
+            self._sources.tensor(),
+            self._orders.card,
+            len(orders),
+            self._pieces,
+        )
         return Launch(fetch.fetch_experts, (FETCHERS,), arguments, {"num_warps": FETCHER_WARPS}).__call__
 
     def _count(self) -> None:
-        self._uses.receive()
-        self._done, self._next = self.bus.mark(), self._swap
+        if self._rest:
+            self._rest -= 1
+        else:
+            self._uses.receive()
+            self._done, self._next = self.bus.mark(), self._swap
 
     def _swap(self) -> None:
         uses, cached = self._uses.host - self._counted, self.cached  # the counts may wrap
@@ -136,8 +145,10 @@ class ExpertCache:
         self.hits, self.misses = self.hits + int(uses[cached].sum()), self.misses + int(uses[~cached].sum())
         self._popularity.add(uses)
         arriving, leaving = self._popularity.swaps(cached, policy.SWAP_BYTES)
+        if len(arriving) <= policy.CALM_SHARE * cached.sum():
+            self._rest = policy.CALM_STEPS
         if not len(arriving):
-            self._steps, self._next = -policy.CALM_STEPS, self._count
+            self._next = self._count
             return
         lines = self._slots.host[leaving]
         self._slots.host[leaving] = -1
@@ -149,7 +160,7 @@ class ExpertCache:
     def _enter(self, experts: NDArray[np.intp], lines: NDArray[np.integer]) -> None:
         self._slots.host[experts] = lines
         self._slots.send()
-        self._count()
+        self._done, self._next = lambda: True, self._count
 
     def close(self) -> None:
         self._device.wait()

@@ -12,8 +12,8 @@ HALF_LIFE = 16
 MARGIN = 1.5
 """An expert replaces another once it leads by so many standard deviations, so that chance moves few."""
 
-CALM_STEPS = 8
-"""Between two looks at the counts, when the last one moved nothing."""
+CALM_STEPS, CALM_SHARE = 8, 0.01
+"""So many steps pass between two looks at the counts, if the last moved at most that share of the slots."""
 
 SWAP_BYTES = 1 << 28
 """The most that one look moves."""
