@@ -18,7 +18,8 @@ def spread(values: Sequence[float], digits: int) -> str:
 
 
 def compare(ours: Ours, peers: Sequence[Peer], test: str, rounds: int) -> None:
-    own, *others = zip(*([ours.speed(test), *map(Peer.speed, peers)] for _ in range(rounds)), strict=True)
+    _, *timed = ([ours.speed(test), *map(Peer.speed, peers)] for _ in range(1 + rounds))  # the first warms up
+    own, *others = zip(*timed, strict=True)
     print(f"{test}, Forerun: {spread(own, 1)} t/s")
     for peer, speeds in zip(peers, others, strict=True):
         print(f"{test}, {peer.name}: {spread(speeds, 1)} t/s")

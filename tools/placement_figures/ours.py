@@ -79,7 +79,7 @@ def profile(backend, engine: Engine, rows: int) -> None:
 
 
 class Ours:
-    """Its peak covers loading, and one run of each test."""
+    """Its peak covers loading and a first reply, and is looked at again at the end."""
 
     def __init__(self, options: Namespace) -> None:
         context = SHORT_CONTEXT + PROMPT * ("prefill" in options.tests)
@@ -88,8 +88,7 @@ class Ours:
         self._options, self._peak, plan = options, Peak(os.getpid()), LoadPlan(Settings.resolve(given))
         self.backend, self.engine = plan.load(None, [Useless()])
         print(f"{self.backend.describe()}; chunk {plan.chunk}; planned on the card: {plan.needs(context)}")
-        for test in options.tests:
-            self.speed(test)
+        reply(self.engine, PROMPT if "prefill" in options.tests else 1, 4, PLAIN)
         print(f"Forerun: a peak of {self._peak.stop():.2f} GiB", flush=True)
 
     def speed(self, test: str, policy: Policy = PLAIN) -> float:

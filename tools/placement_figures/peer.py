@@ -16,12 +16,13 @@ from tools.placement_figures.peak import Peak
 
 
 class Peer:
-    """The first `layers` have their feed-forward weights on the CPU. A first test warms it up."""
+    """The first `layers` have their feed-forward weights on the CPU. A first test shows its peak."""
 
     def __init__(self, options: Namespace, test: str, flags: str, layers: int, suffix: str) -> None:
         self.name = f"llama.cpp with {flags} and {layers} layers on the CPU"
         on_cpu = rf"blk\.({'|'.join(map(str, range(layers)))})\.ffn_(up|down|gate){suffix}\.weight=CPU"
-        counts = ",".join([str(options.tokens if test == "decoding" else PROMPT)] * (options.rounds + 2))
+        first, later = (2, options.tokens) if test == "decoding" else (PROMPT, PROMPT)
+        counts = ",".join(map(str, [first, *[later] * (options.rounds + 2)]))
         work = ["-p", 0, "-n", counts] if test == "decoding" else ["-p", counts, "-n", 0, "-ub", PROMPT]
         command = [options.peer / "llama-bench", "-m", options.model, "-t", cores.default_threads()]
         command += ["-fa", "on", "-r", 1, "-o", "jsonl", "-ot", on_cpu, *work, *flags.split()]
