@@ -223,9 +223,10 @@ class AheadScheduler(Learner):
     def _options(self, plan: Plan, profile: Floats) -> list[_Option]:
         """No guesses, and each width that there is room for."""
         rows, anchors, steps = plan.rows, plan.anchors, self.curve.steps
-        spares = [0, *(width - rows for width in WIDTHS if 0 < width - rows < plan.room), plan.room]
-        (gains, used), options = profile.tolist(), []
-        for spare in spares:
+        (gains, used), options = profile.tolist(), [_Option(-plan.price * steps(rows), 0, 0.0, steps(rows))]
+        if anchors * gains[-1] <= plan.price * (steps(rows + 1) - steps(rows)):
+            return options  # all the guesses together would not pay for one row
+        for spare in *(width - rows for width in WIDTHS if 0 < width - rows < plan.room), plan.room:
             tokens = anchors * _between(gains, spare / anchors)
             cost = steps(rows + spare)
             if self._sparse and spare:  # the width still decides the tiles of the shared layers
