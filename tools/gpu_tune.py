@@ -23,7 +23,7 @@ PRODUCTS = [{"programs": programs} for programs in (2, 3, 4, 6)]
 EXPERTS = [{"expert_programs": programs} for programs in (3, 6, 12)]
 ATTENTION = [
     {"cells": cells, "attention_stages": stages, "splits": splits}
-    for cells, stages, splits in ((64, 3, 32), (32, 5, 32), (32, 3, 64))
+    for cells, stages, splits in ((64, 3, 32), (32, 3, 32), (32, 3, 64))
 ]
 
 

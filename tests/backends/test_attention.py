@@ -121,8 +121,8 @@ def test_a_long_step_has_the_same_bits_in_sections(backend, monkeypatch):
     given = *(tensor[chosen] for tensor in inputs(1, 3, 18)), rows_of(chosen)
     declare = attention(1, 18, 0, sinks=normal(3))
     [whole] = run(backend, declare, *given)
-    monkeypatch.setattr("forerun.backends.gpu.mixers.PARTIAL_BYTES", 0)
-    monkeypatch.setattr("forerun.backends.gpu.mixers.LEAST_SECTION", 32)
+    monkeypatch.setattr("forerun.backends.gpu.attention.PARTIAL_BYTES", 0)
+    monkeypatch.setattr("forerun.backends.gpu.attention.LEAST_SECTION", 32)
     step = compiled(backend, declare, *given)
     for count in len(chosen), 33, 8:
         assert_same_bits(step(*(x[:count] for x in given[:3]), rows_of(chosen[:count]))[0], whole[:count])

@@ -22,9 +22,9 @@ import torch
 import forerun
 from forerun.backends import gpu
 from forerun.backends.common.memory import overlay
+from forerun.backends.gpu.attention import attention_bytes
 from forerun.backends.gpu.backend import GpuBackend
 from forerun.backends.gpu.memory import Buffer, share_out, total_bytes
-from forerun.backends.gpu.mixers import attention_bytes
 from forerun.config.settings import Settings
 from forerun.contracts.backend import StepSize
 from forerun.contracts.ops import Routing
@@ -35,6 +35,7 @@ from forerun.weights.quant import EXTRA_TYPES
 from forerun.weights.stored import StoredTensor
 from tests.support.compile_kernels import recorded_step
 from tests.support.gpu import CARDS, OfflineDevice
+from tests.support.sass import unset_in
 from tests.support.sparse import sparse_folder
 from tests.support.tiny import tiny_folder
 from tools import synthetic_gguf
@@ -224,6 +225,7 @@ def compile_elsewhere(archs, *options, uniform=True):
     for kernel in map(json.loads, subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()):
         assert kernel["shared_bytes"] <= CARDS[kernel["arch"]].shared_bytes, kernel
         assert bool(kernel["dots"]) == (kernel["kernel"] in WITH_DOTS), kernel
+        assert not kernel["unset"], kernel
         assert not (
             kernel["ahead"] and kernel["kernel"] in ("attend", "delta_rule", "row_products", "run_jobs")
         ), kernel
@@ -281,6 +283,19 @@ def test_every_kernel_of_the_other_families_compiles(arch, shape):
     assert (
         "run_jobs" in compile_elsewhere([arch], "--rows", EVERY_TILING, "--kinds", shape, uniform=False)[arch]
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("types", ["q8_0,q8_0", "q4_0,q4_0"])
+def test_attention_over_quantized_heads_compiles_either_way_round(types):
+    options = "--rows", "1,16", "--kinds", f"smollm3-3b,,{types}", "--kernels", "attend"
+    assert compile_elsewhere(["sm_90"], *options) == {"sm_90": {"attend"}}
+
+
+@pytest.mark.parametrize(("guard", "found"), [("@P0 BRA 0x20", 1), ("NOP", 0)])
+def test_a_register_that_one_path_leaves_unset_is_found(guard, found):
+    listing = guard, "UMOV UR4, 0x1", "UIADD3 UR5, UR4, 0x20, URZ", "EXIT"
+    assert len(unset_in({16 * number: text for number, text in enumerate(listing)})) == found
 
 
 def test_attention_over_small_heads_loads_no_cell_before_the_wait():

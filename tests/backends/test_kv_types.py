@@ -8,6 +8,7 @@ from forerun.backends.reference.rounding import quantized, rotated
 from forerun.contracts.batch import PAGE, Rows
 from forerun.contracts.kv_types import BITS, KeyValueTypes
 from forerun.contracts.state import KeyValues
+from tests.support.engines import GPU
 from tests.support.ops import (
     REFERENCE,
     assert_conforms,
@@ -16,6 +17,7 @@ from tests.support.ops import (
     ints,
     normal,
     on_fewer_paths,
+    run,
     tolerance,
 )
 
@@ -78,6 +80,38 @@ def test_attention_is_the_references(backend, types, heads, head_dim, count):
     assert_conforms(
         backend, layer(spec), *inputs(spec, count), causal(count), tolerance=4 * tolerance(backend)
     )
+
+
+@pytest.mark.parametrize("types", MIXED)
+@pytest.mark.parametrize("backend", [GPU], indirect=True, scope="session")
+def test_one_row_has_the_bits_of_many_however_long_the_context(backend, types):
+    """Two pages make up all of it. A split of the last row has more than the 32 blocks of one lookup."""
+    spec, count = KeyValues(1, 128, types=KeyValueTypes(*types)), 20
+    last = 34 * (backend.device.tuning.splits - 1) * PAGE
+    table = ints(np.random.default_rng(0).integers(2, size=(1, last // PAGE + 1)))
+    cells = ints([*range(last - count + 3, last + 1), 3, PAGE + 40][::-1])
+    (q, k, v), both = inputs(spec, 2 * PAGE), causal(2 * PAGE)
+
+    def declare(backend):
+        [cache] = backend.state((spec,), 2).caches
+
+        def step(ops, k, v, stored, q, rows):
+            ops.store(cache, k, v, stored)
+            return [ops.attention(q, cache, rows, spec.head_dim**-0.5)]
+
+        return step
+
+    def given(stored, chosen):
+        rows = Rows(cells[chosen], cells[chosen], 0 * cells[chosen], cells[chosen], cells[chosen] + 1, table)
+        filled = Rows(*(column[:stored] for column in both[:5]), both.pages)
+        return k[:stored], v[:stored], filled, q[:count][chosen], rows
+
+    everything = given(2 * PAGE, slice(None))
+    step = compiled(backend, declare, *everything)
+    [whole], [expected] = step(*everything), run(REFERENCE, declare, *everything)
+    np.testing.assert_allclose(whole, expected, 0, 4 * tolerance(backend) * np.abs(expected).max())
+    for row in range(3):
+        assert_same_bits(step(*given(0, [row]))[0], whole[[row]])
 
 
 def test_rotation_keeps_a_few_large_columns_from_drowning_the_rest():

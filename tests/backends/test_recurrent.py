@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from forerun.contracts.batch import Delta, Rows, Run
 from forerun.contracts.state import Recurrence, Recurrent
+from tests.support.engines import GPU
 from tests.support.ops import REFERENCE, assert_conforms, assert_same_bits, compiled, examples, ints, normal
 
 SPECS = {
@@ -21,7 +22,7 @@ DEPTH, LENGTH = 5, 24
 class Layer:
     """Convolution and delta rule. Each row of `text` is a token's inputs, then its decays and strengths."""
 
-    def __init__(self, backend, spec, entries="journal"):
+    def __init__(self, backend, spec, entries="journal", room=2 * LENGTH):
         self.spec, self.cuts = spec, np.cumsum([sum(spec.widths), spec.value_heads])
         self.text = normal(LENGTH, self.cuts[1] + spec.value_heads)
         self.state = backend.state((spec, spec), 0, Recurrence(3, 2, DEPTH, entries))
@@ -39,7 +40,7 @@ class Layer:
 
             return step
 
-        largest = np.split(np.tile(self.text, (2, 1)), self.cuts, axis=1)
+        largest = np.split(np.resize(self.text, (room, self.text.shape[1])), self.cuts, axis=1)
         self._step = compiled(backend, declare, *largest, np.zeros((2, 7), np.int32))
 
     def feed(self, rows, *runs):
@@ -91,6 +92,20 @@ def test_rolling_back_leaves_the_bits_of_plain_decoding(backend, spec, entries):
             assert rolled_back == state
 
         check()
+
+
+@pytest.mark.parametrize("spec", ["tiled", "grouped", "wide"])
+@pytest.mark.parametrize("backend", [GPU], indirect=True, scope="session")
+def test_the_unrolled_loop_of_a_long_step_has_the_bits_of_single_rows(backend, spec):
+    layer = Layer(backend, SPECS[spec], room=128)
+    filler = np.tile(layer.text, (3, 1))[:63]
+    long = layer.feed(
+        np.concatenate([layer.text[:7], filler]), Run(0, 7, 5, -1, 0, 0, 0), Run(7, 63, 63, -1, 2, 1, 0)
+    )
+    for row in range(7):
+        alone = layer.feed(layer.text[row : row + 1], Run(0, 1, 1, 1 if row else -1, 1, 1, 0))
+        assert_same_bits(alone, long[row : row + 1])
+        assert (layer.state.read_recurrent(1) == layer.state.read_recurrent(0)) == (row == 4)
 
 
 def test_a_state_can_be_saved_and_is_not_changed_by_being_a_source(backend):

@@ -3,7 +3,7 @@
     python -m tests.support.compile_kernels sm_90,gfx942 --rows 16,128 --kinds Q4_K,Q6_K --kernels product
 
 With `--kinds V4`, the step has DeepSeek-V4-Flash's shapes and types. A shape of tools/synthetic_gguf.py, or a
-name in `published.py`, gives that model's instead.
+name in `published.py`, gives that model's instead. A third and a fourth kind are the K/V types.
 It runs in a process of its own, since the tests' process has Triton interpreting.
 """
 
@@ -18,6 +18,7 @@ import numpy as np
 
 from forerun.backends.gpu.backend import GpuBackend
 from forerun.backends.gpu.memory import share_out, total_bytes
+from forerun.contracts.kv_types import KeyValueTypes
 from forerun.engine import Engine
 from forerun.layers.transformer import Transformer
 from forerun.models.architecture import read_architecture, read_config
@@ -27,6 +28,7 @@ from forerun.weights.stored import StoredTensor
 from tests.support.deepseek import hollow_flash
 from tests.support.gpu import OfflineDevice
 from tests.support.published import PUBLISHED
+from tests.support.sass import unset_reads
 from tools import synthetic_gguf
 
 WIDTH, FFN, VOCABULARY = 5120, 17408, 248320
@@ -78,9 +80,9 @@ def hollow_model(backend, name):
     return read_architecture(checkpoint).build(backend, CONFIG.max_context)
 
 
-def recorded_step(device, usual="Q4_K", finer="Q6_K"):
+def recorded_step(device, usual="Q4_K", finer="Q6_K", keys="f16", values="f16"):
     """The backend, and the engine's program."""
-    backend = GpuBackend(device)
+    backend = GpuBackend(device, KeyValueTypes(keys, values))
     if usual == "V4":
         model = DeepSeek4(backend, *hollow_flash((0, 4, 128), 1), CONFIG.max_context)
     elif usual in synthetic_gguf.SHAPES or usual in PUBLISHED:
@@ -127,6 +129,7 @@ if __name__ == "__main__":
         compiled = compiled_kernels(arch, [*map(int, arguments.rows)], arguments.kinds, arguments.kernels)
         for kernel, places in compiled.items():
             report = {"arch": arch, "kernel": kernel.name, "shared_bytes": kernel.metadata.shared}
+            report["unset"] = unset_reads(kernel) if (arch, kernel.name) == ("sm_90", "attend") else []
             print(
                 json.dumps(
                     report | {"dots": dot_forms(kernel), "ahead": copies_ahead(kernel), "places": places}

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 
 from forerun.backends.gpu import storage, weights
+from forerun.backends.gpu.attention import attention_bytes
 from forerun.backends.gpu.device import Device, Launch, current_card
 from forerun.backends.gpu.kernels.probe import read_through
 from forerun.backends.gpu.memory import total_bytes
-from forerun.backends.gpu.mixers import attention_bytes
 from forerun.backends.gpu.program import RecordedProgram
 from forerun.backends.gpu.tensor import Tensor
 from forerun.backends.gpu.tuning import Tuning

@@ -1,164 +1,32 @@
-"""The ops that mix a sequence's rows: paged attention and DeltaNet."""
+"""The ops that mix a sequence's rows: DeltaNet, beside attention, and keeping a tree's path in both."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 import triton.language as tl
 
-from forerun.backends.common.memory import power_of_two
 from forerun.backends.gpu import meter
-from forerun.backends.gpu.kernels import attention, merge, recurrent, trees
+from forerun.backends.gpu.attention import AttentionRecorder
+from forerun.backends.gpu.kernels import recurrent, trees
 from forerun.backends.gpu.kernels.common import fixed_all
 from forerun.backends.gpu.kernels.convolution import Convolved, Memory
 from forerun.backends.gpu.kernels.jobs import Scatter
-from forerun.backends.gpu.kernels.merge import Merged
-from forerun.backends.gpu.kernels.planes import Quantized
-from forerun.backends.gpu.kernels.rowwise import Rotate
 from forerun.backends.gpu.memory import Place
-from forerun.backends.gpu.recorder import Recorder
 from forerun.backends.gpu.schedule import Grid
-from forerun.backends.gpu.storage import PagedCache, RecurrentCache, Storage, journal_columns
+from forerun.backends.gpu.storage import RecurrentCache, Storage, journal_columns
 from forerun.backends.gpu.tensor import Length, Tensor
-from forerun.contracts.batch import PAGE, Delta, Rows
-from forerun.contracts.kv_types import Coding
+from forerun.contracts.batch import Delta, Rows
 from forerun.contracts.state import State
-
-ATTENDING = 4
-"""The most programs of attention for each processor, unless one row needs more."""
 
 END_SHARERS = 4
 
-PARTIAL_BYTES = 64 << 20
-"""The room for attention's partial results, unless a section of `LEAST_SECTION` rows needs more."""
-LEAST_SECTION = 128
-MERGED_COLUMNS = 512
-"""Of a program of `merge_section`."""
+UNROLLED_ROWS = 128
+"""From this many rows on, the delta rule's loop is unrolled. Fewer would not repay fetching its code."""
 
 
-def section_rows(rows: int, queries: int, splits: int) -> int:
-    """How many of a step's rows attend at once. A step that is only a little longer stays whole."""
-    section = LEAST_SECTION * max(1, PARTIAL_BYTES // (4 * LEAST_SECTION * splits * max(queries, 1)))
-    return section if 2 * rows > 3 * section else rows
-
-
-def attention_bytes(rows: int, queries: int, splits: int) -> int:
-    """The scratch of a step whose rows have so many `queries` values."""
-    section = section_rows(rows, queries, splits)
-    return 4 * queries * (section * splits + 2 * rows)
-
-
-def _section_of(plan: attention.Plan, start: int, section: int) -> attention.Plan:
-    """The plan of the section that begins at row `start`."""
-    part = start // section * (section + attention.SPARE.value)
-    offsets = part, part, part, 4 * start, attention.TAIL.value * start
-    return attention.Plan._make(place + offset for place, offset in zip(plan, offsets, strict=True))
-
-
-class MixerRecorder(Recorder):
+class MixerRecorder(AttentionRecorder):
     _convolved: Convolved
     """The latest convolution."""
-
-    def store(self, cache: PagedCache, keys: Tensor, values: Tensor, rows: Rows[Tensor]) -> None:
-        assert keys.width == values.width == cache.spec.heads * cache.spec.head_dim
-        places = self._once(
-            (rows.slots, rows.cells, rows.pages), lambda: self._indices(self._cell(rows), keys)
-        )
-        for x, plane, coding in zip((keys, values), cache[1:], cache.spec.codings, strict=True):
-            self.schedule.write(
-                self._rotated(x, cache.spec.head_dim, coding),
-                Quantized(*plane[:4], tl.constexpr(x.width), places)
-                if plane.scales
-                else Scatter(plane.at, x.width, plane.page_stride, places, tl.constexpr(PAGE)),
-            )
-
-    def _rotated(self, x: Tensor, head_dim: int, coding: Coding) -> Tensor:
-        if not coding.rotation:
-            return x
-        x = self._operand(x, x.group == head_dim)
-        return replace(x, node=Rotate(x.node, tl.constexpr(coding.rotation)), group=head_dim)
-
-    def _paths(self, rows: Rows[Any]) -> Place | None:
-        return self._read(rows.paths).at if isinstance(rows.paths, Tensor) else None
-
-    def _plan_attention(self, rows: Rows[Tensor], window: int, height: int, section: int) -> attention.Plan:
-        length, most = rows.slots.length, rows.slots.length.capacity
-        sections = -(-most // section)
-        sizes = *[sections * (section + attention.SPARE.value)] * 3, 4 * most, attention.TAIL.value * most
-        plan = attention.Plan._make(Place.new(size, torch.int32) for size in sizes)
-        constants = {"WINDOW": window, "HEIGHT": height, "SECTIONS": sections}
-        constants["ROOM"] = power_of_two(max(section, 256))
-        self.schedule.launch(
-            attention.plan_attention,
-            (plan, self._cell(rows), self._read(rows.kv_lens).at, self._paths(rows), length.place, section),
-            length,
-            lambda rows: ((2 * sections + -(-rows // attention.PLANNED_ROWS.value),), constants),
-        )
-        return plan
-
-    def attention(
-        self,
-        queries: Tensor,
-        cache: PagedCache,
-        rows: Rows[Tensor],
-        scale: float,
-        window: int = 0,
-        sinks: Tensor | None = None,
-        softcap: float = 0,
-    ) -> Tensor:
-        heads, head_dim, tuning, length = cache.spec.heads, cache.spec.head_dim, self._tuning, queries.length
-        assert queries.width % (heads * head_dim) == 0
-        group, padded_dim = queries.width // (heads * head_dim), cache.keys.padded_dim.value
-        lines, stages = tuning.attention(self._card, padded_dim)
-        section = section_rows(length.capacity, queries.width, tuning.splits)
-        lines, partials = max(lines, power_of_two(group)), section * heads * group * tuning.splits
-        block, height = min(max(tuning.cells * 256 // padded_dim, 16), PAGE), lines // group
-        plan = self._once(
-            (rows.slots, rows.cells, rows.kv_lens, rows.pages, rows.paths, window, height, section),
-            lambda: self._plan_attention(rows, window, height, section),
-        )
-        of_keys, of_values = cache.spec.codings
-        halves = self.schedule.copy(self._rotated(queries, head_dim, of_keys), torch.float16).node
-        constants = fixed_all(window > 0, float(softcap), group, tuning.ptx)
-        layer = attention.Attention(cache.keys, cache.values, self._read(rows.pages), *constants)
-        out = Merged(
-            Place.new(partials * head_dim),
-            Place.new(partials * 2),
-            plan.limits,
-            sinks and sinks.node.at,
-            Place.new((length.capacity - section) * queries.width) if section < length.capacity else None,
-            section,
-            *fixed_all(heads * group, head_dim, block, tuning.splits),
-        )
-        most_programs = max(tuning.splits, ATTENDING * self._card.processors // heads)
-
-        def attend(start: int, read: meter.Meter) -> None:
-            def grid(rows: int) -> Grid:
-                programs = min((rows - start) * tuning.splits, most_programs)
-                return (heads, programs) * (rows > start), {"LINES": lines, "STAGES": stages}
-
-            own = _section_of(plan, start, section), halves._replace(at=halves.at + start * halves.stride)
-            self.schedule.launch(attention.attend, (layer, out, *own, float(scale)), length, grid, read)
-
-        # The first section comes last and is merged by its reader, so that a short step has one launch.
-        for start in range(section, length.capacity, section):
-            attend(start, meter.Meter("attention"))
-            self._merge_section(out, start, length)
-        attend(0, meter.for_each_cell("attention", cache.spec.cell_bytes, rows, window))
-        return self._rotated(Tensor(out, length, queries.width, group=head_dim), head_dim, of_values)
-
-    def _merge_section(self, out: Merged, start: int, length: Length) -> None:
-        heads, head_dim, lanes = out.heads.value, out.head_dim.value, power_of_two(out.head_dim.value)
-        lines = max(1, MERGED_COLUMNS // lanes)
-        assert out.later
-        later = out.later + (start - out.section) * heads * head_dim
-
-        def grid(rows: int) -> Grid:
-            programs = min(rows - start, out.section), -(-heads // lines)
-            return programs * (rows > start), {"LINES": lines, "LANES": lanes}
-
-        own = out._replace(limits=out.limits + 4 * start, later=later)
-        self.schedule.launch(merge.merge_section, (own, start, length.place), length, grid)
 
     def keep_path(self, state: State, rows: Rows[Any], ends: Tensor) -> None:
         assert isinstance(state, Storage)
@@ -169,8 +37,10 @@ class MixerRecorder(Recorder):
             )
             arguments = movable, self._cell(rows), paths, runs, self._read(ends).at, ends.length.place
             self.schedule.flush()
+            # A single row lies in its place already, but a graph may not be empty.
+            grid, idle = (pieces, min(ends.length.capacity, END_SHARERS)), int(bool(self.schedule.calls))
             self.schedule.launch(
-                trees.keep_path, arguments, ends.length, lambda ends: ((pieces, min(ends, END_SHARERS)), {})
+                trees.keep_path, arguments, rows.slots.length, lambda rows: (grid * (rows > idle), {})
             )
             self.schedule.seal()
 
@@ -209,18 +79,21 @@ class MixerRecorder(Recorder):
         latest = self.schedule.copy(Tensor(carried, runs.length, width)) if width else None
         out = Tensor.new(length, inputs.values.width)
         strips = spec.value_heads * -(-spec.value_dim // recurrent.STRIP.value)
-        sharers = max(1, 16 * self._card.processors // strips)
-        options = {"STAGES": self._tuning.delta_stages, "num_warps": 1}
-        arguments = recurrent.Inputs._make(x.node for x in inputs), out.node, cache.matrices
-        walks = None if isinstance(rows.paths, tuple) else plan.walks
+        sharers = min(max(1, 16 * self._card.processors // strips), runs.length.capacity)
+        branches = isinstance(rows.paths, Tensor)
+
+        def grid(rows: int) -> Grid:
+            options = {"WALKS": branches and rows > 1, "UNROLL": 4 if rows >= UNROLLED_ROWS else 1}
+            return (strips, min(rows, sharers)), options | {
+                "STAGES": self._tuning.delta_stages,
+                "num_warps": 1,
+            }
+
+        *given, results = (x.node._replace(stride=tl.constexpr(x.node.stride)) for x in (*inputs, out))
+        arguments = recurrent.Inputs(*given), results, cache.matrices, plan.walks, self._read(runs).at
+        read = meter.for_each("delta_rule", 4 * spec.key_dim * out.width, runs.length)
         self.schedule.flush()
-        self.schedule.launch(
-            recurrent.delta_rule,
-            (*arguments, walks, self._read(runs).at, runs.length.place),
-            runs.length,
-            lambda runs: ((strips, min(runs, sharers)), options),
-            meter.for_each("delta_rule", 4 * spec.key_dim * out.width, runs.length),
-        )
+        self.schedule.launch(recurrent.delta_rule, (*arguments, runs.length.place), length, grid, read)
         self.schedule.seal()
         if latest:
             states, stride = cache.inputs[:2]

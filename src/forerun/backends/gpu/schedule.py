@@ -28,6 +28,8 @@ from forerun.backends.gpu.tensor import Length, Tensor
 
 PIECE = 1024
 """The columns of a job's program, where it has the choice."""
+ROTATED_PIECE = 512
+"""The same where heads are rotated, which takes many more instructions."""
 
 MOST_ROW_TILE = 128
 GROUPED = frozenset({"norm", "center", "round", "merged", "rotate"})
@@ -183,6 +185,8 @@ class Schedule:
     def write(self, x: Tensor, out: Read | Scatter | Quantized | RingRows) -> None:
         group = x.group or min(power_of_two(x.width), PIECE)
         piece = BLOCK if "merged" in kinds_of(x.node) else PIECE  # each column reads all the splits
+        if "rotate" in kinds_of(x.node):
+            piece = min(piece, ROTATED_PIECE)
         lines = max(1, min(piece // power_of_two(group), power_of_two(x.width // group)))
         self._add(x, out, lines * group, group, lines, power_of_two(group))
 

@@ -1,7 +1,7 @@
 """Launch shapes, by device. `tuned.py` has those that a user may change.
 
-Only `programs`, `expert_programs`, `cells` and `splits` bear on the order of a sum, and none of them
-depends on the row count.
+Only `programs`, `expert_programs`, `cells`, `splits` and `transposed_lines` bear on the order of a sum, and
+none of them depends on the row count.
 """
 
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ MEMORY_BOUND = 8
 REGISTERS = 1 << 16
 """Of an NVIDIA processor."""
 WIDEST_USUAL_HEAD = 256
+TRANSPOSED_HEAD = 128
 
 
 class Card(NamedTuple):
@@ -59,6 +60,10 @@ class Tuning(NamedTuple):
     """Its rows are a band."""
     expert_programs: int = 6
     """As `programs`, for the gates and ups of one row's experts."""
+    crowded_stages: int = 0
+    """Of attention with the widest usual heads, where they let two programs share a processor."""
+    transposed_lines: int = 0
+    """Of a transposed tile of attention, on a card whose products have the same bits either way round."""
     delta_stages: int = 3
     splits: int = 32
     ptx: bool = True
@@ -107,10 +112,19 @@ class Tuning(NamedTuple):
             options["maxnreg"] = REGISTERS // (32 * warps * self.resident[bits]) // 8 * 8
         return options
 
-    def attention(self, card: Card, head_dim: int) -> tuple[int, int]:
-        """A tile's lines, and the blocks in flight. Wider heads get fewer lines, to fit the registers."""
+    def transposes(self, head_dim: int, bits: int) -> bool:
+        """Whether attention turns its tiles round for a few rows. F16 would lose more in prefill by it."""
+        return self.transposed_lines > 0 and bits < 16 and head_dim == TRANSPOSED_HEAD and self.cells >= 32
+
+    def attention(self, card: Card, head_dim: int, crowded: bool = False) -> tuple[int, int]:
+        """A tile's lines, and the blocks in flight. Wider heads get fewer lines, to fit the registers.
+
+        A `crowded` launch has more programs than the card has processors.
+        """
+        if head_dim == WIDEST_USUAL_HEAD and crowded and self.crowded_stages:
+            return 64, self.crowded_stages
         if head_dim <= WIDEST_USUAL_HEAD:
-            return 64, self.attention_stages
+            return 64, min(self.attention_stages, 3)
         lines, block_bytes = 32 if card.shared_bytes >= 256 * head_dim else 16, 2 * 2 * 16 * head_dim
         fitting = (card.shared_bytes - 2 * lines * head_dim) // block_bytes
         return lines, max(1, min(self.attention_stages, fitting, 3))
@@ -133,6 +147,8 @@ HOPPER = Tuning(
     programs=3,
     cells=32,
     attention_stages=5,
+    crowded_stages=2,
+    transposed_lines=16,
     chained=True,
     prefetched=3,
     job_registers=168,

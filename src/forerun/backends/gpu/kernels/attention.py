@@ -5,54 +5,29 @@ The tail's cells are looked up one by one, in position order: that gives a row o
 The positions before it are cut into blocks, which the other splits take in turn. That spreads any length
 of context evenly, with boundaries that depend on position alone.
 
-A program takes one split for a tile of rows. A block that is hidden from a row leaves its sums exactly as
-they were, because the cache is finite.
+A program takes one split for a tile of rows. A *line* of a tile is one query head of one row. A block that is
+hidden from a row leaves its sums exactly as they were, because the cache is finite.
 
-A launch takes one *section* of a step's rows. Only long steps have several, which take turns in one buffer.
+Scores are `[lines, cells]` and sums `[lines, head_dim]`, or both are transposed. Transposed, the cache is the
+tensor core's left operand, which is unpacked in registers, and a tile may have fewer than 64 lines.
 """
+
+# mypy: disable-error-code="assignment, misc"
+# (a tuple grows in an unrolled loop, and Triton takes no annotation for it)
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from forerun.backends.gpu.kernels.common import (
-    INFINITY,
-    Fixed,
-    Pointer,
-    Read,
-    Tile,
-    await_inputs,
-    tanh,
-)
+from forerun.backends.gpu.kernels.attention_plan import TAIL, Plan
+from forerun.backends.gpu.kernels.common import INFINITY, Fixed, Pointer, Read, Tile, await_inputs, tanh
 from forerun.backends.gpu.kernels.merge import LOG2_E, NO_PEAK, Merged
-from forerun.backends.gpu.kernels.planes import Plane, columns_of, prefetch_cells, read_cells
-from forerun.backends.gpu.kernels.plans import begin_plan, end_plan, planned
-from forerun.backends.gpu.kernels.rowwise import PAGE, Cell
-from forerun.backends.gpu.kernels.trees import depth_of, draft_at, is_displaced, last_draft, paths_of
-from forerun.contracts.batch import TREE_DRAFTS
+from forerun.backends.gpu.kernels.planes import PAGE, Plane, columns_of, load_cells, prefetch_cells, unpacked
+from forerun.backends.gpu.kernels.plans import planned
 
-RUN = tl.constexpr(TREE_DRAFTS + 1)
-TAIL = tl.constexpr(2 * RUN.value)
-PLANNED_ROWS = tl.constexpr(4)
-"""Of one program of `plan_attention`."""
-SPARE = tl.constexpr(4)
-"""A section's part of a plan's lists is this much longer than the section."""
-
-
-class Plan(NamedTuple):
-    """What all layers with the same rows and window share. The first three have a part for each section."""
-
-    tiles: Pointer
-    """Their number, each one's first row in the section, and the end. A tile's rows are of one sequence."""
-    tail_tiles: Pointer
-    """The same, for tiles whose rows also have their tails in the same cells."""
-    longest: Pointer
-    """The most positions that any row has before its tail."""
-    limits: Pointer
-    """As in `Merged`."""
-    places: Pointer
-    """`[rows, TAIL]`: `page * PAGE + offset` for each position of the row's tail."""
+LOOKED_UP = tl.constexpr(32)
+"""The blocks whose pages a program holds at once: one for each thread of a warp."""
 
 
 class Attention(NamedTuple):
@@ -62,103 +37,135 @@ class Attention(NamedTuple):
     windowed: Fixed
     softcap: Fixed
     group: Fixed
+    transposable: Fixed
+    """Weights are then added up by a product with ones, which gives the same bits either way round."""
     ptx: Fixed
 
 
-@triton.jit
-def _larger(a: Tile, b: Tile) -> Tile:
-    return tl.maximum(a, b)
+class Shape(NamedTuple):
+    """How `attend` is launched. None of it changes a bit of the result."""
+
+    lines: Fixed
+    across: Fixed
+    """The axis along which a line of scores or sums runs: 1, or 0 if they are transposed."""
+    stages: Fixed
+    further: Fixed
+    """How many blocks ahead it fetches into L2 after the wait, if at all."""
+    prefetched: Fixed
+    """The blocks that a program fetches into L2 before it waits."""
 
 
 @triton.jit
-def _tail(kv_lens: Tile) -> Tile:
-    return tl.maximum(kv_lens - 1 - RUN, 0) // RUN * RUN
+def _prefetch(layer: Attention, where: tl.tuple, CHAINED: tl.constexpr) -> None:
+    """`where` is the cells' pages and offsets."""
+    cells = where[0].to(tl.int64), where[1], tl.program_id(0)
+    prefetch_cells(layer.keys, cells, CHAINED)
+    prefetch_cells(layer.cached_values, cells, CHAINED)
 
 
 @triton.jit
-def _cut(tiles: Pointer, new: Tile, rows: Tile, count: Tile, HEIGHT: tl.constexpr) -> None:
-    """A tile starts at each `new` row, and where the one before is full."""
-    leads = (rows < count) & ((rows - tl.associative_scan(tl.where(new, rows, 0), 0, _larger)) % HEIGHT == 0)
-    total = tl.sum(leads.to(tl.int32))
-    tl.store(tiles + tl.cumsum(leads.to(tl.int32)), rows, leads)
-    tl.store(tiles, total)
-    tl.store(tiles + 1 + total, count)
+def _by_line(x: Tile, shape: Shape) -> Tile:
+    """A number for each line, to go with a tile of scores or sums."""
+    return tl.expand_dims(x, shape.across)
 
 
 @triton.jit
-def plan_attention(
-    plan: Plan,
-    where: Cell,
-    kv_lens: Pointer,
-    paths: Pointer,
-    length: Pointer,
-    section: int,
-    WINDOW: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    SECTIONS: tl.constexpr,
-    ROOM: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    """Two programs cut each section's tiles, and the others take `PLANNED_ROWS`. `paths` may be None."""
-    begin_plan(CHAINED)
-    program, count = tl.program_id(0), tl.load(length)
-    if program < 2 * SECTIONS:
-        start, part, ranks = program // 2 * section, program // 2 * (section + SPARE), tl.arange(0, ROOM)
-        every, size = start + ranks, tl.minimum(tl.maximum(count - start, 0), section)
-        inside = ranks < size
-        follows = inside & (ranks > 0)
-        new = tl.load(where.slots + every, inside, 0) != tl.load(where.slots + every - 1, follows, -1)
-        if program % 2 == 0:
-            _cut(plan.tiles + part, new, ranks, size, HEIGHT)
-        else:
-            own, earlier = tl.load(kv_lens + every, inside, 0), tl.load(kv_lens + every - 1, follows, 0)
-            tl.store(plan.longest + part, _tail(tl.max(own)))
-            alone = is_displaced(paths_of(paths, every, inside))
-            alone |= is_displaced(paths_of(paths, every - 1, follows))
-            _cut(plan.tail_tiles + part, new | alone | (_tail(own) != _tail(earlier)), ranks, size, HEIGHT)
+def _begun(layer: Attention, queries: Read, own: tl.tuple, shape: Shape) -> tuple[Tile, tl.tuple]:
+    """The lines' queries, and their peak, total weight and sums before any block."""
+    rows, heads, real = own
+    dims = columns_of(layer.keys)[None, :]
+    at = queries.at + (rows * queries.stride + heads * layer.keys.head_dim)[:, None] + dims
+    q = tl.load(at, real[:, None] & (dims < layer.keys.head_dim), 0)
+    peak = tl.full((shape.lines,), NO_PEAK, tl.float32)
+    if shape.across == 0:
+        total, sums = (
+            tl.zeros((PAGE, shape.lines), tl.float32),
+            tl.zeros((dims.shape[1], shape.lines), tl.float32),
+        )
     else:
-        rows = (program - 2 * SECTIONS) * PLANNED_ROWS + tl.arange(0, PLANNED_ROWS)[:, None]
-        real = rows < count
-        slot, cell = tl.load(where.slots + rows, real, 0), tl.load(where.cells + rows, real, 0)
-        end, path = tl.load(kv_lens + rows, real, 0), paths_of(paths, rows, real)
-        lowest = tl.maximum(tl.where(path == 0, cell + 1, end) - WINDOW, 0) if WINDOW else 0 * end
-        tl.store(plan.limits + 4 * rows, lowest, real)
-        tl.store(plan.limits + 4 * rows + 1, _tail(end), real)
-        tl.store(plan.limits + 4 * rows + 2, end, real)
-        tl.store(plan.limits + 4 * rows + 3, slot, real)
-        within = tl.arange(0, TAIL)[None, :]
-        cells = _tail(end) + within
-        if paths is not None:
-            first = cell - last_draft(path)
-            drafted = (cells >= first) & (cells < first + depth_of(path))
-            cells = tl.where(drafted, first + draft_at(path, cells - first), cells)
-        pages = tl.load(where.pages.at + slot * where.pages.stride + cells // PAGE, real & (end > 0), 0)
-        tl.store(plan.places + rows * TAIL + within, pages * PAGE + cells % PAGE, real)
-    end_plan(CHAINED)
-
-
-@triton.jit
-def _prefetch(layer: Attention, pages: Tile, offsets: Tile, CHAINED: tl.constexpr) -> None:
-    prefetch_cells(layer.keys, (pages.to(tl.int64), offsets, tl.program_id(0)), CHAINED)
-    prefetch_cells(layer.cached_values, (pages.to(tl.int64), offsets, tl.program_id(0)), CHAINED)
+        total, sums = (
+            tl.zeros((shape.lines, 1), tl.float32),
+            tl.zeros((shape.lines, dims.shape[1]), tl.float32),
+        )
+    return q, (peak, total, sums)
 
 
 @triton.jit
 def _absorb(
-    layer: Attention, q: Tile, scale: float, pages: Tile, offsets: Tile, seen: Tile, so_far: tl.tuple
+    layer: Attention, q: Tile, scale: float, where: tl.tuple, seen: Tile, so_far: tl.tuple, shape: Shape
 ) -> tuple[Tile, ...]:
     """Add a block of cells to each line's peak, total weight and sums."""
     peak, total, sums = so_far
-    cells = pages.to(tl.int64), offsets, tl.program_id(0)
-    keys, values = read_cells(layer.keys, cells, layer.ptx), read_cells(layer.cached_values, cells, layer.ptx)
-    scores = tl.dot(q, tl.trans(keys)) * (scale * LOG2_E)
+    cells = where[0].to(tl.int64), where[1], tl.program_id(0)
+    keys, values = (
+        load_cells(layer.keys, cells, False),
+        load_cells(layer.cached_values, cells, shape.across == 0),
+    )
+    keys = unpacked(layer.keys, keys, layer.ptx)
+    scores = (tl.dot(keys, tl.trans(q)) if shape.across == 0 else tl.dot(q, tl.trans(keys))) * (
+        scale * LOG2_E
+    )
+    values = unpacked(layer.cached_values, values, layer.ptx)
     if layer.softcap > 0:
         scores = tanh(scores / (layer.softcap * LOG2_E)) * (layer.softcap * LOG2_E)
     scores = tl.where(seen, scores, -INFINITY)
-    higher = tl.maximum(peak, tl.max(scores, 1))
-    fade, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None]).to(tl.float16)
-    total = total * fade + tl.sum(weights.to(tl.float32), 1)
-    return higher, total, tl.dot(weights, values, sums * fade[:, None])
+    higher = tl.maximum(peak, tl.max(scores, shape.across))
+    fade = _by_line(tl.exp2(peak - higher), shape)
+    weights = tl.exp2(scores - _by_line(higher, shape)).to(tl.float16)
+    if shape.across == 0:
+        sums = tl.dot(tl.trans(values), weights, sums * fade)
+        added = tl.dot(tl.full((PAGE, PAGE), 1, tl.float16), weights)
+    else:
+        sums = tl.dot(weights, values, sums * fade)
+        if layer.transposable:
+            added = tl.max(tl.dot(weights, tl.full((keys.shape[0], 16), 1, tl.float16)), 1, keep_dims=True)
+        else:
+            added = tl.sum(weights.to(tl.float32), 1, keep_dims=True)
+    return higher, total * fade + added, sums
+
+
+@triton.jit
+def _store(layer: Attention, out: Merged, own: tl.tuple, split: Tile, so_far: tl.tuple, shape: Shape) -> None:
+    rows, heads, real = own
+    peak, total, sums = so_far
+    at = out.sums + ((rows * out.splits + split) * out.heads + heads).to(tl.int64) * out.head_dim
+    dims = tl.expand_dims(columns_of(layer.cached_values), 1 - shape.across)
+    tl.store(_by_line(at, shape) + dims, sums, _by_line(real, shape) & (dims < out.head_dim))
+    weights = out.weights + 2 * ((rows * out.heads + heads) * out.splits + split)
+    tl.store(weights, peak, real)
+    tl.store(weights + 1, tl.max(total, shape.across), real)
+
+
+@triton.jit
+def _lines(layer: Attention, plan: Plan, tile: Pointer, END: tl.constexpr, shape: Shape) -> tuple[Tile, ...]:
+    """The tile's first row; each line's row, head and presence; and its limits 0 and `END`."""
+    first, lines = planned(tile), tl.arange(0, shape.lines)
+    rows, heads = first + lines // layer.group, tl.program_id(0) * layer.group + lines % layer.group
+    real = rows < planned(tile + 1)
+    ends = planned(plan.limits + 4 * rows + END, real, 0)
+    lowest = planned(plan.limits + 4 * rows, real, 1 << 30) if layer.windowed else ends
+    return first, (rows, heads, real), (lowest, ends)
+
+
+@triton.jit
+def _seen(layer: Attention, limits: tl.tuple, positions: Tile, shape: Shape) -> Tile:
+    positions = tl.expand_dims(positions, 1 - shape.across)
+    seen = positions < _by_line(limits[1], shape)
+    return seen & (positions >= _by_line(limits[0], shape)) if layer.windowed else seen
+
+
+@triton.jit
+def _pages(out: Merged, table: Pointer, start: Tile, stop: Tile) -> Tile:
+    """Of a split's next blocks. Looking each up within the loop would take half of its stages."""
+    blocks = start + tl.arange(0, LOOKED_UP) * (out.splits - 1)
+    return tl.load(table + blocks * out.block // PAGE, blocks < stop, 0)
+
+
+@triton.jit
+def _cells(out: Merged, pages: Tile, start: Tile, index: Tile) -> tuple[Tile, Tile]:
+    """The page and the offsets of one of those blocks."""
+    page = tl.sum(tl.where(tl.arange(0, LOOKED_UP) == index, pages, 0))
+    return page, (start + index * (out.splits - 1)) * out.block % PAGE + tl.arange(0, out.block)[:, None]
 
 
 @triton.jit
@@ -170,61 +177,67 @@ def _take_split(
     scale: float,
     tile: Pointer,
     turn: Tile,
-    OF_TAIL: tl.constexpr,
-    LINES: tl.constexpr,
-    STAGES: tl.constexpr,
+    shape: Shape,
     CHAINED: tl.constexpr,
 ) -> None:
-    """The tail, or the split of the tile's block number `turn`. A line is one query head of one row."""
-    lines, within = tl.arange(0, LINES), tl.arange(0, out.block)
-    first = planned(tile)
-    rows, heads = first + lines // layer.group, tl.program_id(0) * layer.group + lines % layer.group
-    real = rows < planned(tile + 1)
-    lowest = planned(plan.limits + 4 * rows, real, 1 << 30) if layer.windowed else None
-    ends = planned(plan.limits + 4 * rows + (2 if OF_TAIL else 1), real, 0)
-    if OF_TAIL:
-        origin, places = planned(plan.limits + 4 * first + 1), plan.places + first * TAIL
-        start, stop, split = 0, TAIL // out.block, out.splits - 1
-        tail = planned(places + tl.arange(0, TAIL))[:, None]
-        _prefetch(layer, tail // PAGE, tail % PAGE, CHAINED)
-    else:
-        origin, table = 0, layer.pages.at + planned(plan.limits + 4 * first + 3) * layer.pages.stride
-        start, stop = turn, tl.cdiv(tl.max(ends), out.block)
-        if layer.windowed:
-            start += tl.min(lowest) // out.block
-        split = start % (out.splits - 1)
-        if start < stop:
-            page = tl.load(table + start * out.block // PAGE)
-            _prefetch(layer, page, start * out.block % PAGE + within[:, None], CHAINED)
+    """The split of the tile's block number `turn`."""
+    STEP: tl.constexpr = out.splits - 1
+    first, own, limits = _lines(layer, plan, tile, 1, shape)
+    table = layer.pages.at + planned(plan.limits + 4 * first + 3) * layer.pages.stride
+    start, stop = turn, tl.cdiv(tl.max(limits[1]), out.block)
+    if layer.windowed:
+        start += tl.min(limits[0]) // out.block
     if start < stop:
+        pages = _pages(out, table, start, stop)
+        for index in range(tl.minimum(tl.cdiv(stop - start, STEP), shape.prefetched)):
+            _prefetch(layer, _cells(out, pages, start, index), CHAINED)
         await_inputs(CHAINED)
-        dims = columns_of(layer.keys)
-        used = real[:, None] & (dims < out.head_dim)
-        q = tl.load(queries.at + (rows * queries.stride + heads * out.head_dim)[:, None] + dims, used, 0)
-        peak, total = tl.full((LINES,), NO_PEAK, tl.float32), tl.zeros((LINES,), tl.float32)
-        sums = tl.zeros((LINES, dims.shape[1]), tl.float32)
-        if not OF_TAIL:
-            tl.assume(start < stop)
-        for block in tl.range(start, stop, 1 if OF_TAIL else out.splits - 1, num_stages=STAGES):
-            if OF_TAIL:
-                place = tl.load(places + block * out.block + within[:, None])
-                pages, offsets = place // PAGE, place % PAGE
-            else:
-                pages = tl.load(table + block * out.block // PAGE)
-                offsets = block * out.block % PAGE + within[:, None]
-            positions = origin + within[None, :] + block * out.block
-            seen = positions < ends[:, None]
-            if layer.windowed:
-                seen &= positions >= lowest[:, None]  # type: ignore[index]
-            peak, total, sums = _absorb(layer, q, scale, pages, offsets, seen, (peak, total, sums))
-        partials = ((rows * out.splits + split) * out.heads + heads).to(tl.int64)
-        dims = columns_of(layer.cached_values)
-        tl.store(
-            out.sums + partials[:, None] * out.head_dim + dims, sums, real[:, None] & (dims < out.head_dim)
-        )
-        weights = out.weights + 2 * ((rows * out.heads + heads) * out.splits + split)
-        tl.store(weights, peak, real)
-        tl.store(weights + 1, total, real)
+        if shape.further:
+            for index in range(shape.prefetched, tl.minimum(tl.cdiv(stop - start, STEP), shape.further)):
+                _prefetch(layer, _cells(out, pages, start, index), CHAINED)
+        q, so_far = _begun(layer, queries, own, shape)
+        for block in tl.range(start, stop, LOOKED_UP * STEP, num_stages=1, disable_licm=True):
+            count = tl.minimum(tl.cdiv(stop - block, STEP), LOOKED_UP)
+            tl.assume(count > 0)
+            for index in tl.range(count, num_stages=shape.stages):
+                if shape.further:
+                    later = tl.minimum(index + shape.further, count - 1)
+                    _prefetch(layer, _cells(out, pages, block, later), CHAINED)
+                positions = (block + index * STEP) * out.block + tl.arange(0, out.block)
+                seen = _seen(layer, limits, positions, shape)
+                so_far = _absorb(layer, q, scale, _cells(out, pages, block, index), seen, so_far, shape)
+            pages = _pages(out, table, block + LOOKED_UP * STEP, stop)
+        _store(layer, out, own, start % STEP, so_far, shape)
+
+
+@triton.jit
+def _take_tail(
+    layer: Attention,
+    out: Merged,
+    plan: Plan,
+    queries: Read,
+    scale: float,
+    tile: Pointer,
+    shape: Shape,
+    CHAINED: tl.constexpr,
+) -> None:
+    first, own, limits = _lines(layer, plan, tile, 2, shape)
+    origin, within, blocks = planned(plan.limits + 4 * first + 1), tl.arange(0, out.block), ()
+    for index in tl.static_range(TAIL // out.block):
+        blocks += (planned(plan.places + first * TAIL + index * out.block + within[:, None]),)
+        _prefetch(layer, (blocks[index] // PAGE, blocks[index] % PAGE), CHAINED)
+    await_inputs(CHAINED)
+    q, so_far = _begun(layer, queries, own, shape)
+    count = TAIL // out.block
+    if shape.across == 0:  # without a real loop, ptxas 12.8 uses an operand's address before setting it
+        count = tl.cdiv(tl.max(limits[1]) - origin, out.block)
+    for block in tl.range(count, num_stages=min(shape.stages, 2)):
+        places = blocks[0]
+        for later in tl.static_range(1, TAIL // out.block):
+            places = tl.where(block == later, blocks[later], places)
+        seen = _seen(layer, limits, origin + block * out.block + within, shape)
+        so_far = _absorb(layer, q, scale, (places // PAGE, places % PAGE), seen, so_far, shape)
+    _store(layer, out, own, out.splits - 1, so_far, shape)
 
 
 @triton.jit
@@ -234,8 +247,7 @@ def attend(
     plan: Plan,
     queries: Read,
     scale: float,
-    LINES: tl.constexpr,
-    STAGES: tl.constexpr,
+    shape: Shape,
     CHAINED: tl.constexpr,
 ) -> None:
     """The grid is (K/V heads, programs that share the work).
@@ -246,10 +258,11 @@ def attend(
     tails = planned(plan.tail_tiles)
     earlier = tiles * tl.minimum(tl.cdiv(planned(plan.longest), out.block), out.splits - 1)
     # These loops are not pipelined, since that would move their loads ahead of the wait.
-    for piece in tl.range(own, earlier, programs, num_stages=1):
+    # Nothing is hoisted out of them either, since that would spill registers.
+    for piece in tl.range(own, earlier, programs, num_stages=1, disable_licm=True):
         tile = plan.tiles + 1 + piece % tiles
-        _take_split(layer, out, plan, queries, scale, tile, piece // tiles, False, LINES, STAGES, CHAINED)
-    for piece in tl.range((own + programs - earlier % programs) % programs, tails, programs, num_stages=1):
-        tail = plan.tail_tiles + 1 + piece
-        _take_split(layer, out, plan, queries, scale, tail, 0, True, LINES, min(STAGES, 3), CHAINED)
+        _take_split(layer, out, plan, queries, scale, tile, piece // tiles, shape, CHAINED)
+    own = (own + programs - earlier % programs) % programs
+    for piece in tl.range(own, tails, programs, num_stages=1, disable_licm=True):
+        _take_tail(layer, out, plan, queries, scale, plan.tail_tiles + 1 + piece, shape, CHAINED)
     await_inputs(CHAINED)

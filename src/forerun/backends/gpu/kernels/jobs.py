@@ -138,6 +138,8 @@ def piece_of(job: Job, piece: Tile) -> tuple[Tile, ...]:
 @triton.jit
 def _run(job: Job, row: Tile, piece: Tile) -> None:
     fold, start, columns, mask = piece_of(job, piece)
+    if job.out.kind == "quantized" or job.out.kind == "scatter":
+        place = tl.load(job.out.places + row)  # here, since no load moves ahead of the value's barriers
     value = evaluate(job.value, row, columns + fold * job.pitch, mask)
     if job.out.kind == "staged":
         _stage(job, job.out, tl.where(mask, value, 0.0), row * job.folds + fold, start)
@@ -148,12 +150,11 @@ def _run(job: Job, row: Tile, piece: Tile) -> None:
     elif job.out.kind == "thin":
         _multiply_thin(job, tl.where(mask, value, 0.0), row, start)
     elif job.out.kind == "quantized":
-        store_quantized(job.out, value, row, tl.where(mask, columns, -1))
+        store_quantized(job.out, value, place, start, job.group)
     elif job.out.kind == "ring":
         remember(job.out, value, row, columns, mask)
     else:
         if job.out.kind == "scatter":
-            place = tl.load(job.out.places + row)
             mask &= place >= 0
             item = (place // job.out.lines).to(tl.int64)
             line = job.out.at + item * job.out.item_stride + place % job.out.lines * job.out.stride

@@ -34,14 +34,17 @@ class Merged(NamedTuple):
     head_dim: Fixed
     block: Fixed
     splits: Fixed
+    windowed: Fixed
     kind: Fixed = tl.constexpr("merged")
 
 
 @triton.jit
 def first_block(node: Merged, lowest: Tile, split: Tile) -> Tile:
     """The split's first that ends after position `lowest`."""
-    block = lowest // node.block
-    return block + (split + node.splits - 1 - block % (node.splits - 1)) % (node.splits - 1)
+    if node.windowed:
+        block = lowest // node.block
+        split = block + (split + node.splits - 1 - block % (node.splits - 1)) % (node.splits - 1)
+    return split
 
 
 @triton.jit
@@ -63,6 +66,8 @@ def _added_up(node: Merged, row: Tile, columns: Tile, mask: Tile) -> Tile:
         for index in tl.static_range(TOGETHER):
             split = start + index - 1
             seen = tl.maximum(first_block(node, lowest, split) * node.block, lowest) < tail
+            if node.splits % TOGETHER != 0:
+                seen &= split < node.splits - 1
             if index == 0:
                 split, seen = (
                     tl.where(start == 0, node.splits - 1, split),

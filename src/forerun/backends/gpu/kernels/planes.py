@@ -17,6 +17,10 @@ PAGE = tl.constexpr(batch.PAGE)
 KV_BLOCK = tl.constexpr(kv_types.KV_BLOCK)
 LARGEST = tl.constexpr(kv_types.LARGEST_QUANTIZED)
 ERROR_UNITS = tl.constexpr(kv_types.ERROR_UNITS)
+RUN = tl.constexpr(8)
+"""Columns that are unpacked side by side. A thread holds rows of a left operand that are this far apart."""
+SECTOR = tl.constexpr(16)
+"""The words that L2 hands over at once."""
 ROUNDER = tl.constexpr(1.5 * 2**23)
 """Adding this rounds a float to the nearest integer."""
 
@@ -74,8 +78,8 @@ def _rounded(x: Tile, size: Tile, DIVISOR: tl.constexpr, HALF: tl.constexpr) -> 
 
 
 @triton.jit
-def store_quantized(out: Quantized, value: Tile, row: Tile, columns: Tile) -> None:
-    """The tile's lines are whole blocks. `columns` is -1 in its padding."""
+def store_quantized(out: Quantized, value: Tile, place: Tile, start: Tile, GROUP: tl.constexpr) -> None:
+    """The tile's lines are `GROUP` columns each, from `start` on. Those are whole blocks."""
     BLOCKS: tl.constexpr = value.shape[0] * value.shape[1] // KV_BLOCK
     WORDS: tl.constexpr = 2 * out.bits
     HALF: tl.constexpr = 2 ** (out.bits - 1)
@@ -92,35 +96,43 @@ def store_quantized(out: Quantized, value: Tile, row: Tile, columns: Tile) -> No
         least = tl.minimum(error, least)
     shifts = tl.arange(0, KV_BLOCK // WORDS)[None, :, None] * out.bits
     words = tl.sum(tl.reshape(codes.to(tl.int32) + HALF, (BLOCKS, KV_BLOCK // WORDS, WORDS)) << shifts, 1)
-    first = tl.min(tl.reshape(columns, (BLOCKS, KV_BLOCK)), 1, keep_dims=True)
-    place = tl.load(out.places + row)
+    lanes = tl.arange(0, BLOCKS)[:, None] * KV_BLOCK
+    first = start + lanes // value.shape[1] * GROUP + lanes % value.shape[1]
+    real = (lanes % value.shape[1] < GROUP) & (first < out.width)
     page = (place // PAGE).to(tl.int64) * out.page_stride
     blocks = (place % PAGE * out.width + first) // KV_BLOCK
-    tl.store(out.at + page + blocks * WORDS + tl.arange(0, WORDS)[None, :], words.to(tl.int16), first >= 0)
-    tl.store(out.scales + page + blocks, scales.to(tl.float16), first >= 0)
+    tl.store(out.at + page + blocks * WORDS + tl.arange(0, WORDS)[None, :], words.to(tl.int16), real)
+    tl.store(out.scales + page + blocks, scales.to(tl.float16), real)
 
 
 @triton.jit
 def columns_of(plane: Plane) -> Tile:
-    """`[1, padded_dim]`: a head's columns, in the order in which `read_cells` gives them."""
+    """A head's columns, in the order in which `unpacked` gives them."""
     places = tl.arange(0, plane.padded_dim)
     if plane.bits < 16:
         WORDS: tl.constexpr = 2 * plane.bits
-        LINE: tl.constexpr = plane.padded_dim * plane.bits // 16
-        places = places % LINE // WORDS * KV_BLOCK + places // LINE * WORDS + places % WORDS
-        places = tl.max_contiguous(tl.multiple_of(places, WORDS), WORDS)
-    return places[None, :]
+        fields, words = places // (plane.padded_dim // 2), places % (plane.padded_dim // 2)
+        if plane.bits == 4:
+            fields, words = 2 * fields + words // RUN % 2, words // (2 * RUN) * RUN + words % RUN
+        places = words // WORDS * KV_BLOCK + fields * WORDS + words % WORDS
+        places = tl.max_contiguous(tl.multiple_of(places, RUN), RUN)
+    return places
+
+
+@triton.jit
+def _starts(plane: Plane, at: Pointer, cells: tl.tuple, SHARE: tl.constexpr) -> Tile:
+    """`[cells, 1]`: where the head begins, in an array that has an item for each `SHARE` columns."""
+    pages, offsets, head = cells
+    return at + pages * plane.page_stride + (offsets * plane.heads + head) * (plane.head_dim // SHARE)
 
 
 @triton.jit
 def _lines(
     plane: Plane, at: Pointer, cells: tl.tuple, SHARE: tl.constexpr, STEP: tl.constexpr
 ) -> tuple[Tile, Tile]:
-    """Addresses and their mask, in an array that has an item for each `SHARE` columns: of every `STEP`th."""
-    pages, offsets, head = cells
+    """The addresses of every `STEP`th of those items, and their mask."""
     items = tl.arange(0, (plane.padded_dim // SHARE + STEP - 1) // STEP)[None, :] * STEP
-    within = (offsets * plane.heads + head) * (plane.head_dim // SHARE) + items
-    return at + pages * plane.page_stride + within, items < plane.head_dim // SHARE
+    return _starts(plane, at, cells, SHARE) + items, items < plane.head_dim // SHARE
 
 
 @triton.jit
@@ -140,23 +152,45 @@ def _field(words: Tile, scales: Tile, START: tl.constexpr, BITS: tl.constexpr, P
 
 
 @triton.jit
-def read_cells(plane: Plane, cells: tl.tuple, PTX: tl.constexpr) -> Tile:
-    """`[cells, padded_dim]` in F16. `cells` is the pages (one, or `[cells, 1]`), the offsets and the head."""
-    at, used = _lines(plane, plane.at, cells, 16 // plane.bits, 1)
-    words = tl.load(at, used, 0)
+def load_cells(plane: Plane, cells: tl.tuple, TRANSPOSED: tl.constexpr) -> tl.tuple:
+    """Their words and any scales. `cells` is the pages (one, or `[cells, 1]`), the offsets and the head."""
+    if TRANSPOSED:
+        # Triton pipelines no plain tile for a transposed operand. This shape also avoids bank conflicts.
+        WORDS: tl.constexpr = plane.padded_dim * plane.bits // 16
+        sectors = tl.arange(0, WORDS // SECTOR)[:, None, None, None]
+        items = sectors * SECTOR + tl.arange(0, SECTOR)[None, None, None, :]
+        at = _starts(plane, plane.at, cells, 16 // plane.bits)[None, :, :, None] + items
+        words = tl.load(at, items < plane.head_dim * plane.bits // 16, 0)
+        words = tl.reshape(tl.permute(words, (1, 0, 2, 3)), (words.shape[1], WORDS))
+    else:
+        at, used = _lines(plane, plane.at, cells, 16 // plane.bits, 1)
+        words = tl.load(at, used, 0)
+    scales = words
+    if plane.bits < 16:
+        scales_at, wanted = _lines(plane, plane.scales, cells, KV_BLOCK, 1)
+        scales = tl.load(scales_at, wanted, 0)
+    return words, scales
+
+
+@triton.jit
+def _byte(words: Tile, scales: Tile, START: tl.constexpr, BITS: tl.constexpr, PTX: tl.constexpr) -> Tile:
+    """The values of one byte of each word. Two nibbles give a `RUN` of columns each in turn."""
+    values = _field(words, scales, START, BITS, PTX)
+    if BITS == 4:
+        pairs = tl.join(values, _field(words, scales, START + 4, BITS, PTX))
+        runs = tl.permute(tl.reshape(pairs, (words.shape[0], words.shape[1] // RUN, RUN, 2)), (0, 1, 3, 2))
+        values = tl.reshape(runs, (words.shape[0], 2 * words.shape[1]))
+    return values
+
+
+@triton.jit
+def unpacked(plane: Plane, loaded: tl.tuple, PTX: tl.constexpr) -> Tile:
+    """`[cells, padded_dim]` in F16."""
+    words, scales = loaded
     if plane.bits == 16:
         values = words
     else:
-        scales_at, wanted = _lines(plane, plane.scales, cells, KV_BLOCK, 1)
-        scales = tl.load(scales_at, wanted, 0)[:, :, None]
-        scales = tl.reshape(
-            tl.broadcast_to(scales, (scales.shape[0], scales.shape[1], 2 * plane.bits)), words.shape
-        )
-        values = beside(
-            _field(words, scales, 0, plane.bits, PTX), _field(words, scales, plane.bits, plane.bits, PTX)
-        )
-        if plane.bits == 4:
-            values = beside(
-                values, beside(_field(words, scales, 8, 4, PTX), _field(words, scales, 12, 4, PTX))
-            )
+        spread = tl.broadcast_to(scales[:, :, None], (scales.shape[0], scales.shape[1], 2 * plane.bits))
+        scales = tl.reshape(spread, words.shape)
+        values = beside(_byte(words, scales, 0, plane.bits, PTX), _byte(words, scales, 8, plane.bits, PTX))
     return values

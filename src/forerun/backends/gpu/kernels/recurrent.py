@@ -196,8 +196,9 @@ def _take_row(
     log: Pointer,
     row: Tile,
     draft: Tile,
+    real: Tile,
 ) -> Tile:
-    """The matrix after this row, whose result is stored, and logged if it is a draft."""
+    """The matrix after this row. If it is `real`, its result is stored, and logged if it is a draft."""
     head, cells, keys, is_key, columns, is_column = strip
     query = tl.load(inputs.queries.at + row * inputs.queries.stride + keys, is_key, 0)
     key = tl.load(inputs.keys.at + row * inputs.keys.stride + keys, is_key, 0)
@@ -205,8 +206,8 @@ def _take_row(
     decay, strength = field(inputs.decays, row, head), field(inputs.strengths, row, head)
     update = strength * (value - decay * _applied(key, matrix))
     matrix = _updated(matrix, decay, key, update)
-    tl.store(out.at + row * out.stride + columns, _applied(query, matrix), is_column)
-    logged = (draft >= 0) & (draft < layer.memory.depth)
+    tl.store(out.at + row * out.stride + columns, _applied(query, matrix), is_column & real)
+    logged = (draft >= 0) & (draft < layer.memory.depth) & real
     if layer.journal:
         tl.store(log + draft * layer.memory.entry + columns, update, is_column & logged)
     elif logged:
@@ -222,13 +223,15 @@ def delta_rule(
     walks: Pointer,
     runs: Pointer,
     length: Pointer,
+    WALKS: tl.constexpr,
     STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """The grid is (strips of all value heads, programs that share the runs). A program is one warp.
 
-    Its tile is `[STRIP, key runs, KEY_RUN]`. `walks` may be None. Runs, states and logs are older than
-    the plan, so they too are read before the wait.
+    Its tile is `[STRIP, key runs, KEY_RUN]`. Without `WALKS`, every run is a chain. Runs, states and logs
+    are older than the plan, so they too are read before the wait.
     """
     STRIPS: tl.constexpr = (layer.value_dim + STRIP - 1) // STRIP
     KEYS_AT: tl.constexpr = (layer.value_heads * layer.value_dim + 15) // 16 * 16
@@ -244,6 +247,7 @@ def delta_rule(
     own = head, cells, keys, is_key, columns, is_column
     for number in range(tl.program_id(1), tl.load(length), tl.num_programs(1)):
         first, rows, sure, source, target, log_number, kept = _run(runs, number)
+        steps = planned(walks + number * WALK) if WALKS else 0
         log = layer.memory.logs + log_number * layer.memory.log_stride
         matrix = tl.load(layer.memory.states + source * layer.memory.state_stride + cells, source >= 0, 0)
         if layer.journal:
@@ -256,24 +260,30 @@ def delta_rule(
                 matrix = _updated(matrix, tl.load(entry + DECAYS_AT + head), key, update)
         elif kept > 0:
             matrix = tl.load(log + (kept - 1) * layer.memory.entry + cells).to(tl.float32)
-        steps = 0 if walks is None else planned(walks + number * WALK)
         tl.debug_barrier()
         await_inputs(CHAINED)
         state = layer.memory.states + target * layer.memory.state_stride + cells
         if sure == 0:
             tl.store(state, matrix)
-        for index in tl.range(tl.where(steps > 0, sure, rows), num_stages=STAGES):
-            matrix = _take_row(inputs, out, layer, own, matrix, log, first + index, index - sure)
-            if index == sure - 1:
-                tl.store(state, matrix)
-        if walks is not None:
+        if not WALKS or steps == 0:
+            # Triton's own unrolling would take the last rows in a second loop, which sums in another order.
+            for start in tl.range(0, rows, UNROLL, num_stages=STAGES):
+                for offset in tl.static_range(UNROLL):
+                    index, real = start + offset, offset == 0 or start + offset < rows
+                    row = first + tl.where(real, index, start)
+                    matrix = _take_row(inputs, out, layer, own, matrix, log, row, index - sure, real)
+                    if index == sure - 1:
+                        tl.store(state, matrix)
+        else:
             saved = matrix
-            for index in tl.range(steps, num_stages=STAGES):
-                step = tl.load(walks + number * WALK + 1 + index)
+            for index in tl.range(-sure, steps, num_stages=STAGES):  # the sure rows, and then the walk
+                step = tl.where(index < 0, SAVE, tl.load(walks + number * WALK + 1 + tl.maximum(index, 0)))
+                draft = tl.where(index < 0, index, step & DRAFTS - 1)
                 if step & RESTORE != 0:
                     matrix = saved
-                draft = step & DRAFTS - 1
-                matrix = _take_row(inputs, out, layer, own, matrix, log, first + sure + draft, draft)
+                matrix = _take_row(inputs, out, layer, own, matrix, log, first + sure + draft, draft, True)
                 if step & SAVE != 0:
                     saved = matrix
+                if index == -1:
+                    tl.store(state, matrix)
     await_inputs(CHAINED)

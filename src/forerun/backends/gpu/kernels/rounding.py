@@ -21,9 +21,9 @@ def hadamard(x: Tile) -> Tile:
     lower = tl.arange(0, 2)[None, :, None] == 0
     for level in tl.static_range(_levels(SIZE)):
         pairs = tl.reshape(x, (LINES * SIZE // 2 // 2**level, 2, 2**level))
-        sums = tl.sum(pairs, 1, keep_dims=True)
-        differences = tl.sum(tl.where(lower, pairs, -pairs), 1, keep_dims=True)
-        x = tl.reshape(tl.where(lower, sums, differences), (LINES, SIZE))
+        bits = pairs.to(tl.int32, bitcast=True)
+        partners = (bits ^ tl.xor_sum(bits, 1, keep_dims=True)).to(tl.float32, bitcast=True)
+        x = tl.reshape(partners + tl.where(lower, pairs, -pairs), (LINES, SIZE))
     return x * SIZE**-0.5
 
 
