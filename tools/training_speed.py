@@ -75,8 +75,10 @@ def time_training(teacher, shape, sizes, processes, profile):
     with teacher.device:
         student = Student(Network(shape), teacher)
     learner = Learner(student, sizes, corpus.token_counts(conversations, shape.vocab_size), processes)
-    learner.step(*next(learner.lessons(batches, rng)), 0.9)  # it compiles, and rounds as the last steps do
-    lessons, steps = learner.lessons(batches, rng), max(4, sizes.lessons * sizes.visits)
+    lessons, steps = learner.lessons(batches, rng), sizes.visits * -(-4 // sizes.visits)
+    for _ in range(sizes.lessons * (sizes.visits + 1) // 2):  # until all the lessons are held
+        next(lessons)
+    learner.step(*next(lessons), 0.9)  # it compiles, and rounds as the last steps do
     seconds, memory = timed(
         lambda: [learner.step(*next(lessons), 0.5) for _ in range(steps)], teacher.device, profile
     )
@@ -108,7 +110,7 @@ def main(arguments=None):
         sizes = plan.make_plan(architecture, shape, device, free)
         if device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(free / torch.cuda.mem_get_info()[1])
-        teacher = Teacher(architecture, device, sizes.quantized)
+        teacher = Teacher(architecture, device, sizes.quantized, fp8=sizes.fp8)
         print(f"{given.model} loaded in {time.perf_counter() - started:.1f} s: {sizes}", flush=True)
         time_writing(teacher, sizes, given.steps, given.profile)
         torch.cuda.empty_cache()

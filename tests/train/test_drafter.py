@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from transformers import Qwen3Config, Qwen3Model
 
 from forerun.drafters.dspark import files
 from forerun.models.source import Source
-from forerun.train import export
+from forerun.train import corpus, export
 from forerun.train.acceptance import Cycles, calibrate, calibration_error
 from forerun.train.loss import SURVIVAL_FLOOR, row_weights, sample_columns
 from forerun.train.network import Network, NetworkConfig
@@ -74,6 +76,23 @@ def test_a_packed_block_sees_only_its_own_past(network):
     past = torch.cat([taps[12:20], torch.zeros(1, 64)])
     alone = network(past, torch.arange(9), torch.tensor([8]), torch.tensor([8]), embedding)
     torch.testing.assert_close(packed[1], alone[0])
+
+
+@pytest.mark.parametrize("window", [0, 5, 10])
+def test_a_block_sees_an_opening_that_it_shares_as_if_it_were_its_own(network, window):
+    network.shape = replace(SHAPE, windows=(window, 0))
+    features, embedding, opening = torch.randn(288, 64), torch.randn(288, 64), (1, 2, 3, 4, 5, 6)
+    texts = [[9, 8, 7], [*opening, 10, 11], [*opening, 12, 13, 14]]
+    whole = [corpus.Conversation(np.array(each), np.ones(len(each), bool), True) for each in texts]
+
+    def last_block(size, openings):
+        tokens, positions, _, spans = corpus.pack(whole, size, openings)
+        spans = None if spans is None else torch.from_numpy(spans)
+        anchor = torch.tensor([size - 1]), torch.tensor([14])
+        assert tokens[-1] == 14
+        return network(features[tokens], torch.from_numpy(positions), *anchor, embedding, spans)
+
+    torch.testing.assert_close(last_block(14, [opening]), last_block(20, []))
 
 
 def test_training_rounds_as_gguf_does():

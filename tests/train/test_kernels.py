@@ -73,10 +73,13 @@ def test_the_sum_of_experts_shares():
 
 
 def test_attention_over_a_context_and_a_block():
-    """Anchors lie in two conversations, and the first has no context."""
+    """Anchors lie in two conversations, the first has no context, and the last share an opening."""
     anchors, starts = integers([0, 3, 40, 41, 69, 75, 76, 90, 98, 99]), integers([0] * 5 + [70] * 5)
     own = 100 + 7 * torch.arange(10, device=DEVICE)
-    spans = torch.stack([starts, anchors, own, own + 7]).repeat_interleave(7, 1).view(2, 2, -1).int()
+    opening = layers.opening_span(integers([[0] * 10, [0] * 6 + [20] * 4]), 0 * starts)
+    spans = (
+        torch.stack([*opening, starts, anchors, own, own + 7]).repeat_interleave(7, 1).view(3, 2, -1).int()
+    )
     q, k, v = rows(70, 4, 24), rows(170, 2, 24), rows(170, 2, 24)
     assert_stands_in(layers.attend_spans, q, k, v, spans, 0.3, wrt=(q, k, v))
 
@@ -93,6 +96,23 @@ def test_attention_for_the_newest_token(unusual):
     options = (20, floats(6), 2.0) if unusual else (0, None, 0)
     q, k, v = rows(3, 8, 24)[:, :6], rows(3, 90, 2, 24), rows(3, 90, 2, 24)
     assert_stands_in(ops.attend_newest, q, k, v, integers([0, 89, 30]), 0.3, *options)
+
+
+@pytest.mark.parametrize("unusual", [False, True])
+def test_attention_for_the_newest_token_goes_on_from_a_shared_opening(unusual):
+    options = (0, floats(6), 2.0) if unusual else (0, None, 0)
+    q, k, v = rows(3, 8, 24)[:, :6], rows(3, 9, 2, 24), rows(3, 9, 2, 24)
+    span = layers.opening_span(integers([[0, 0, 70], [70, 0, 75]]), integers([2, 0, 0]))
+    shared = layers.Shared(rows(75, 2, 24), rows(75, 2, 24), span[None])
+    assert_stands_in(ops.attend_newest, q, k, v, integers([0, 8, 3]), 0.3, *options, shared)
+
+
+def test_fp8_keeps_four_bits_of_each_value_whatever_its_rows_size():
+    x = (rows(3, 80).detach() * integers([[1], [0], [4096]]))[:, 8:]
+    (codes, scales), (plain, expected) = kernels.to_fp8(x), layers.to_fp8.__wrapped__(x)
+    torch.testing.assert_close(scales, expected)
+    for each in [codes, plain] if DEVICE.type == "cuda" else [plain]:  # the interpreter rounds wrongly
+        assert ((each.float() * scales - x).abs() <= x.abs() / 16 + scales / 512).all()
 
 
 def test_deltanets_convolution():
@@ -129,6 +149,7 @@ def test_the_loss():
         integers([5, 299, 0, 7, 7, 8]),
         0.6,
         0.3,
+        0.2,
     )
     actual, expected = kernels.compare(logits, *rest), loss.compare.__wrapped__(logits, *rest)
     for pair in zip(actual, expected, strict=True):

@@ -126,7 +126,7 @@ def test_recorded_conversations_improve_a_drafter_that_its_model_then_finds(sour
     model, kept, lines = source.checkpoint.path, tmp_path / "kept", []
     with forerun.load(model, backend="reference", record=kept, temp=0, tokens=12, ignore_eos=True) as llm:
         assert "dspark" not in llm.drafters
-        llm.generate_many([[1, 200 + number, 250, 251] for number in range(10)])
+        llm.generate_many([[1, 200 + number, 250, 251] for number in range(40)])
     start = open_checkpoint(trained[0].job.output)
     options = {"start": start, "recordings": (kept,), "store": True}
     outcome = make_run(source, tmp_path / "d.gguf", lines.append, 6, **options).train()
@@ -137,7 +137,7 @@ def test_recorded_conversations_improve_a_drafter_that_its_model_then_finds(sour
     )
     before, after = (replay(student, trained[0].plan, own)[0].tokens_per_cycle for student in students)
     assert after > 1.05 * before
-    assert "On 1 recorded conversations that were held out" in lines[-3]
+    assert "On 4 recorded conversations that were held out" in lines[-3]
     assert "now finds it with no flag" in lines[-2]
     assert f"Expect about {outcome.speed_up:.1f} times" in lines[-1]
 
@@ -212,7 +212,7 @@ def test_an_interrupted_run_resumes_from_its_checkpoint(source, tmp_path, stop_a
         assert "wrote" not in log
     else:
         assert int(re.search(r"wrote (\d+)", log)[1]) > written
-    assert 84 <= outcome.steps <= 90  # 60% of 150 ticks, however the run was split
+    assert 91 <= outcome.steps <= 97  # 65% of 150 ticks, however the run was split
     assert list(tmp_path.iterdir()) == [output]
 
 

@@ -1,14 +1,16 @@
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 from forerun.backends.reference import ReferenceBackend
+from forerun.contracts.state import KeyValues
 from forerun.models import read_architecture
 from forerun.models.registry import FAMILIES
-from forerun.train import layers
-from forerun.train.teacher import Teacher, layouts
+from forerun.train import corpus, layers
+from forerun.train.teacher import Teacher, layouts, weights
 from forerun.weights.source import open_checkpoint
 from tests.support.converted import BUILT, CONVERTED, DEEPSEEK, SPARSE, converted_path
 from tests.support.hybrid import hybrid_folder
@@ -70,6 +72,44 @@ def test_these_files_cover_every_family():
 def test_a_gguf_matches_the_reference_backend(name, monkeypatch):
     monkeypatch.setattr(layouts, "PIECE_ROWS", 16)
     assert_matches_the_reference_backend(architecture_of(converted_path(name)), LENGTHS)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_sharing_openings_changes_no_logit(name):
+    """The first opening is longer than the models' windows."""
+    teacher, (texts, _, _) = Teacher(architecture_of(converted_path(name)), CPU), conversations((21, 3))
+    openings = teacher.shareable([tuple(each.tolist()) for each in texts])
+    if not openings:
+        assert not all(isinstance(spec, KeyValues) for spec in teacher.config.state)
+        return
+    tails = torch.arange(20).view(5, 4)
+    whole = [
+        np.array([*(*openings, ())[kind], *tail]) for kind, tail in zip((0, 1, 2, 0, 1), tails, strict=True)
+    ]
+    alone = [teacher.forward(torch.tensor(each), torch.arange(len(each)), [0])[1][-4:] for each in whole]
+    expected = teacher.logits(torch.cat(alone)).view(5, 4, -1)
+    assert_near = partial(torch.testing.assert_close, atol=2e-4 * float(expected.abs().max()), rtol=0)
+
+    marked = [corpus.Conversation(each, np.arange(len(each)) >= len(each) - 4, True) for each in whole]
+    tokens, positions, replies, spans = map(torch.from_numpy, corpus.pack(marked, 20 + 2 + 20, openings))
+    hidden = teacher.forward(tokens, positions, [0], spans)[1][replies]
+    assert_near(teacher.logits(hidden[tokens[replies].argsort()]), expected.flatten(0, 1))
+
+    cache, spans = teacher.new_cache(5, 4, openings), torch.tensor([[0, 20, 0, 0, 20], [20, 22, 0, 20, 22]])
+    steps = [teacher.decode(tails[:, step], spans[1] - spans[0] + step, cache, spans) for step in range(4)]
+    assert_near(torch.stack(steps, 1), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(DEVICE.type != "cuda" or torch.cuda.get_device_capability() != (9, 0), reason="needs FP8")
+def test_fp8_products_stay_near_the_others(monkeypatch):
+    monkeypatch.setattr(weights, "FP8_SIDE", 16)
+    architecture, (_, tokens, positions) = architecture_of(converted_path(FILES[0])), conversations(LENGTHS)
+    exact, rounded = (
+        teacher.logits(teacher.forward(tokens.to(DEVICE), positions.to(DEVICE), [0])[1])
+        for teacher in (Teacher(architecture, DEVICE, fp8=fp8) for fp8 in (False, True))
+    )
+    assert 0 < ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.2
 
 
 @pytest.mark.parametrize("name", ["deepseek4", "qwen35-x2-mtp"])

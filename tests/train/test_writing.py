@@ -76,15 +76,17 @@ def test_the_users_material_stays_text_and_is_never_cut(source):
     assert np.array(own[0]).tobytes() in program.tobytes()
 
 
-def test_greedy_replies_are_the_targets_own(source, teacher):
+@pytest.mark.parametrize("sharing", [False, True])
+def test_greedy_replies_are_the_targets_own(source, teacher, sharing):
     torch.manual_seed(0)
     own, _ = own_openings(source.tokenizer, Material(("Hello",)), 100)
-    writer = Writer(teacher, make_scripts(source.tokenizer, 288, own, 50, seed=0), rows=8, length=120)
+    openings = teacher.shareable([turns.opening for turns in read_turns(source.tokenizer)]) if sharing else []
+    writer = Writer(teacher, make_scripts(source.tokenizer, 288, own, 50, seed=0), 8, 120, openings)
     conversations = [each for _ in range(10) for each in writer.write(37)]
+    assert max(len(each.tokens) for each in conversations) == 120 + (len(openings[0]) if sharing else 0)
     agreements = {True: [], False: []}
     for each in conversations:
         tokens = torch.from_numpy(each.tokens).long()
-        assert len(tokens) <= 120
         assert tokens[0] == 1
         best = teacher.logits(teacher.forward(tokens, torch.arange(len(tokens)), [0])[1]).argmax(1)
         agreements[each.greedy] += (best[:-1] == tokens[1:])[each.replies[1:]].tolist()
@@ -145,3 +147,19 @@ def test_a_block_stays_within_its_reply_and_the_context(source, lengths, context
         assert valid[:, 0].all()
         assert (batch.tokens[rows[:, 1:]] == batch.tokens[rows[:, :1]])[valid].all()
         assert (np.diff(batch.positions[rows]) == 1)[valid].all()
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 9)), min_size=1, max_size=8), st.integers(1, 60))
+def test_a_batch_holds_each_opening_once_and_every_token_keeps_its_past(kinds, size):
+    openings = [(1, 2, 3, 4), (1, 5)]
+    texts = [[*(*openings, ())[kind], *[10 + index] * length] for index, (kind, length) in enumerate(kinds)]
+    whole = [Conversation(np.array(text), np.array(text) >= 10, True) for text in texts]
+    tokens, positions, replies, (firsts, stops) = corpus.pack(whole, size, openings)
+    needed = sum(length for _, length in kinds) + sum((4, 2, 0)[kind] for kind in dict(kinds))
+    assert len(tokens) == size
+    assert np.count_nonzero(tokens) == min(size, needed)
+    assert np.array_equal(replies, tokens >= 10)
+    for row in np.flatnonzero(replies):
+        own = positions[row] + 1 - (stops[row] - firsts[row])
+        past = [*tokens[firsts[row] : stops[row]], *tokens[row + 1 - own : row + 1]]
+        assert past == texts[tokens[row] - 10][: positions[row] + 1]

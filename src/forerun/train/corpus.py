@@ -12,6 +12,9 @@ from forerun.train.scripts import Turns
 
 LONG_SHARE = 0.5  # of the batches open with one long conversation, made by joining short ones
 
+Openings = Sequence[tuple[int, ...]]
+"""Tokens that many conversations start with, such as a system prompt. The teacher reads each only once."""
+
 
 class Conversation(NamedTuple):
     tokens: NDArray[np.int32]
@@ -26,6 +29,9 @@ class Batch(NamedTuple):
     tokens: NDArray[np.int64]
     positions: NDArray[np.int64]
     replies: NDArray[np.bool_]
+    openings: NDArray[np.int64] | None = None
+    """`[2, tokens]`: where an earlier conversation holds the first tokens of this token's, their first row
+    and the one after their last. Otherwise, zeros."""
 
     def anchors(self) -> NDArray[np.int64]:
         """The rows where a draft can start: a reply's tokens, but for its last."""
@@ -80,18 +86,44 @@ def join(conversations: Sequence[Conversation], turns: Turns) -> Conversation:
     return Conversation(np.concatenate(tokens), np.concatenate(replies), greedy=False)
 
 
-def pack(conversations: Sequence[Conversation], size: int) -> Batch:
+class Packer:
+    """Fills one batch. Only the first conversation with each opening brings it."""
+
+    def __init__(self, size: int, openings: Openings = ()) -> None:
+        self.room, self._openings = size, openings
+        self._groups: dict[tuple[int, ...], list[Conversation]] = {}  # neighbours attend to the same keys
+
+    def add(self, conversation: Conversation) -> None:
+        """As much of it as there is room for."""
+        tokens, replies, greedy = conversation
+        matching = (each for each in self._openings if np.array_equal(tokens[:-1][: len(each)], each))
+        group = self._groups.setdefault(opening := next(matching, ()), [])
+        first = len(opening) if group else 0
+        kept = slice(first, first + self.room)
+        group.append(Conversation(tokens[kept], replies[kept], greedy))
+        self.room -= len(group[-1].tokens)
+
+    def batch(self) -> Batch:
+        """Padded to its size."""
+        parts, row = [], 0  # each is [5, tokens]: a line for each of the batch's
+        for opening, group in self._groups.items():
+            origin = row
+            for index, (tokens, replies, _) in enumerate(group):
+                shared = len(opening) if index else 0
+                span = (origin, origin + shared) if shared else (0, 0)
+                positions = shared + np.arange(len(tokens))
+                parts.append(np.stack(np.broadcast_arrays(tokens, positions, replies, *span)))
+                row += len(tokens)
+        lines = np.pad(np.concatenate(parts, 1, dtype=np.int64), ((0, 0), (0, self.room)))
+        return Batch(lines[0], lines[1], lines[2] > 0, lines[3:] if self._openings else None)
+
+
+def pack(conversations: Sequence[Conversation], size: int, openings: Openings = ()) -> Batch:
     """Cut or padded to `size` tokens."""
-
-    def fit(parts: list[NDArray[np.generic]]) -> NDArray[np.generic]:
-        whole = np.concatenate(parts)[:size]
-        return np.pad(whole, (0, size - len(whole)))
-
-    return Batch(
-        fit([each.tokens for each in conversations]).astype(np.int64),
-        fit([np.arange(len(each.tokens)) for each in conversations]).astype(np.int64),
-        fit([each.replies for each in conversations]).astype(np.bool_),
-    )
+    packer = Packer(size, openings)
+    for each in conversations:
+        packer.add(each)
+    return packer.batch()
 
 
 def in_order(conversations: Sequence[Conversation], size: int) -> Iterator[Batch]:
@@ -106,7 +138,12 @@ def in_order(conversations: Sequence[Conversation], size: int) -> Iterator[Batch
 
 
 def shuffled(
-    conversations: Sequence[Conversation], size: int, context: int, turns: Turns, rng: np.random.Generator
+    conversations: Sequence[Conversation],
+    size: int,
+    context: int,
+    turns: Turns,
+    rng: np.random.Generator,
+    openings: Openings = (),
 ) -> Iterator[Batch]:
     """Full batches without end, each with an anchor. No position reaches `context`."""
 
@@ -123,11 +160,13 @@ def shuffled(
 
     stream, longest = epochs(), min(size, context)
     while True:
-        group = []
+        packer = Packer(size, openings)
         if rng.random() < LONG_SHARE:
             length = int(rng.integers(longest // 8, longest))
             long = join(take(length), turns)
-            group.append(Conversation(long.tokens[:length], long.replies[:length], greedy=False))
-        batch = pack(group + take(size - sum(len(each.tokens) for each in group)), size)
+            packer.add(Conversation(long.tokens[:length], long.replies[:length], greedy=False))
+        while packer.room:
+            packer.add(next(stream))
+        batch = packer.batch()
         if len(batch.anchors()):
             yield batch

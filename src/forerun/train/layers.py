@@ -16,6 +16,10 @@ from forerun.contracts.ops import SILU, Activation
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+NO_KEY = 2**30
+"""An empty span runs from here to 0, so that it does not widen the range of keys that its tile visits."""
+FP8 = torch.float8_e4m3fn
+
 
 class Seen(NamedTuple):
     """Keys that some queries attend to. A batch is one sequence, or several that lie end to end."""
@@ -25,6 +29,16 @@ class Seen(NamedTuple):
     values: Tensor
     mask: Tensor
     """`[batch, queries, keys]`"""
+
+
+class Shared(NamedTuple):
+    """The keys of conversations' openings, which many queries attend to."""
+
+    keys: Tensor
+    """`[keys, kv_heads, head_dim]`, as are the values."""
+    values: Tensor
+    spans: Tensor
+    """As `attend_spans` takes them."""
 
 
 def uses_kernels(device: torch.device) -> bool:
@@ -73,6 +87,36 @@ def glu(gate: Tensor, up: Tensor, activation: Activation = SILU) -> Tensor:
 
 
 @with_kernel
+def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes, and the `[rows, 1]` factors that take them back to the rows' values."""
+    scales = x.float().abs().amax(1, True).clamp(min=1e-20) / torch.finfo(FP8).max
+    return (x / scales).to(FP8), scales
+
+
+def opening_span(openings: Tensor, oldest: Tensor) -> Tensor:
+    """`[2, rows]`: the part of each row's opening (see `Batch.openings`) from position `oldest` on."""
+    first, stop = openings[0] + oldest, openings[1]
+    return torch.stack([torch.where(first < stop, first, NO_KEY), torch.where(first < stop, stop, 0)]).int()
+
+
+def past_spans(starts: Tensor, stops: Tensor, oldest: Tensor, openings: Tensor | None = None) -> list[Tensor]:
+    """The spans of each query's conversation from position `oldest` on, up to the row `stops`.
+
+    `starts` is the row at which the conversation would start, if it shared no opening.
+    """
+    if openings is None:
+        return [torch.stack([starts + oldest, stops]).int()]
+    own = torch.stack([starts + oldest.maximum(openings[1] - openings[0]), stops]).int()
+    return [opening_span(openings, oldest), own]
+
+
+def span_mask(spans: Tensor, keys: int) -> Tensor:
+    """`[rows, keys]`"""
+    key = torch.arange(keys, device=spans.device)
+    return ((key >= spans[:, 0, :, None]) & (key < spans[:, 1, :, None])).any(0)
+
+
+@with_kernel
 def attend_spans(
     queries: Tensor,
     keys: Tensor,
@@ -86,9 +130,8 @@ def attend_spans(
 
     `spans` is `[any, 2, rows]` int32: each names a query's first key, and the one after its last.
     """
-    key = torch.arange(len(keys), device=keys.device)
-    mask = ((key >= spans[:, 0, :, None]) & (key < spans[:, 1, :, None])).any(0)
-    return attend(queries, [Seen(keys[None], values[None], mask[None])], scale, sinks, softcap)
+    seen = Seen(keys[None], values[None], span_mask(spans, len(keys))[None])
+    return attend(queries, [seen], scale, sinks, softcap)
 
 
 def attend(

@@ -1,7 +1,9 @@
 """The drafter as it trains: what it is shown, its optimisers, their schedule, and one step."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from forerun.train.loss import Blocks, Loss
 from forerun.train.plan import TrainingPlan
 from forerun.train.process_group import ProcessGroup
 from forerun.train.student import Lesson, Student
+from forerun.train.visits import Visits
 
 MUON_RATE, ADAMW_MATRIX_RATE, OTHER_RATE = 2e-3, 1e-3, 5e-3
 TUNED_WIDTH = 960  # Muon's rate falls with the root of the width beyond this, to keep its steps' effect
@@ -22,6 +25,7 @@ CONTINUED_RATE = 0.5  # of those rates, for a drafter that has been trained befo
 USUAL_WEIGHT = 0.04  # the size that training gives a matrix's weights
 WARM_UP_STEPS, WARM_UP_SHARE = 100, 0.05  # whichever ends sooner
 DECAY_SHARE = 0.7  # the rate falls to zero over this last part of the run
+REGRESSION, REGRESSION_SHARE = 1.5, 0.8  # for a new drafter, that weight falls to zero over this first part
 ROUNDED_SHARE = 0.2  # this last part of the run sees the weights as the export will round them
 
 
@@ -37,6 +41,7 @@ class Learner:
         """`counts` ranks the tokens by frequency."""
         self.student, self.network, self.plan, self._processes = student, student.network, plan, processes
         self.steps, self._continued = 0, continued
+        self._accepted: Tensor | None = None  # in the last step's blocks
         frequent = np.zeros(len(counts), np.bool_)
         frequent[np.argsort(-counts)[: plan.columns // 2]] = True
         self._loss = Loss(
@@ -88,32 +93,36 @@ class Learner:
             network.tap_scale /= factor
         else:
             norms = torch.linalg.vector_norm(self.student.head, dim=1)
-            network.output_norm.weight.fill_(1 / float(norms.float().mean()))
+            # Where the head is the embedding, equal signs would start each row sure of its own token.
+            signs = 1 - 2 * (torch.arange(network.shape.width) % 2)
+            network.output_norm.weight.copy_(signs / float(norms.float().mean()))
 
     def lessons(
         self, batches: Iterator[Batch], rng: np.random.Generator
     ) -> Iterator[tuple[Lesson, NDArray[np.int64]]]:
-        """Each step's lesson and anchors. Lessons take turns, and each visit has new anchors."""
+        """Each step's lesson and anchors. A lesson's visits lie some lessons apart, and have new anchors."""
         plan = self.plan
-        while True:
-            pool = []
-            for _ in range(plan.lessons):
-                lesson = self.student.teach(next(batches))
-                anchors = np.resize(rng.permutation(lesson.batch.anchors()), (plan.visits, plan.anchors))
-                pool.append((lesson, np.sort(anchors)))
-                yield lesson, pool[-1][1][0]
-            for visit in range(1, plan.visits):
-                yield from ((lesson, anchors[visit]) for lesson, anchors in pool)
+        gap = max(1, (plan.lessons - 1) // max(1, plan.visits - 1))
+        kept: deque[Visits] = deque(maxlen=gap * (plan.visits - 1) + 1)
+        for batch in batches:
+            kept.appendleft(Visits(self.student.teach(batch), rng))
+            for visits in islice(kept, 0, None, gap):
+                yield visits.lesson, visits.next_anchors(plan.anchors)
+                if self._accepted is not None:
+                    visits.follow(self._accepted)
 
     def step(self, lesson: Lesson, anchors: NDArray[np.int64], progress: float) -> Tensor:
         """Learn from a block at each anchor, and return the loss. `progress` runs from 0 to 1."""
         student, parameters = self.student, list(self.network.parameters())
         blocks = lesson.batch.blocks(anchors, self.network.shape.drafts)
         rows, valid = (on_device(each, student.device) for each in blocks)
+        regression = 0.0 if self._continued else REGRESSION * max(0.0, 1 - progress / REGRESSION_SHARE)
         with self._rounded(self._four_bit if progress > 1 - ROUNDED_SHARE else []):
             states = student.states(lesson, anchors)
             with student.autocast():
-                loss = self._loss(Blocks(lesson.tokens, lesson.teacher_states, states, rows, valid))
+                loss, self._accepted = self._loss(
+                    Blocks(lesson.tokens, lesson.teacher_states, states, rows, valid), regression
+                )
             torch.autograd.backward(loss)
 
         self._processes.average([each.grad for each in parameters if each.grad is not None])

@@ -61,6 +61,7 @@ def compare(
     actual: Tensor,
     temperature: float,
     distance_share: float,
+    regression: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For each row: its loss, its likeliest column, the teacher's, and its probability for the `actual` one.
 
@@ -68,9 +69,10 @@ def compare(
     """
     logprobs = (logits.float() / temperature + offsets).log_softmax(-1)
     probabilities, wanted = logprobs.exp(), (taught / temperature + offsets).softmax(-1)[rows]
+    squared_errors = (logits.float() - taught[rows]).var(-1, correction=0)
     losses = distance_share * (probabilities - wanted).abs() - (1 - distance_share) * wanted * logprobs
     chances = probabilities.detach().gather(1, actual[:, None])[:, 0]
-    return losses.sum(-1), logits.argmax(-1), taught.argmax(-1)[rows], chances
+    return losses.sum(-1) + regression * squared_errors, logits.argmax(-1), taught.argmax(-1)[rows], chances
 
 
 class Loss:
@@ -81,7 +83,11 @@ class Loss:
         self._network, self._teacher, self._head, self._frequent = network, teacher, head, frequent
         self._columns = min(columns, len(frequent))
 
-    def __call__(self, blocks: Blocks) -> Tensor:
+    def __call__(self, blocks: Blocks, regression: float) -> tuple[Tensor, Tensor]:
+        """With the count of each block's drafts that pass. `regression` weighs the logits' squared error.
+
+        Unlike the other terms, that error teaches from every column, and not only from the few likely ones.
+        """
         network, states, valid = self._network, blocks.states, blocks.valid
         columns, offsets = sample_columns(self._frequent, blocks.tokens, self._columns)
         column_of = columns.new_zeros(len(self._frequent))
@@ -100,6 +106,7 @@ class Loss:
             actual.flatten(),
             TEMPERATURE,
             DISTANCE_SHARE,
+            regression,
         )
         losses, drafted, best, chances = (each.view(valid.shape) for each in results)
         if network.shape.top_k:
@@ -107,16 +114,17 @@ class Loss:
             wanted = (taught[rows[..., None], candidates] / TEMPERATURE).softmax(-1)
             losses = losses - (wanted * (scores / TEMPERATURE).log_softmax(-1)).sum(-1)
         loss = _mean(losses, row_weights(chances) * valid)
+        passed = (drafted == actual).float().cumprod(1)
+        accepted = passed.sum(1).long()
         if not network.shape.confident:
-            return loss
+            return loss, accepted
 
         # A confidence is the chance of matching the teacher's argmax, given that the earlier drafts passed.
-        passed = (drafted == actual).float().cumprod(1)
         reached = torch.cat([torch.ones_like(passed[:, :1]), passed[:, :-1]], 1) * valid
         errors = binary_cross_entropy_with_logits(
             network.confidence_logits(states, previous), (drafted == best).float(), reduction="none"
         )
-        return loss + CONFIDENCE * _mean(errors, reached)
+        return loss + CONFIDENCE * _mean(errors, reached), accepted
 
 
 def _mean(values: Tensor, weights: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn.functional import linear, pad
 
 from forerun.contracts.ops import SILU, Activation
 from forerun.drafters.dspark.config import DFlash2Spec, MarkovKind
-from forerun.train.layers import attend_spans, glu, rms_norm, rope, with_kernel
+from forerun.train.layers import attend_spans, glu, past_spans, rms_norm, rope, with_kernel
 
 
 @dataclass(frozen=True)
@@ -177,12 +177,18 @@ class Network(nn.Module):
         return context
 
     def forward(
-        self, taps: Tensor, positions: Tensor, anchors: Tensor, anchor_tokens: Tensor, embedding: Tensor
+        self,
+        taps: Tensor,
+        positions: Tensor,
+        anchors: Tensor,
+        anchor_tokens: Tensor,
+        embedding: Tensor,
+        openings: Tensor | None = None,
     ) -> Tensor:
         """The final states of one block an anchor: `[anchors, drafts, width]`.
 
         `taps` and `positions` have a row a token. An anchor is the index of a row, and its block sees the
-        earlier rows of the same conversation.
+        earlier rows of the same conversation. `openings` is as a `Batch` has it.
         """
         shape, device = self.shape, taps.device
         tokens = torch.full((len(anchors), shape.block), shape.mask_token, device=device)
@@ -196,7 +202,9 @@ class Network(nn.Module):
         def spans(window: int, causal: bool) -> Tensor:
             past = position.clamp(max=window - 1) if window else position
             in_block = own - past.minimum(offset), own + 1 if causal else own - offset + shape.block
-            return torch.stack([anchor + offset - past, anchor, *in_block]).int().view(2, 2, -1)
+            shared = None if openings is None else openings[:, anchor]
+            earlier = past_spans(anchor + offset - position, anchor, position - past, shared)
+            return torch.stack([*earlier, torch.stack(in_block).int()])
 
         context, cos_sin = self.fuse(taps), self._cos_sin(torch.cat([positions, position]))
         kinds = [

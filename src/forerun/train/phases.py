@@ -9,7 +9,7 @@ import torch
 from forerun.contracts.errors import ModelError
 from forerun.train import corpus
 from forerun.train.acceptance import replay
-from forerun.train.corpus import Conversation
+from forerun.train.corpus import Conversation, Openings
 from forerun.train.job import Job
 from forerun.train.learner import Learner
 from forerun.train.plan import TrainingPlan
@@ -28,7 +28,8 @@ MEASUREMENTS = 5  # of held-out acceptance along the way
 class Phases:
     name: str
     """The target's."""
-    turns: Turns
+    modes: list[Turns]
+    """The template's default comes first."""
     job: Job
     plan: TrainingPlan
     writing_share: float
@@ -57,7 +58,7 @@ class Phases:
             return spent
         seed, plan = self._seed(len(conversations)), self.plan
         torch.manual_seed(seed)
-        writer = Writer(teacher, scripts(seed), plan.rows, plan.length)
+        writer = Writer(teacher, scripts(seed), plan.rows, plan.length, self._openings(teacher))
         stride, steps = 128 if teacher.device.type == "cuda" else 8, 0
         saved_at, done = spent, False
         started = reported_at = elapsed()
@@ -96,8 +97,9 @@ class Phases:
         """Train until the time is spent. Returns the tokens a cycle at the start."""
         elapsed, saved_at, seed = self._stopwatch(spent), spent, self._seed(learner.steps)
         torch.manual_seed(seed)
-        rng, plan = np.random.default_rng(seed), self.plan
-        batches = corpus.shuffled(training, plan.tokens, learner.student.teacher.context, self.turns, rng)
+        rng, plan, teacher = np.random.default_rng(seed), self.plan, learner.student.teacher
+        openings = self._openings(teacher)
+        batches = corpus.shuffled(training, plan.tokens, teacher.context, self.modes[0], rng, openings)
         if not learner.steps:
             learner.start(next(batches))
 
@@ -138,6 +140,9 @@ class Phases:
                     f"loss {loss:.3f}{held}"
                 )
         return before
+
+    def _openings(self, teacher: Teacher) -> Openings:
+        return teacher.shareable([turns.opening for turns in self.modes])
 
     def _seed(self, done: int) -> int:
         """Differs between processes, and after a resumption."""

@@ -19,10 +19,11 @@ from forerun.text import Tokenizer
 from forerun.train.layers import product_dtype
 from forerun.train.network import Network, NetworkConfig
 from forerun.train.teacher.layouts import Stepping
+from forerun.train.teacher.weights import FP8_SIDE
 from forerun.util.memory import available_memory, format_bytes
 from forerun.weights.stored import StoredTensor
 
-WRITING_SHARE = 0.4  # of the time
+WRITING_SHARE = 0.35  # of the time
 TAP_DEPTHS = (0.07, 0.32, 0.58, 0.8, 1.0)
 CONVOLUTIONS = DFlash2Spec(kernel_size=2, group_size=16, rank=0, top_k=0)
 TYPICAL_CONTEXT = 260  # tokens that a row has behind it while it writes
@@ -31,18 +32,21 @@ PROBE_SECONDS = 0.25  # long enough for an idle GPU to raise its clocks
 DRIVER_BYTES = 800 << 20  # of a GPU's memory, which torch does not count
 USABLE_SHARE = 0.88  # of the memory beside the teacher's weights; the allocator wastes some
 UNPACKED_SHARE = 0.3  # of the memory: a teacher that would take more stays quantized
+FP8_COST = 0.7  # of the teacher's time in bfloat16, on an H200
 MOST_VISITS = 4  # after these, a lesson's anchors have all been used
-LESSONS = 4
+FEWEST_LESSONS, MOST_LESSONS = 4, 33
 
 
 @dataclass(frozen=True)
 class TrainingPlan:
     quantized: bool
     """Whether the teacher's matrices stay as the file stores them."""
+    fp8: bool
+    """Whether it multiplies its large unpacked matrices in FP8."""
     rows: int
     """Conversations written at once."""
     length: int
-    """The most tokens in a conversation."""
+    """The most tokens in a conversation, after an opening that it shares."""
     tokens: int
     """In a training batch."""
     anchors: int
@@ -50,7 +54,7 @@ class TrainingPlan:
     visits: int
     """Steps that learn from one pass of the teacher."""
     lessons: int
-    """Such passes that are kept, and take turns."""
+    """Such passes that are kept. With more, the visits to one lie further apart."""
     columns: int
     """Ids that stand for the vocabulary in a training step."""
     held_out: int
@@ -112,13 +116,17 @@ def free_memory(device: torch.device, limit: int | None) -> int:
 
 
 def make_plan(
-    architecture: Architecture, shape: NetworkConfig, device: torch.device, free: int
+    architecture: Architecture, shape: NetworkConfig, device: torch.device, free: int, prompted: bool = False
 ) -> TrainingPlan:
-    """For `free` bytes of memory, before the teacher is loaded. Writing and training each get them all."""
+    """For `free` bytes of memory, before the teacher is loaded. Writing and training each get them all.
+
+    `prompted` says that the user gives prompts, which may be longer than the target's own.
+    """
     config, gpu, value = architecture.config, device.type == "cuda", product_dtype(device).itemsize
-    length = min(1024 if gpu else 512, config.max_context)
+    length = min((1024 if prompted else 640) if gpu else 512, config.max_context)
     columns = min(16384 if gpu else 4096, config.vocab_size)
     quantized = gpu and _teacher_bytes(architecture, False) > UNPACKED_SHARE * free
+    fp8 = gpu and not quantized and config.width >= FP8_SIDE and _has_fp8(device)
     teacher = (
         _teacher_bytes(architecture, quantized)
         if gpu
@@ -128,8 +136,8 @@ def make_plan(
 
     passing = _passing_bytes(config, value)
     row = Stepping.row_bytes(config.state, length, device) + passing + 12 * config.vocab_size
-    visits = min(MOST_VISITS, math.ceil(2 * _active_weights(architecture) / _step_flops(shape, columns)))
-    lessons = LESSONS if visits > 1 else 1
+    visits = min(MOST_VISITS, math.ceil(_teacher_flops(architecture, fp8) / _step_flops(shape, columns)))
+    lessons = FEWEST_LESSONS if visits > 1 else 1
     # Weights, gradients, moments, and rounded or narrower copies.
     drafter = 20 * sum(drafter_weights(shape))
     lesson = shape.width * (len(shape.taps) * value + 4 * getattr(config, "streams", 1))
@@ -142,9 +150,14 @@ def make_plan(
         )
     rows, tokens = min(2048 if gpu else 32, int(room / row)), int((room - drafter) / token) // 512 * 512
     tokens = min(16384 if gpu else 512, tokens)
+    if gpu and visits > 1:
+        lessons = min(MOST_LESSONS, lessons + int(((room - drafter) / tokens - token) / lesson / 2))
     return TrainingPlan(
         quantized=quantized,
-        rows=rows - rows % 64 if rows > 256 else rows,  # products take rows in tiles
+        fp8=fp8,
+        rows=rows - rows % (128 if rows > 1024 else 64)
+        if rows > 256
+        else rows,  # products take rows in tiles
         length=length,
         tokens=tokens,
         anchors=tokens // 4,
@@ -177,13 +190,11 @@ def forecast(
     writing_flops, training_flops = (share * flops for share in ((0.5, 0.45) if gpu else (0.6, 0.6)))
     bandwidth = 0.7 * large.nbytes / _seconds(large.sum, device)
 
-    teacher, dense = _active_weights(architecture), _teacher_bytes(architecture, False)
+    teacher, dense = _teacher_flops(architecture, plan.fp8), _teacher_bytes(architecture, False)
     state = Stepping.row_bytes(architecture.state, TYPICAL_CONTEXT, device)
     read = dense * (2 if plan.quantized else 1) + plan.rows * state
-    writing_step = 2 * teacher * plan.rows / writing_flops + read / bandwidth
-    training_step = (
-        plan.tokens * (2 * teacher / plan.visits + _step_flops(shape, plan.columns)) / training_flops
-    )
+    writing_step = teacher * plan.rows / writing_flops + read / bandwidth
+    training_step = plan.tokens * (teacher / plan.visits + _step_flops(shape, plan.columns)) / training_flops
     return Forecast(plan.rows / writing_step, 1 / training_step)
 
 
@@ -191,11 +202,16 @@ def _count(tensor: StoredTensor) -> int:
     return math.prod(tensor.shape)
 
 
-def _active_weights(architecture: Architecture) -> float:
-    """Those that one token multiplies."""
+def _has_fp8(device: torch.device) -> bool:
+    """Only Hopper's FP8 products have been run."""
+    return not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def _teacher_flops(architecture: Architecture, fp8: bool) -> float:
+    """For one token, counted as they cost in bfloat16."""
     dense, routed = weights_read({name: _count(tensor) for name, tensor in architecture.weights.items()})
     mixture = architecture.config.mixture
-    return dense + routed * (mixture.touched(1) if mixture else 0)
+    return 2 * (dense * (FP8_COST if fp8 else 1) + routed * (mixture.touched(1) if mixture else 0))
 
 
 def _teacher_bytes(architecture: Architecture, quantized: bool) -> int:

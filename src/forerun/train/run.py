@@ -64,7 +64,9 @@ class Run:
         else:
             self.shape = choose_shape(architecture, tokenizer, job.layers, job.block, job.convolutions)
         self._free = free_memory(processes.device, job.memory)
-        self.plan = processes.pool([make_plan(architecture, self.shape, processes.device, self._free)])[0]
+        prompted = bool(any(job.material) or job.recordings)
+        plan = make_plan(architecture, self.shape, processes.device, self._free, prompted)
+        self.plan = processes.pool([plan])[0]
         self.saved = Saved(job.output, self._identity())
         everything = (
             recorded.read_conversations(job.recordings, tokenizer, architecture.vocab_size, self._report)
@@ -75,7 +77,7 @@ class Run:
         varied = any(each.replies.argmax() <= self._room for each in self._recorded)
         self._phases = Phases(
             name=checkpoint.name,
-            turns=self._modes[0],
+            modes=self._modes,
             job=job,
             plan=self.plan,
             writing_share=UNFOCUSED_SHARE if self._recorded and not varied else WRITING_SHARE,
@@ -92,7 +94,9 @@ class Run:
             resumed = self.saved.read(WEIGHTS) if conversations else None
             spent = resumed["seconds"] if resumed else written_seconds
             own, tokens = self._own_openings(), self._announce(spent)
-            teacher = Teacher(self._architecture, self._processes.device, self.plan.quantized, progress)
+            teacher = Teacher(
+                self._architecture, self._processes.device, self.plan.quantized, progress, self.plan.fp8
+            )
             if resumed is None:
                 scripts = partial(self._scripts, own, tokens)
                 written_seconds = spent = self._phases.write(teacher, scripts, conversations, spent)

@@ -23,6 +23,7 @@ class Lesson(NamedTuple):
     batch: Batch
     tokens: Tensor
     positions: Tensor
+    openings: Tensor | None
     taps: Tensor
     teacher_states: Tensor
 
@@ -38,16 +39,16 @@ class Student:
 
     def teach(self, batch: Batch) -> Lesson:
         tokens, positions = (on_device(each, self.device) for each in (batch.tokens, batch.positions))
-        return Lesson(
-            batch, tokens, positions, *self.teacher.forward(tokens, positions, self.network.shape.taps)
-        )
+        openings = None if batch.openings is None else on_device(batch.openings, self.device)
+        read = self.teacher.forward(tokens, positions, self.network.shape.taps, openings)
+        return Lesson(batch, tokens, positions, openings, *read)
 
     def states(self, lesson: Lesson, anchors: NDArray[np.int64]) -> Tensor:
         """For a block at each anchor."""
         rows = on_device(anchors, self.device)
         with self.autocast():
             states: Tensor = self.network(
-                lesson.taps, lesson.positions, rows, lesson.tokens[rows], self.embedding
+                lesson.taps, lesson.positions, rows, lesson.tokens[rows], self.embedding, lesson.openings
             )
         return states
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun.train.corpus import Conversation
+from forerun.train.corpus import Conversation, Openings
 from forerun.train.layers import with_kernel
 from forerun.train.scripts import END, REPLY, SPANS, Scripts
 from forerun.train.teacher import Teacher
@@ -17,8 +17,8 @@ REPLY_TEMPERATURES = (0.0, 0.0, 0.4, 0.7, 0.7)  # one is drawn for each conversa
 USER_TEMPERATURE = 1.0
 LOG_MIN_P = -4.5  # keeps a small model's questions coherent
 
-# A step records `token * FLAGS` plus these.
-IS_REPLY, IS_FIRST, IS_GREEDY, FLAGS = 1, 2, 4, 8
+# A step records `token * FLAGS` plus these, with the number of the row's opening times OPENING.
+IS_REPLY, IS_FIRST, IS_GREEDY, OPENING, FLAGS = 1, 2, 4, 8, 256
 
 
 @with_kernel
@@ -30,12 +30,18 @@ def draw(logits: Tensor, temperatures: Tensor, log_min_p: float) -> Tensor:
 
 
 class Writer:
-    def __init__(self, teacher: Teacher, scripts: Scripts, rows: int, length: int) -> None:
-        """No conversation grows past `length` tokens."""
+    def __init__(
+        self, teacher: Teacher, scripts: Scripts, rows: int, length: int, openings: Openings = ()
+    ) -> None:
+        """No conversation grows past `length` tokens, not counting an opening that it shares."""
         device = teacher.device
-        self._teacher, self._length = teacher, length
+        self._teacher, self._openings = teacher, [(), *openings]
+        sizes = torch.tensor([*map(len, self._openings)], device=device)
+        self._spans = torch.stack([sizes.cumsum(0) - sizes, sizes.cumsum(0)]) if openings else None
+        self._sizes, self._ends = sizes, (sizes + length).clamp(max=teacher.context)
+        self._script_openings = torch.from_numpy(_openings_of(scripts, self._openings)).to(device)
         self._program = torch.from_numpy(scripts.program).to(device)
-        self._starts = torch.from_numpy(scripts.starts).to(device)
+        self._starts = torch.from_numpy(scripts.starts).to(device) + sizes[self._script_openings]
         self._breaks = torch.from_numpy(scripts.breaks).to(device)
         self._stops = torch.from_numpy(scripts.stops).to(device)
         self._newlines = torch.from_numpy(scripts.newlines).to(device)
@@ -43,9 +49,9 @@ class Writer:
         self._most = torch.tensor([span.most for span in SPANS.values()], device=device)
         self._choices = torch.tensor(REPLY_TEMPERATURES, device=device)
 
-        self._cache = teacher.new_cache(rows, length)
-        self._token, self._position, self._written, self._record = (
-            torch.zeros(rows, dtype=torch.int64, device=device) for _ in range(4)
+        self._cache = teacher.new_cache(rows, length, openings)
+        self._token, self._position, self._opening, self._written, self._record = (
+            torch.zeros(rows, dtype=torch.int64, device=device) for _ in range(5)
         )
         self._pointer = torch.full_like(self._token, len(scripts.program) - 1)  # at an END
         self._temperature = torch.zeros(rows, device=device)
@@ -65,19 +71,22 @@ class Writer:
                 np.flatnonzero(records & IS_FIRST) + len(self._open[row]),
             )
             finished += closed
-        return _conversations(finished)
+        return _conversations(finished, self._openings)
 
     def unfinished(self) -> list[Conversation]:
-        return _conversations(self._open)
+        return _conversations(self._open, self._openings)
 
     @torch.no_grad()
     def _step(self) -> None:
-        logits = self._teacher.decode(self._token, self._position, self._cache)
+        spans = None if self._spans is None else self._spans[:, self._opening]
+        logits = self._teacher.decode(self._token, self._position, self._cache, spans)
 
-        fresh = (self._program[self._pointer] == END) | (self._position + 1 == self._length)
-        pointer = torch.where(fresh, self._any_of(self._starts), self._pointer)
+        fresh = (self._program[self._pointer] == END) | (self._position + 1 == self._ends[self._opening])
+        script = torch.randint_like(self._token, len(self._starts))
+        pointer = torch.where(fresh, self._starts[script], self._pointer)
+        self._opening.copy_(torch.where(fresh, self._script_openings[script], self._opening))
         self._temperature.copy_(torch.where(fresh, self._any_of(self._choices), self._temperature))
-        self._position.copy_(torch.where(fresh, 0, self._position + 1))
+        self._position.copy_(torch.where(fresh, self._sizes[self._opening], self._position + 1))
 
         order = self._program[pointer]
         free, replying, span = order < 0, order == REPLY, (-1 - order).clamp(min=0)
@@ -91,7 +100,7 @@ class Writer:
         self._written.copy_(torch.where(done, 0, written))
         self._pointer.copy_(pointer + done + stopped)
         flags = replying * IS_REPLY + fresh * IS_FIRST + (self._temperature == 0) * IS_GREEDY
-        self._record.copy_(self._token * FLAGS + flags)
+        self._record.copy_(self._token * FLAGS + self._opening * OPENING + flags)
 
     def _any_of(self, values: Tensor) -> Tensor:
         return values[torch.randint_like(self._token, len(values))]
@@ -106,13 +115,26 @@ class Writer:
         return graph
 
 
-def _conversations(tapes: list[NDArray[np.int64]]) -> list[Conversation]:
+def _openings_of(scripts: Scripts, openings: Openings) -> NDArray[np.int64]:
+    """For each script, the number of the last opening that it starts with, and follows with a token."""
+    program, numbers = scripts.program, np.zeros_like(scripts.starts)
+    for number, opening in enumerate(openings):
+        matching = np.arange(len(numbers))
+        for place, token in enumerate(opening):
+            matching = matching[program[scripts.starts[matching] + place] == token]
+        numbers[matching[program[scripts.starts[matching] + len(opening)] >= 0]] = number
+    return numbers
+
+
+def _conversations(tapes: list[NDArray[np.int64]], openings: Openings) -> list[Conversation]:
     """Those with something to learn from, each cut after its last reply."""
     conversations = []
     for tape in tapes:
         replies = tape & IS_REPLY > 0
         if (replies[:-1] & replies[1:]).any():
             stop = np.flatnonzero(replies)[-1] + 1
-            tokens = (tape[:stop] // FLAGS).astype(np.int32)
-            conversations.append(Conversation(tokens, replies[:stop], bool(tape[0] & IS_GREEDY)))
+            opening = np.array(openings[tape[0] % FLAGS // OPENING], np.int32)
+            tokens = np.concatenate([opening, tape[:stop] // FLAGS], dtype=np.int32)
+            replies = np.concatenate([np.zeros(len(opening), np.bool_), replies[:stop]])
+            conversations.append(Conversation(tokens, replies, bool(tape[0] & IS_GREEDY)))
     return conversations

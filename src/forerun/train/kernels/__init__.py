@@ -8,7 +8,7 @@ from forerun.train.kernels.convolution import convolve_block
 from forerun.train.kernels.decoding import attend_newest, draw
 from forerun.train.kernels.deltanet import convolve_cells, delta_packed, delta_step
 from forerun.train.kernels.loss import compare
-from forerun.train.kernels.rowwise import glu, rms_norm, rope, sum_shares
+from forerun.train.kernels.rowwise import glu, rms_norm, rope, sum_shares, to_fp8
 
 __all__ = [
     "attend_newest",
@@ -23,4 +23,5 @@ __all__ = [
     "rms_norm",
     "rope",
     "sum_shares",
+    "to_fp8",
 ]

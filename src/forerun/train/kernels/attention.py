@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from forerun.backends.gpu.kernels.common import Pointer, Tile, tanh
+from forerun.train import layers
 from forerun.train.kernels.common import dense_rows, new_rows, padded, tiles
 
 FAR_BELOW = tl.constexpr(-1e30)
 """A peak that any score beats, and that unlike minus infinity can be subtracted from itself."""
-NO_KEY = tl.constexpr(2**30)
+NO_KEY = tl.constexpr(layers.NO_KEY)
 
 
 @triton.jit
@@ -113,7 +114,7 @@ def _forward(
             v = load_heads(values + head // GROUP * DIM, key, key < last, value_stride, DIM, PADDED)
             seen = (key[None, :] >= first[:, None]) & (key[None, :] < stop[:, None])
             peak, total, mixed = add_keys(peak, total, mixed, q, k, v, seen, scale, SOFTCAP)
-    total = tl.where(row < rows, total, 1.0)
+    total = tl.where(total > 0, total, 1.0)  # a query may see no key
     store_heads(out + head * DIM, mixed / total[:, None], row, row < rows, HEADS * DIM, DIM)
     tl.store(log_totals + head * rows + row, peak + tl.log(total), row < rows)
 
@@ -185,20 +186,20 @@ def _backward_keys(
     SPANS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """`viewers` is `[tiles of keys, SPANS, 2]`: the first tile of queries to see one, and their count."""
+    """`viewers` is `[tiles of keys, SPANS, 2]`: the first tile of queries to see one, and their count.
+
+    Each query head has a program and gradients of its own, since all queries may see an opening's keys.
+    """
     KV_HEADS: tl.constexpr = HEADS // GROUP
-    kv_head, tile = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
-    key = tile * TILE + tl.arange(0, TILE)
+    head, tile = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS
+    kv_head, key = head // GROUP, tile * TILE + tl.arange(0, TILE)
     k = load_heads(keys + kv_head * DIM, key, key < count, KV_HEADS * DIM, DIM, PADDED)
     v = load_heads(values + kv_head * DIM, key, key < count, KV_HEADS * DIM, DIM, PADDED)
     d_k, d_v = tl.zeros((TILE, PADDED), tl.float32), tl.zeros((TILE, PADDED), tl.float32)
     for span in tl.static_range(SPANS):
         first_viewer = tl.load(viewers + (tile * SPANS + span) * 2)
-        for visit in range(GROUP * tl.load(viewers + (tile * SPANS + span) * 2 + 1)):
-            head, row = (
-                kv_head * GROUP + visit % GROUP,
-                (first_viewer + visit // GROUP) * TILE + tl.arange(0, TILE),
-            )
+        for visit in range(tl.load(viewers + (tile * SPANS + span) * 2 + 1)):
+            row = (first_viewer + visit) * TILE + tl.arange(0, TILE)
             first, stop = _span(spans, span, row, rows)
             q = load_heads(queries + head * DIM, row, row < rows, HEADS * DIM, DIM, PADDED)
             given = load_heads(d_out + head * DIM, row, row < rows, HEADS * DIM, DIM, PADDED)
@@ -212,8 +213,8 @@ def _backward_keys(
             d_v = tl.dot(weights.to(q.dtype), given, d_v)
             d_scores = weights * (tl.dot(v, tl.trans(given)) - mean[None, :])
             d_k = tl.dot(d_scores.to(q.dtype), q, d_k)
-    store_heads(d_keys + kv_head * DIM, d_k * scale, key, key < count, KV_HEADS * DIM, DIM)
-    store_heads(d_values + kv_head * DIM, d_v, key, key < count, KV_HEADS * DIM, DIM)
+    store_heads(d_keys + head * DIM, d_k * scale, key, key < count, HEADS * DIM, DIM)
+    store_heads(d_values + head * DIM, d_v, key, key < count, HEADS * DIM, DIM)
 
 
 def _viewers(spans: Tensor, keys: int, tile: int) -> Tensor:
@@ -228,31 +229,44 @@ def _viewers(spans: Tensor, keys: int, tile: int) -> Tensor:
     return torch.stack([first, (last + 1 - first).clamp(min=0)], 2)
 
 
+def _sizes(q: Tensor, k: Tensor, spans: Tensor, scale: float) -> tuple[Any, ...]:
+    rows, heads, dim = q.shape
+    tile = min(64, 8192 // padded(dim))  # wide heads get fewer rows, so that their sums fit the registers
+    return rows, scale, heads, heads // k.shape[1], dim, padded(dim, 16), len(spans), tile
+
+
+def attend_with_totals(
+    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, sinks: Tensor | None, softcap: float
+) -> tuple[Tensor, Tensor]:
+    """The result, and `[heads, rows]` logs of the sums of weights, from which a softmax can go on."""
+    (rows, heads, dim), sizes = q.shape, _sizes(q, k, spans, scale)
+    out, log_totals = new_rows(q, rows, heads * dim), q.new_empty(heads, rows, dtype=torch.float32)
+    arguments = q, k, v, spans, sinks, out, log_totals, q.stride(0), k.stride(0), v.stride(0)
+    _forward[(tiles(rows, sizes[-1]) * heads,)](*arguments, *sizes, softcap, num_stages=2)
+    return out, log_totals
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any, q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, sinks: Any, softcap: float
     ) -> Tensor:
-        rows, heads, dim = q.shape
-        tile = min(64, 8192 // padded(dim))  # wide heads get fewer rows, so that their sums fit the registers
-        out, log_totals = new_rows(q, rows, heads * dim), q.new_empty(heads, rows, dtype=torch.float32)
-        context.sizes = rows, scale, heads, heads // k.shape[1], dim, padded(dim, 16), len(spans), tile
-        context.is_plain = sinks is None and not softcap
+        out, log_totals = attend_with_totals(q, k, v, spans, scale, sinks, softcap)
+        context.sizes, context.is_plain = _sizes(q, k, spans, scale), sinks is None and not softcap
         context.save_for_backward(q, k, v, spans, out, log_totals)
-        arguments = q, k, v, spans, sinks, out, log_totals, q.stride(0), k.stride(0), v.stride(0)
-        _forward[(tiles(rows, tile) * heads,)](*arguments, *context.sizes, softcap, num_stages=2)
         return out
 
     @staticmethod
     def backward(context: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         assert context.is_plain, "no drafter that is trained has sinks or a cap"
         q, k, v, spans, out, log_totals = (each.contiguous() for each in context.saved_tensors)
-        d_q, d_k, d_v, means = map(torch.empty_like, (q, k, v, log_totals))
+        d_q, means = map(torch.empty_like, (q, log_totals))
+        d_k, d_v = k.new_empty(2, len(k), k.shape[1], q.shape[1] // k.shape[1], k.shape[2])
         shared, tile = (d_out.contiguous(), log_totals, means), context.sizes[-1]
         _backward_queries[(tiles(len(q), tile) * q.shape[1],)](
             q, k, v, spans, out, *shared, d_q, *context.sizes, num_stages=2
         )
-        _backward_keys[(tiles(len(k), tile) * k.shape[1],)](
+        _backward_keys[(tiles(len(k), tile) * q.shape[1],)](
             q,
             k,
             v,
@@ -265,7 +279,7 @@ class _Attention(torch.autograd.Function):
             *context.sizes,
             num_stages=2,
         )
-        return d_q, d_k, d_v, None, None, None, None
+        return d_q, d_k.sum(2), d_v.sum(2), None, None, None, None
 
 
 def attend_spans(

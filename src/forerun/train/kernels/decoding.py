@@ -6,8 +6,15 @@ import triton.language as tl
 from torch import Tensor
 
 from forerun.backends.gpu.kernels.common import Pointer
-from forerun.train.kernels.attention import add_keys, load_heads, start_softmax, store_heads
+from forerun.train.kernels.attention import (
+    add_keys,
+    attend_with_totals,
+    load_heads,
+    start_softmax,
+    store_heads,
+)
 from forerun.train.kernels.common import dense_rows, new_rows, padded
+from forerun.train.layers import Shared
 
 
 @triton.jit
@@ -17,7 +24,9 @@ def _attend(
     values: Pointer,
     positions: Pointer,
     sinks: Pointer,
+    log_totals: Pointer,
     out: Pointer,
+    rows: int,
     stride: int,
     scale: float,
     KV_HEADS: tl.constexpr,
@@ -30,19 +39,27 @@ def _attend(
     CELLS: tl.constexpr,
     SOFTCAP: tl.constexpr,
 ) -> None:
-    """A program has one K/V head of one row. That head's query heads are the rows of its tile."""
+    """A program has one K/V head of one row. That head's query heads are the rows of its tile.
+
+    Given `[heads, rows]` `log_totals`, it goes on from the result that `out` holds for other keys.
+    """
     row, kv_head = tl.program_id(0).to(tl.int64) // KV_HEADS, tl.program_id(0) % KV_HEADS
     member, stop = tl.arange(0, GROUP_PADDED), tl.load(positions + row).to(tl.int32) + 1
     heads, real, own = kv_head * GROUP + member, member < GROUP, (row * LENGTH * KV_HEADS + kv_head) * DIM
     q = load_heads(queries + row * stride, heads, real, DIM, DIM, PADDED)
-    peak, total = start_softmax(sinks, heads, real)
-    mixed = tl.zeros((GROUP_PADDED, PADDED), tl.float32)
+    result = out + row * KV_HEADS * GROUP * DIM
+    if log_totals is None:
+        peak, total = start_softmax(sinks, heads, real)
+        mixed = tl.zeros((GROUP_PADDED, PADDED), tl.float32)
+    else:
+        peak, total = start_softmax(log_totals + row, heads * rows, real)
+        mixed = load_heads(result, heads, real, DIM, DIM, PADDED).to(tl.float32)
     for start in range(tl.maximum(stop - WINDOW, 0), stop, CELLS):
         cell = start + tl.arange(0, CELLS)
         k = load_heads(keys + own, cell, cell < stop, KV_HEADS * DIM, DIM, PADDED)
         v = load_heads(values + own, cell, cell < stop, KV_HEADS * DIM, DIM, PADDED)
         peak, total, mixed = add_keys(peak, total, mixed, q, k, v, cell[None, :] < stop, scale, SOFTCAP)
-    store_heads(out + row * KV_HEADS * GROUP * DIM, mixed / total[:, None], heads, real, DIM, DIM)
+    store_heads(result, mixed / total[:, None], heads, real, DIM, DIM)
 
 
 def attend_newest(
@@ -54,10 +71,14 @@ def attend_newest(
     window: int,
     sinks: Tensor | None,
     softcap: float,
+    shared: Shared | None = None,
 ) -> Tensor:
     rows, length, kv_heads, dim = keys.shape
     queries, group = dense_rows(queries.to(keys.dtype)), queries.shape[1] // kv_heads
-    out = new_rows(queries, rows, kv_heads * group * dim)
+    if shared:  # many rows read these keys together
+        out, log_totals = attend_with_totals(queries, *shared, scale, sinks, softcap)
+    else:
+        out, log_totals = new_rows(queries, rows, kv_heads * group * dim), None
     cells = max(16, min(64, 4096 // padded(dim)))  # wide heads take fewer, to fit in shared memory
     sizes = kv_heads, group, dim, length, window or length, padded(group, 16), padded(dim, 16), cells
     arguments = (
@@ -66,13 +87,15 @@ def attend_newest(
         values,
         positions.contiguous(),
         sinks,
+        log_totals,
         out,
+        rows,
         queries.stride(0),
         scale,
         *sizes,
         softcap,
     )
-    _attend[(rows * kv_heads,)](*arguments, num_warps=2, num_stages=2)
+    _attend[(rows * kv_heads,)](*arguments, num_warps=2, num_stages=3)
     return out
 
 

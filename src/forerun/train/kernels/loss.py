@@ -34,6 +34,7 @@ def _compare(
     chances: Pointer,
     temperature: float,
     distance_share: float,
+    regression: float,
     COLUMNS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
@@ -42,16 +43,19 @@ def _compare(
     offset = tl.load(offsets + column, real, 0.0)
     theirs = tl.load(taught + tl.load(rows + row) * COLUMNS + column, real, -1e30)
     log_wanted, their_best = _log_softmax(theirs, offset, column, temperature)
-    wanted = tl.exp(log_wanted)
     ours = tl.load(logits + row * COLUMNS + column, real, -1e30).to(tl.float32)
     logprobs, our_best = _log_softmax(ours, offset, column, temperature)
-    probabilities = tl.exp(logprobs)
+    probabilities, wanted = tl.exp(logprobs), tl.exp(log_wanted)
 
-    excess = probabilities - wanted
-    tl.store(losses + row, tl.sum(distance_share * tl.abs(excess) - (1 - distance_share) * wanted * logprobs))
+    excess, errors = probabilities - wanted, tl.where(real, (logprobs - log_wanted) * temperature, 0.0)
+    loss = tl.sum(distance_share * tl.abs(excess) - (1 - distance_share) * wanted * logprobs)
+    errors = tl.where(real, errors - tl.sum(errors) / COLUMNS, 0.0)
+    tl.store(losses + row, loss + regression / COLUMNS * tl.sum(errors * errors))
     signed = tl.where(excess > 0, probabilities, -probabilities)
     gradient = distance_share * (signed - probabilities * tl.sum(signed)) + (1 - distance_share) * excess
-    tl.store(gradients + row * COLUMNS + column, gradient / temperature, real)
+    tl.store(
+        gradients + row * COLUMNS + column, gradient / temperature + 2 * regression / COLUMNS * errors, real
+    )
     tl.store(drafted + row, our_best)
     tl.store(best + row, their_best)
     tl.store(chances + row, tl.sum(tl.where(column == tl.load(actual + row), probabilities, 0.0)))
@@ -73,7 +77,7 @@ class _Compare(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, d_losses: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         gradients, context.gradients = context.gradients, None
-        return gradients.mul_(d_losses[:, None].to(gradients.dtype)), None, None, None
+        return gradients.mul_(d_losses[:, None].to(gradients.dtype)), None, None, None, None
 
 
 def compare(
@@ -84,6 +88,7 @@ def compare(
     actual: Tensor,
     temperature: float,
     distance_share: float,
+    regression: float,
 ) -> Any:
     inputs = tuple(each.contiguous() for each in (taught, offsets, rows, actual))
-    return _Compare.apply(logits.contiguous(), inputs, temperature, distance_share)
+    return _Compare.apply(logits.contiguous(), inputs, temperature, distance_share, regression)

@@ -1,4 +1,4 @@
-"""Norms, RoPE and gated units, with their gradients; and the sum over a row's experts."""
+"""Norms, RoPE and gated units, with their gradients; the sum over a row's experts; and rounding to FP8."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from forerun.backends.gpu.kernels.common import Pointer, Tile
 from forerun.contracts.ops import SILU, Activation
 from forerun.train.kernels.common import dense_rows, new_rows, padded, tiles
+from forerun.train.layers import FP8
 
 VALUES = 2048  # in a program's tile
 SUMMING_PROGRAMS = 1024  # share the rows when a norm's weights sum their gradient
@@ -249,3 +250,28 @@ def sum_shares(results: Tensor, shares: Tensor) -> Tensor:
     arguments = results, shares.contiguous(), out, results.stride(0), used, width, columns
     _sum_shares[rows, tiles(width, columns)](*arguments)
     return out
+
+
+@triton.jit
+def _to_fp8(
+    x: Pointer,
+    codes: Pointer,
+    scales: Pointer,
+    stride: int,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    LARGEST: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    values = tl.load(x + row * stride + column, column < WIDTH, 0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values)), 1e-20) / LARGEST
+    tl.store(codes + row * WIDTH + column, (values * (1 / scale)).to(tl.float8e4nv), column < WIDTH)
+    tl.store(scales + row, scale)
+
+
+def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    x, (rows, width) = dense_rows(x), x.shape
+    codes, scales = x.new_empty(rows, width, dtype=FP8), x.new_empty(rows, 1, dtype=torch.float32)
+    sizes = width, padded(width), torch.finfo(FP8).max
+    _to_fp8[(rows,)](x, codes, scales, x.stride(0), *sizes, num_warps=min(32, padded(width // 2048, 4)))
+    return codes, scales

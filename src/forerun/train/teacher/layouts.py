@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from forerun.contracts.state import KeyValues, LayerState, Recurrent, Ring, StateSpec
-from forerun.train.layers import product_dtype
+from forerun.train.layers import opening_span, past_spans, product_dtype
 
 PIECE_ROWS = 256  # bounds the scores that plain attention holds at once
 
@@ -24,6 +24,8 @@ class Cache:
     """Each is `[batch, cells, width]`, with a cell for a token: keys and values, or else one kind of row."""
     matrices: Tensor | None = None
     """DeltaNet's, `[rows, value heads, value_dim, key_dim]`, if they outlast the call."""
+    shared: list[Tensor] = field(default_factory=list)
+    """The keys and the values of the openings that stepping rows share: `[tokens, width]` each."""
 
 
 class Piece(NamedTuple):
@@ -36,9 +38,21 @@ class Piece(NamedTuple):
 
 
 class Layout(ABC):
-    def __init__(self, positions: Tensor) -> None:
-        self.positions = positions
+    def __init__(self, positions: Tensor, openings: Tensor | None = None) -> None:
+        """`openings` is as a `Batch` has it, and only for models whose every state is keys and values."""
+        self.positions, self.openings = positions, openings
         self.numbers = torch.arange(len(positions), device=positions.device)
+        self._spans: dict[int, Tensor] = {}
+
+    def spans(self, window: int) -> Tensor:
+        """Of the keys that lie end to end, as `attend_spans` takes them."""
+        if window not in self._spans:
+            oldest = (self.positions + 1 - window).clamp(min=0) if window else 0 * self.positions
+            self._spans[window] = torch.stack(self._spans_from(oldest))
+        return self._spans[window]
+
+    @abstractmethod
+    def _spans_from(self, oldest: Tensor) -> list[Tensor]: ...
 
     @abstractmethod
     def keep(self, cache: Cache, *rows: Tensor) -> None:
@@ -60,10 +74,6 @@ class Layout(ABC):
 class Packed(Layout):
     """Whole conversations, end to end. A store is just the rows of the call."""
 
-    def __init__(self, positions: Tensor) -> None:
-        super().__init__(positions)
-        self._spans: dict[int, Tensor] = {}
-
     @staticmethod
     def caches(state: StateSpec) -> list[Cache]:
         """Layers of one kind share a cache, since none reads further back than the last of its kind."""
@@ -82,12 +92,8 @@ class Packed(Layout):
                 rows, cells, torch.where(ages <= self.positions[rows, None], ages, -1).clamp(min=-1)[None]
             )
 
-    def spans(self, window: int) -> Tensor:
-        """As `attend_spans` takes them."""
-        if window not in self._spans:
-            earlier = self.positions.clamp(max=window - 1) if window else self.positions
-            self._spans[window] = torch.stack([self.numbers - earlier, self.numbers + 1]).int()[None]
-        return self._spans[window]
+    def _spans_from(self, oldest: Tensor) -> list[Tensor]:
+        return past_spans(self.numbers - self.positions, self.numbers + 1, oldest, self.openings)
 
     @cached_property
     def bounds(self) -> Tensor:
@@ -131,14 +137,20 @@ class Stepping(Layout):
         matrices = sum(spec.widths[2] * spec.key_dim for spec in state if isinstance(spec, Recurrent))
         return stores + _matrix_dtype(device).itemsize * matrices
 
-    def __init__(self, positions: Tensor) -> None:
-        super().__init__(positions)
+    def __init__(self, positions: Tensor, openings: Tensor | None = None) -> None:
+        super().__init__(positions, openings)
+        self.places = positions if openings is None else positions - (openings[1] - openings[0])
+        """Among the row's own tokens, which follow its opening."""
         self._newest: dict[int, Tensor] = {}
+
+    def _spans_from(self, oldest: Tensor) -> list[Tensor]:
+        assert self.openings is not None
+        return [opening_span(self.openings, oldest)]
 
     def keep(self, cache: Cache, *rows: Tensor) -> None:
         for store, each in zip(cache.stores, rows, strict=True):
             if (size := store.shape[1]) not in self._newest:
-                self._newest[size] = self.numbers * size + self.positions % size
+                self._newest[size] = self.numbers * size + self.places % size
             store.flatten(0, 1)[self._newest[size]] = each.to(store.dtype)
 
     def pieces(self, store: Tensor) -> Iterator[Piece]:

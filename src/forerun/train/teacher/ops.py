@@ -13,11 +13,11 @@ from torch.nn.functional import linear, softplus
 from forerun.contracts.batch import Delta, Rows
 from forerun.contracts.state import KeyValues, Recurrent
 from forerun.train import layers
-from forerun.train.layers import Seen, with_kernel
+from forerun.train.layers import Seen, Shared, with_kernel
 from forerun.train.teacher import deltanet
 from forerun.train.teacher.experts import experts, route
 from forerun.train.teacher.latent import TorchLatentOps
-from forerun.train.teacher.layouts import Cache, Packed
+from forerun.train.teacher.layouts import Cache, Packed, Stepping
 from forerun.train.teacher.weights import Matrix
 
 
@@ -31,12 +31,16 @@ def attend_newest(
     window: int,
     sinks: Tensor | None,
     softcap: float,
+    shared: Shared | None = None,
 ) -> Tensor:
     """`[rows, heads, head_dim]` over `[rows, length, kv_heads, head_dim]`, up to each row's position."""
     used = int(positions.max()) + 1
     ages = positions[:, None, None] - torch.arange(used, device=keys.device)
-    seen = Seen(keys[:, :used], values[:, :used], (ages >= 0) & (ages < (window or used)))
-    return layers.attend(queries, [seen], scale, sinks, softcap)
+    seen = [Seen(keys[:, :used], values[:, :used], (ages >= 0) & (ages < (window or used)))]
+    if shared:
+        k, v = (each.to(keys.dtype).expand(len(keys), *each.shape) for each in (shared.keys, shared.values))
+        seen.append(Seen(k, v, layers.span_mask(shared.spans, len(shared.keys))[:, None]))
+    return layers.attend(queries, seen, scale, sinks, softcap)
 
 
 class TorchOps(TorchLatentOps):
@@ -76,6 +80,12 @@ class TorchOps(TorchLatentOps):
         return y if residual is None else self.residual(residual, y)
 
     def linears(self, x: Tensor, matrix: Matrix) -> Sequence[Tensor]:
+        if matrix.fp8:
+            (codes, scales), (weights, factors) = layers.to_fp8(x), matrix.fp8
+            products = torch._scaled_mm(
+                codes, weights.T, scales, factors.T, out_dtype=torch.bfloat16, use_fast_accum=True
+            )
+            return matrix.split(products)
         weight = matrix.weight()
         x = x.to(weight.dtype)
         if matrix.gives_logits and x.is_cuda:
@@ -99,10 +109,12 @@ class TorchOps(TorchLatentOps):
         softcap: float = 0,
     ) -> Tensor:
         assert isinstance(cache.spec, KeyValues)
-        q, k, v = (each.unflatten(-1, (-1, cache.spec.head_dim)) for each in (queries, *cache.stores))
-        if isinstance(self.layout, Packed):
-            return layers.attend_spans(q, k[0], v[0], self.layout.spans(window), scale, sinks, softcap)
-        return attend_newest(q, k, v, self.layout.positions, scale, window, sinks, softcap)
+        layout, everything = self.layout, (queries, *cache.stores, *cache.shared)
+        q, k, v, *opening = (each.unflatten(-1, (-1, cache.spec.head_dim)) for each in everything)
+        if not isinstance(layout, Stepping):
+            return layers.attend_spans(q, k[0], v[0], layout.spans(window), scale, sinks, softcap)
+        shared = Shared(opening[0], opening[1], layout.spans(window)) if opening else None
+        return attend_newest(q, k, v, layout.places, scale, window, sinks, softcap, shared)
 
     def convolve(self, x: Tensor, weights: Tensor, cache: Cache, rows: Rows[Any]) -> Sequence[Tensor]:
         assert isinstance(cache.spec, Recurrent)

@@ -18,6 +18,8 @@ from forerun.train import layers
 from forerun.weights.quant import TYPES
 from forerun.weights.stored import StoredTensor
 
+FP8_SIDE = 2048  # a matrix with a shorter side does not repay the rounding of its inputs
+
 
 class Matrix:
     """`[out, in]` weights that share an input. Experts are `copies` of one shape."""
@@ -33,6 +35,8 @@ class Matrix:
         """Its products are float32, since bfloat16 would tie the likeliest tokens."""
         self.dense: Tensor | None = None
         self.packed: Any = None
+        self.fp8: tuple[Tensor, Tensor] | None = None
+        """In place of the others, as `to_fp8` gives it."""
 
     @classmethod
     def of_logits(cls, weight: Tensor) -> Self:
@@ -83,9 +87,9 @@ class TorchBackend:
     def constant(self, values: NDArray[np.float32] | NDArray[np.int32]) -> Tensor:
         return torch.tensor(np.ascontiguousarray(values), device=self._device)
 
-    def load(self, quantized: bool, progress: Progress | None) -> None:
+    def load(self, quantized: bool, fp8: bool, progress: Progress | None) -> None:
         if layers.uses_kernels(self._device):
-            self._load_on_gpu(quantized, progress)
+            self._load_on_gpu(quantized, fp8, progress)
             return
         everything = self._matrices + self._experts
         for done, matrix in enumerate(everything, 1):
@@ -95,7 +99,7 @@ class TorchBackend:
             if progress:
                 progress("Loading weights", done, len(everything))
 
-    def _load_on_gpu(self, quantized: bool, progress: Progress | None) -> None:
+    def _load_on_gpu(self, quantized: bool, fp8: bool, progress: Progress | None) -> None:
         from forerun.train.kernels.packed import load_packed
 
         unpacked = [matrix for matrix in self._matrices if matrix.is_table or not quantized]
@@ -107,4 +111,10 @@ class TorchBackend:
                 matrix.starts = packed.starts
                 matrix.dense, matrix.packed = (packed.unpack(), None) if group is unpacked else (None, packed)
                 del packed
+                if fp8 and matrix.dense is not None and not matrix.is_table and _suits_fp8(matrix.dense):
+                    matrix.fp8, matrix.dense = layers.to_fp8(matrix.dense), None
             torch.cuda.empty_cache()
+
+
+def _suits_fp8(weight: Tensor) -> bool:
+    return all(side >= FP8_SIDE and side % 16 == 0 for side in weight.shape)
