@@ -160,3 +160,16 @@ def test_a_selectors_candidates():
         return backend.compile(step, inputs)(inputs)
 
     assert_alike(*both(run))
+
+
+def test_an_order_for_no_guesses_leaves_a_tree_empty():
+    def run(backend):
+        memory, orders, *_ = two_sequences(backend, 1)
+        program = backend.compile(lambda ops, inputs: ops.grow_trees(memory, inputs), orders)
+        assert program(orders).worths[:, 0].min() > 0
+        orders.counts[0, Order._fields.index("most")] = 0
+        return program(orders)
+
+    ours, expected = both(run)
+    assert_alike(ours, expected)
+    assert ours.worths[0].max() == -1

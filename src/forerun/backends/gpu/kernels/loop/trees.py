@@ -119,15 +119,30 @@ def _with_hint(
 
 
 @triton.jit
+def _write_tree(
+    trees: Trees, line: Tile, packed: Tile, parents: Tile, paths: Tile, chances: Tile, worths: Tile
+) -> None:
+    tl.store(trees.tokens.at + line, packed >> 4)
+    tl.store(trees.parents.at + line, parents)
+    tl.store(trees.paths.at + line, paths)
+    tl.store(trees.hinted.at + line, packed & 1)
+    tl.store(trees.chances.at + line, chances)
+    tl.store(trees.worths.at + line, worths)
+
+
+@triton.jit
 def grow(lines: Lines, found: Pointer, trees: Trees, CHAINED: tl.constexpr) -> None:
     """One warp holds the frontier: `[NODES, CANDIDATES]`, the children of the anchor and then of each guess.
 
     A child's key is its worth, with its place in the low bits, so one reduction finds the best.
     """
+    number, nodes, lanes = tl.program_id(0), tl.arange(0, NODES), tl.arange(0, CANDIDATES)
+    exists, line = number < tl.load(lines.length), number * trees.tokens.stride + nodes
+    wanted = order(lines, number, ORDER.most) > 0
     await_inputs(CHAINED)
-    number = tl.program_id(0)
-    if number < tl.load(lines.length):
-        nodes, lanes = tl.arange(0, NODES), tl.arange(0, CANDIDATES)
+    if exists & ~wanted:  # a plain step should not wait for the loads below
+        _write_tree(trees, line, 0, 0, 0, 0.0, -1.0)
+    elif exists:
         text, length = order(lines, number, ORDER.text), cursor(lines, number, CURSOR.length)
         most = tl.minimum(order(lines, number, ORDER.most), order(lines, number, ORDER.cells) - length)
         drafted, deepest = (
@@ -195,10 +210,4 @@ def grow(lines: Lines, found: Pointer, trees: Trees, CHAINED: tl.constexpr) -> N
             keys, count = tl.where(chosen, -1, keys), count + 1
             going &= count < most
 
-        line = number * trees.tokens.stride + nodes
-        tl.store(trees.tokens.at + line, out_packed >> 4)
-        tl.store(trees.parents.at + line, out_parents)
-        tl.store(trees.paths.at + line, out_paths)
-        tl.store(trees.hinted.at + line, out_packed & 1)
-        tl.store(trees.chances.at + line, out_chances)
-        tl.store(trees.worths.at + line, out_worths)
+        _write_tree(trees, line, out_packed, out_parents, out_paths, out_chances, out_worths)
