@@ -185,7 +185,7 @@ class Device:
 
     def scratch(self, nbytes: int) -> torch.Tensor:
         """At least so many bytes for a step's temporaries. Steps run in turn, so they share the largest."""
-        memory = self._scratch and self._scratch()
+        memory = self._scratch() if self._scratch else None
         if memory is None or len(memory) < nbytes:
             self._scratch = weakref.ref(memory := self.zeros(nbytes))
         return memory
