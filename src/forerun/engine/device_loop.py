@@ -36,14 +36,9 @@ from forerun.engine.request import Request, Taken
 from forerun.engine.runner import Runner
 from forerun.scheduling.ahead import NO_DRAFTS, AheadScheduler, Plan
 
-_MOST, _LOOKS_UP, _CELLS, _REPLIES, _SPARE = map(
-    Order._fields.index, ("most", "looks_up", "cells", "replies", "spare")
-)
-_BIASES = slice(Order._fields.index("biases_start"), Order._fields.index("biases_end") + 1)
-_HISTORY, _SHIFT, _HINT_SHIFT = (
-    Order._fields.index("history"),
-    *map(Rates._fields.index, ("shift", "hint_shift")),
-)
+# Each field holds the number of its column.
+_ORDER: Any = Order._make(range(len(Order._fields)))
+_RATE: Any = Rates._make(range(len(Rates._fields)))
 
 NOTHING = Proposal()
 
@@ -128,7 +123,7 @@ class DeviceLoop:
         cells = [*map(self._cells, slots, slots.values(), lengths)]
         tables = self._runner.tables([*slots.values()], cells, bool(before))
         counts, rates = np.array([line.counts for line in lines]), np.array([line.rates for line in lines])
-        counts[:, _CELLS] = cells
+        counts[:, _ORDER.cells] = cells
         biases = self._place_settings(slots, counts)
         orders, plan, programs = Orders(counts, rates), NO_DRAFTS, {}
         drafters: dict[Request, str] = {}
@@ -143,7 +138,8 @@ class DeviceLoop:
                 if request in asked and drafter.prepare(request, length)
             }
             if own := [*ready]:
-                rates[own, _SHIFT:_HINT_SHIFT] = self.scheduler.calibrations.correction(drafter.name)
+                correction = self.scheduler.calibrations.correction(drafter.name)
+                rates[own, _RATE.shift], rates[own, _RATE.slope] = correction
                 windows = () if isinstance(tables.window_pages, tuple) else tables.window_pages[own]
                 unseen, its = before.looped.rows if before else 0, Orders(counts[own], rates[own])
                 job = DraftJob([*ready.values()], its, tables.pages[own], windows, plan.depth, unseen)
@@ -154,20 +150,28 @@ class DeviceLoop:
             slots, Looped(orders, tables, biases, len(slots) + plan.spare), plan, drafters, programs
         )
 
-    def wait_for_drafters(self, launch: Launch) -> dict[str, float]:
-        """The device's time for each."""
+    def finish(
+        self, launch: Launch, results: Results[Any], followed: bool
+    ) -> tuple[dict[Request, Proposal], list[Taken], float]:
+        """The proposal of each request that has not ended meanwhile, what it took, and the drafting's time.
+
+        `followed` says that the next step has been started.
+        """
         for _ in launch.programs:
             self._started.pop(0).finish()
-        return {name: program.seconds for name, program in launch.programs.items()}
+        drafting = {name: program.seconds for name, program in launch.programs.items()}
+        proposals, taken = self._accept(launch, results, followed)
+        self.scheduler.review(launch.plan, results.trees, results.results, drafting, self._runner.seconds)
+        self.scheduler.settle(zip(proposals.values(), (tokens for tokens, _ in taken), strict=True))
+        return proposals, taken, sum(drafting.values())
 
     def abandon(self) -> None:
         while self._started:
             self._started.pop(0).finish()
 
-    def accept(
+    def _accept(
         self, launch: Launch, results: Results[Any], followed: bool
     ) -> tuple[dict[Request, Proposal], list[Taken]]:
-        """For the requests that have not ended meanwhile. `followed`: the next step has been started."""
         proposals, taken, size = {}, [], self._runner.vocab_size
         drafts = self._drafts(launch, results) if launch.plan.guesses else [NOTHING.draft] * len(launch.slots)
         for (request, slot), result, draft in zip(
@@ -236,7 +240,7 @@ class DeviceLoop:
         ids = range(self._runner.vocab_size)
         stops = islice(chain(filter(ids.__contains__, request.stop_tokens), [END] * STOPS), STOPS)
         rates = np.zeros(len(Rates._fields), np.float32)
-        rates[:_SHIFT] = np.frombuffer(sampling.lines[0], np.float32)
+        rates[: _RATE.shift] = np.frombuffer(sampling.lines[0], np.float32)
         reach = max([most, *(drafter.reach - 1 for drafter in request.drafters)])
         return _Line(number, np.array([*order, *stops], np.int32), rates, most, reach)
 
@@ -253,21 +257,22 @@ class DeviceLoop:
         biases: list[float] = []
         for number, request in enumerate(slots):
             if request.sampling.logit_bias:
-                counts[number, _BIASES] = len(biases), len(biases) + 2 * len(request.sampling.logit_bias)
+                counts[number, _ORDER.biases_start] = len(biases)
                 biases += chain.from_iterable(request.sampling.logit_bias)
+                counts[number, _ORDER.biases_end] = len(biases)
         step = self._runner.context + MAX_DRAFT
-        counts[:, _HISTORY] = range(0, len(slots) * step, step)
+        counts[:, _ORDER.history] = range(0, len(slots) * step, step)
         return biases
 
     def _pass_on(self, plan: Plan, orders: Orders[Any]) -> None:
         counts, rates = orders
-        counts[:, _REPLIES], counts[:, _SPARE] = self._replies, plan.spare
+        counts[:, _ORDER.replies], counts[:, _ORDER.spare] = self._replies, plan.spare
         if not plan.looks_up:
-            counts[:, _LOOKS_UP] = 0
+            counts[:, _ORDER.looks_up] = 0
         if not plan.guesses:
-            counts[:, _MOST] = 0
+            counts[:, _ORDER.most] = 0
         correction = self.scheduler.calibrations.correction(self._lookup.name) if self._lookup else (0, 1)
-        rates[:, _HINT_SHIFT:] = *correction, plan.least, plan.floor, plan.deeper
+        rates[:, _RATE.hint_shift :] = *correction, plan.least, plan.floor, plan.deeper
 
     def _drafts(self, launch: Launch, results: Results[Any]) -> list[Draft]:
         assert results.trees

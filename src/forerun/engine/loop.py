@@ -215,25 +215,21 @@ class Engine:
 
     def _finish(self, flight: _Flight) -> Step:
         """Accept and commit. Rejected rows are simply written over by the next step."""
-        (spans, proposals, launch, times), results = flight, self.runner.finish()
+        spans, proposals, launch, times = flight
+        results, curve = self.runner.finish(), self.speculator.curve
         before, self._last_forwarded = self._last_forwarded, self._clock()
-        times, curve = times._replace(forwarded=self._last_forwarded), self.speculator.curve
-        fed, taken = (
-            {request: len(span.tokens) for request, span in spans.items()},
-            self._accept(spans, results),
-        )
+        times = times._replace(forwarded=self._last_forwarded)
+        fed = {request: len(span.tokens) for request, span in spans.items()}
+        taken = self._accept(spans, results)
         for (request, span), (tokens, _) in zip(spans.items(), taken, strict=True):
             self._commit(request, len(request.tokens) - 1 if tokens else span.slot.length + span.sure, tokens)
         if launch and self.device_loop:
-            drafting, scheduler = self.device_loop.wait_for_drafters(launch), self.device_loop.scheduler
-            own, more = self.device_loop.accept(launch, results, bool(self._next))
+            own, more, drafting = self.device_loop.finish(launch, results, bool(self._next))
             for (request, proposal), (tokens, _) in zip(own.items(), more, strict=True):
                 self._commit(request, len(request.tokens) - 1, tokens)
                 fed[request] = 1 + proposal.length
-            scheduler.review(launch.plan, results.trees, results.results, drafting, self.runner.seconds)
-            scheduler.settle(zip(own.values(), (tokens for tokens, _ in more), strict=True))
-            proposals, taken, curve = proposals | own, taken + more, scheduler.curve
-            times = times.after(before, sum(drafting.values()))
+            proposals, taken, curve = proposals | own, taken + more, self.device_loop.scheduler.curve
+            times = times.after(before, drafting)
         return Step.of(fed, proposals, taken, times, curve)
 
     def _accept(self, spans: Spans, results: Results[Any]) -> list[Taken]:
