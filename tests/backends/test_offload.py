@@ -9,9 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.backends.cpu import CpuBackend, isa
-from forerun.backends.split.experts import Dense
-from forerun.backends.split.streaming import TRIALS, measured_period, round_timer
+from forerun.backends.cpu import isa
 from forerun.contracts.ops import Activation
 from forerun.weights.quant import TYPES
 from forerun.weights.stored import StoredTensor
@@ -104,10 +102,9 @@ def test_many_rows_and_several_blocks():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 8, 9, 70])
-def test_a_dense_layer_streams_too(rows):
+def test_a_dense_layer_streams_too():
     with offloaded([stacks(("Q4_K", "Q4_K", "Q5_0"), 0, 256, 96, seed) for seed in range(2)], 0) as pair:
-        x = normal(rows, 256) / 20
+        x = normal(70, 256) / 20
         assert_same_bits(np.array(pair.streamed(x)), np.array(pair.on_cpu(x)))
 
 
@@ -163,35 +160,6 @@ def test_the_cache_follows_a_change_of_subject_and_rests_when_choices_are_even()
     follow(popularity, cached, random.multinomial(256, np.ones(256) / 256, 100))
     missed, moved = follow(popularity, cached, random.multinomial(256, np.ones(256) / 256, 100))
     assert moved < 0.02 * 256 * sum(missed)
-
-
-def machine(computing, fetching, shared):
-    """Seconds for a layer on the CPU and on the bus. If they `shared` the memory's bandwidth, they add up."""
-    return lambda count, fetch: (sum if shared else max)([count * computing, fetch * fetching])
-
-
-@given(st.floats(0.1, 10), st.floats(0.1, 50), st.integers(1, 40), st.booleans())
-def test_the_card_takes_dense_layers_only_where_that_saves_time(computing, fetching, layers, shared):
-    seconds = machine(computing, fetching, shared)
-    if period := measured_period(seconds, layers):
-        assert period <= layers and seconds(period - 1, True) / period < computing
-        assert not shared or fetching < computing
-
-
-@pytest.mark.parametrize(("fetching", "period"), [(2.7, 3), (3.5, 4), (0.5, 1), (6, 6), (60, None)])
-def test_a_round_gives_the_cpu_and_the_bus_about_the_same_time(fetching, period):
-    assert measured_period(machine(1.3, fetching, shared=False), 30) == period
-
-
-def test_a_round_runs_its_layers_between_its_fetch_and_its_wait():
-    with closing(CpuBackend(1)) as cpu:
-        weights = [stacks(("Q8_0",) * 3, 0, 32, 32, seed) for seed in range(3)]
-        layers, events = [Dense(cpu.matrix(*each[:2]), cpu.matrix(each[2])) for each in weights], []
-        cpu.load()
-        seconds = round_timer(cpu, layers, 32, lambda: events.append("fetch"), lambda: events.append("wait"))
-        cpu.profile(lambda _: events.append("layer"))
-        assert seconds(2, True) > 0
-    assert events == ["fetch", "layer", "layer", "wait"] * TRIALS
 
 
 @pytest.mark.gpu

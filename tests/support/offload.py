@@ -52,24 +52,18 @@ def new_bus(early=True):
 
 
 class _Share(OffloadedExperts):
-    """Its cache holds this share of the experts, and it streams steps of more than two rows.
-
-    It always streams every second dense layer.
-    """
+    """Its cache holds this share of the experts, and it streams steps of more than two rows."""
 
     few_rows = 2
 
     def __init__(self, card, share):
         self._arguments = card, share
 
-    def _period(self, *_):
-        return 2
-
-    def load(self, host, banks):
+    def load(self, banks):
         (card, share), layers = self._arguments, [HostLayer.of(*bank[-2:]) for bank in banks]
         room = int(share * sum(layer.experts * layer.expert_bytes for layer in layers))
         super().__init__(card, streaming_bytes(layers) + room, new_bus)
-        super().load(host, banks)
+        super().load(banks)
 
 
 def offloaded_model(architecture, share):

@@ -109,8 +109,7 @@ class Ours:
             print(f"a useless drafter: {plain / useless:.3f} of the plain speed")
         for experts in getattr(self.backend, "experts", ()):
             if cache := getattr(experts, "cache", None):
-                print(f"the cache of experts: {cache.hits} hits and {cache.misses} misses", end="; ")
-                print(f"{len(experts.always_streamed)} dense layers are streamed in every step")
+                print(f"the cache of experts: {cache.hits} hits and {cache.misses} misses")
         print(f"Forerun: a peak of {self._peak.stop():.2f} GiB after all of this")
         for rows in (1, PROMPT)[: options.profile * (1 + ("prefill" in options.tests))]:
             profile(self.backend, self.engine, rows)

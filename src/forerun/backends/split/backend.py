@@ -115,8 +115,7 @@ class SplitBackend:
         for backend in self.backends:
             backend.load(progress)
         for home in sorted({bank.home for bank in self._unloaded}):
-            banks = [bank.handle for bank in self._unloaded if bank.home == home]
-            self.experts[home].load(self.backends[-1], banks)
+            self.experts[home].load([bank.handle for bank in self._unloaded if bank.home == home])
         self._unloaded = []
 
     def state(self, spec: StateSpec, pages: int, recurrence: Recurrence = NO_RECURRENCE) -> State:

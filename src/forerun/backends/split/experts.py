@@ -40,7 +40,7 @@ class HostExperts:
     few_rows: int | None = None
     """If set, a step that may have more rows is compiled twice: for up to so many, and for `many`."""
 
-    def load(self, host: Backend, banks: Sequence[Bank]) -> None:
+    def load(self, banks: Sequence[Bank]) -> None:
         """Called once the CPU has loaded these, which are in their layers' order."""
 
     def record(

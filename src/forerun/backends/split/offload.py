@@ -1,8 +1,7 @@
 """Experts on the CPU that the card may also compute, with the same bits.
 
 The card keeps the busiest ones, and the CPU computes the others at the same time. For a long prompt the card
-fetches those others too, a layer ahead of its own work. It also fetches some of the dense layers in every
-step, since the bus adds to the bandwidth of the CPU.
+fetches those others too, a layer ahead of its own work.
 """
 
 import logging
@@ -16,9 +15,7 @@ from forerun.backends.gpu.offload.bus import Bus
 from forerun.backends.gpu.offload.cache import ExpertCache
 from forerun.backends.gpu.offload.layers import HostLayer, streaming_bytes
 from forerun.backends.gpu.offload.ops import OffloadRecorder
-from forerun.backends.split.experts import FEW_DENSE_ROWS, FEW_ROWS, Dense, HostExperts, affines_on
-from forerun.backends.split.streaming import measured_period, round_timer
-from forerun.contracts.backend import Backend
+from forerun.backends.split.experts import FEW_DENSE_ROWS, FEW_ROWS, HostExperts, affines_on
 from forerun.contracts.errors import CapacityError
 from forerun.contracts.ops import NO_AFFINES, SILU, Activation, Affine, Bank, Choice
 
@@ -37,10 +34,8 @@ class OffloadedExperts(HostExperts):
         self._layers: dict[Bank, HostLayer] = {}
         self._recorders: WeakKeyDictionary[Any, OffloadRecorder] = WeakKeyDictionary()
         self.cache: ExpertCache | None = None
-        self.always_streamed: Sequence[Bank] = ()
-        """Dense layers that the card takes even in a step of few rows."""
 
-    def load(self, host: Backend, banks: Sequence[Bank]) -> None:
+    def load(self, banks: Sequence[Bank]) -> None:
         layers = {bank: HostLayer.of(bank.inputs, bank.down) for bank in banks}
         layers = {bank: layer for bank, layer in layers.items() if layer.supported}
         if self.cache or not layers or (room := self._room - streaming_bytes([*layers.values()])) < 0:
@@ -48,22 +43,11 @@ class OffloadedExperts(HostExperts):
         bus = self._bus()
         try:
             self.cache, self._layers = ExpertCache(self._card.device, bus, [*layers.values()], room), layers
+            if all(layer.experts == 1 for layer in layers.values()):
+                self.few_rows = min(self.few_rows, FEW_DENSE_ROWS)
         except CapacityError as error:
             bus.unlock()
             _log.warning("The CPU computes all of its experts itself, which is slower: %s", error)
-            return
-        dense = [bank for bank in layers if isinstance(bank, Dense)]
-        if len(dense) == len(layers):
-            self.few_rows = min(self.few_rows, FEW_DENSE_ROWS)
-        if dense and (period := self._period(host, self.cache, dense)):
-            self.always_streamed = dense[period - 1 :: period]
-
-    def _period(self, host: Backend, cache: ExpertCache, dense: Sequence[Dense]) -> int | None:
-        layer = self._layers[dense[0]]
-        timer = round_timer(
-            host, dense, layer.inputs[0].columns, cache.trial_fetch(layer), self._card.device.wait
-        )
-        return measured_period(timer, len(dense))
 
     def record(
         self,
@@ -76,14 +60,13 @@ class OffloadedExperts(HostExperts):
         *,
         many: bool,
     ) -> Callable[[], Any]:
-        streamed = many or bank in self.always_streamed
-        if not self.cache or bank not in self._layers or not (streamed or choice):
+        if not self.cache or bank not in self._layers or not (many or choice):
             return super().record(crossing, x, bank, choice, activation, affines, many=many)
         layer, schedule = self._layers[bank], crossing.card.schedule
         fresh = OffloadRecorder(schedule, self.cache, self._card.device.tuning.ptx)
         card, x = self._recorders.setdefault(crossing.link, fresh), schedule.stored(x)
         on_card = affines_on(self._card, affines)
-        if streamed or not choice:
+        if many or not choice:
             return partial(card.streamed, x, layer, choice, activation, on_card)
         misses = card.misses(layer, choice.experts)
         rows, missed = crossing.to_host(x, misses)

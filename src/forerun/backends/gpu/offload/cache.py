@@ -97,10 +97,6 @@ class ExpertCache:
         """For each expert of each layer."""
         return self._slots.host >= 0
 
-    def trial_fetch(self, layer: HostLayer) -> Start:
-        """Copies the layer's first expert into the room for streaming. It serves until the next step."""
-        return self._fetch(np.array([self._firsts[layer]]), np.zeros(1, np.int32))
-
     def tend(self) -> None:
         """Call this between steps. It never waits, and follows the experts' use a little at a time."""
         if self._done():

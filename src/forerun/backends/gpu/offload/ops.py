@@ -5,7 +5,6 @@ adds both up. With many, `streamed` needs no CPU at all.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -26,8 +25,6 @@ PIECE = int(rowwise.STEPS.value) * STEP
 """The columns of a row-wise program."""
 
 MEMBER_OUTPUTS = 64
-MEMBER_ROWS = 8
-"""Up to so many, a dense layer is faster row by row than in a band."""
 
 
 class BandTiling(NamedTuple):
@@ -39,15 +36,8 @@ class BandTiling(NamedTuple):
 
 BANDS = BandTiling(64, 64, 4, 3)
 
-
-class Operands(NamedTuple):
-    """Of a product with a slab."""
-
-    parts: tuple[products.Part, ...]
-    source: rowwise.Quantized
-    out: Read
-    shared: int
-    """The members that read one row of the source."""
+Product = Callable[[HostSlab, tuple[products.Part, ...], rowwise.Quantized, Read, int], None]
+"""Launches a product with a slab, its parts, its input, its output, and the members that share a row."""
 
 
 def _part(first: int, width: int, affine: Affine, unread: Read) -> products.Part:
@@ -64,14 +54,15 @@ class OffloadRecorder:
         self._last_readers = {"inputs": -1, "down": -1}
         """The last call that reads each part of the room for streaming."""
 
+    def _read(self, x: Tensor) -> Read:
+        node: Read = self._schedule.stored(x).node
+        return node
+
     def misses(self, layer: HostLayer, chosen: Tensor) -> Tensor:
         """`chosen`, with -1 for each expert that the cache has."""
         length, out = chosen.length, Tensor.new(chosen.length, chosen.width, torch.int32)
         tables = self._cache.slots(layer), self._cache.uses(layer)
-        arguments, options = (
-            (self._schedule.read(chosen), *tables, out.node, length.place),
-            {"USED": chosen.width},
-        )
+        arguments, options = (self._read(chosen), *tables, out.node, length.place), {"USED": chosen.width}
         self._schedule.launch(
             rowwise.find_misses, arguments, length, lambda rows: ((rows,), options | {"num_warps": 1})
         )
@@ -86,25 +77,22 @@ class OffloadRecorder:
         affines: Sequence[Affine] = NO_AFFINES,
     ) -> Tensor:
         """Each row has its members' results side by side, but only those of experts in the cache."""
-        product = partial(self._by_members, layer, x.length, chosen)
-        return self._network(x, layer, chosen.width, product, activation, affines)
+        length, used, experts = x.length, chosen.width, self._read(chosen)
 
-    def _by_members(
-        self, layer: HostLayer, length: Length, chosen: Tensor | None, slab: HostSlab, operands: Operands
-    ) -> None:
-        """With nothing `chosen`, it is the product of a streamed dense layer, in steps of few rows."""
-        (parts, source, out, shared), used = operands, chosen.width if chosen else 1
-        options: dict[str, Any] = {"USED": used, "PARTS": len(parts), "SHARED": shared, "PTX": self._ptx}
-        options |= {"OUTPUTS": MEMBER_OUTPUTS, "num_warps": MEMBER_OUTPUTS // 32, "DENSE": chosen is None}
-        tiles = -(-slab.tiles * TILE // MEMBER_OUTPUTS)
+        def product(slab: HostSlab, parts: Any, source: rowwise.Quantized, out: Read, shared: int) -> None:
+            options: dict[str, Any] = {"USED": used, "PARTS": len(parts), "SHARED": shared, "PTX": self._ptx}
+            options |= {"OUTPUTS": MEMBER_OUTPUTS, "num_warps": MEMBER_OUTPUTS // 32}
+            tiles = -(-slab.tiles * TILE // MEMBER_OUTPUTS)
+            arguments = self._cache.slab(layer, slab), parts, source, experts, out, length.place
+            self._schedule.launch(
+                products.member_product,
+                arguments,
+                length,
+                lambda rows: ((tiles, rows * used), options),
+                meter.Meter(f"cached experts {slab.layout.kind}"),
+            )
 
-        def shape(rows: int) -> Grid:
-            return (tiles, rows * used) if chosen or rows <= MEMBER_ROWS else (), options
-
-        experts = self._schedule.read(chosen) if chosen else out
-        arguments = self._cache.slab(layer, slab), parts, source, experts, out, length.place
-        read = meter.Meter(f"{'cached experts' if chosen else 'streamed'} {slab.layout.kind}")
-        self._schedule.launch(products.member_product, arguments, length, shape, read)
+        return self._network(x, layer, used, product, activation, affines)
 
     def combine(
         self,
@@ -118,8 +106,8 @@ class OffloadRecorder:
         length, ((_, width),) = shares.length, layer.down.parts
         out, options = Tensor.new(length, width), {"USED": shares.width, "WIDTH": width}
         options |= {"PITCH": layer.down.tiles * TILE, "MIXED": misses is not None}
-        others = self._schedule.read(theirs or ours), self._schedule.read(misses or ours)
-        arguments = ours.node, *others, self._schedule.read(shares), out.node, length.place
+        others = self._read(theirs or ours), self._read(misses or ours)
+        arguments = ours.node, *others, self._read(shares), out.node, length.place
         self._schedule.launch(
             rowwise.combine_members, arguments, length, lambda rows: ((rows, -(-width // PIECE)), options)
         )
@@ -137,40 +125,25 @@ class OffloadRecorder:
         length, used = x.length, choice.experts.width if choice else 1
         groups, readers = choice and self._sorted(layer, choice.experts), dict(self._last_readers)
 
-        def product(slab: HostSlab, operands: Operands) -> None:
-            self._by_bands(layer, length, groups, used, slab, operands)
+        def product(slab: HostSlab, parts: Any, source: rowwise.Quantized, out: Read, shared: int) -> None:
+            options = {"SHARED": shared, "OUTPUTS": BANDS.outputs, "BAND": BANDS.rows, "STAGES": BANDS.stages}
+            options |= {"PARTS": len(parts), "num_warps": BANDS.warps}
+
+            def shape(rows: int) -> Grid:
+                bands = -(-min(rows, 2 * rows * used // layer.experts + 1) // BANDS.rows)
+                return (-(-slab.tiles * TILE // BANDS.outputs), bands, layer.experts), options
+
+            arguments = self._cache.slab(layer, slab), parts, source, groups, out, length.place
+            read = meter.once(f"streamed {slab.layout.kind}", layer.experts * slab.lines * LINE, length)
+            self._schedule.launch(products.band_product, arguments, length, shape, read)
             room, reader = "down" if slab is layer.down else "inputs", len(self._schedule.calls) - 1
             self._schedule.besides.append(self._stream(layer, slab, length, readers[room], reader))
-            if not choice:
-                self._by_members(layer, length, None, slab, operands)
-            self._last_readers[room] = len(self._schedule.calls) - 1
+            self._last_readers[room] = reader
 
         results = self._network(x, layer, used, product, activation, affines)
         if choice:
             return self.combine(layer, choice.shares, results)
         return results.columns(0, layer.down.parts[0][1])
-
-    def _by_bands(
-        self,
-        layer: HostLayer,
-        length: Length,
-        groups: rowwise.Groups | None,
-        used: int,
-        slab: HostSlab,
-        operands: Operands,
-    ) -> None:
-        parts, source, out, shared = operands
-        options = {"SHARED": shared, "OUTPUTS": BANDS.outputs, "BAND": BANDS.rows, "STAGES": BANDS.stages}
-        options |= {"PARTS": len(parts), "num_warps": BANDS.warps}
-
-        def shape(rows: int) -> Grid:
-            bands = -(-min(rows, 2 * rows * used // layer.experts + 1) // BANDS.rows)
-            grid = -(-slab.tiles * TILE // BANDS.outputs), bands, layer.experts
-            return grid if groups or rows > MEMBER_ROWS else (), options
-
-        arguments = self._cache.slab(layer, slab), parts, source, groups, out, length.place
-        read = meter.once(f"streamed {slab.layout.kind}", layer.experts * slab.lines * LINE, length)
-        self._schedule.launch(products.band_product, arguments, length, shape, read)
 
     def _stream(self, layer: HostLayer, slab: HostSlab, length: Length, after: int, before: int) -> Beside:
         arguments = self._cache.slab(layer, slab), self._cache.source(slab), length.place
@@ -184,7 +157,7 @@ class OffloadRecorder:
         length, options = chosen.length, {"USED": chosen.width, "num_warps": 8}
         sizes = length.capacity * chosen.width, 2 * layer.experts
         groups = rowwise.Groups(*(Place.new(size, torch.int32) for size in sizes))
-        arguments = self._schedule.read(chosen), groups, self._cache.uses(layer), length.place
+        arguments = self._read(chosen), groups, self._cache.uses(layer), length.place
         self._schedule.launch(rowwise.sort_members, arguments, length, lambda _: ((layer.experts,), options))
         return groups
 
@@ -193,7 +166,7 @@ class OffloadRecorder:
         x: Tensor,
         layer: HostLayer,
         used: int,
-        product: Callable[[HostSlab, Operands], None],
+        product: Product,
         activation: Activation,
         affines: Sequence[Affine],
     ) -> Tensor:
@@ -203,10 +176,10 @@ class OffloadRecorder:
             """Each matrix's results, a row a member."""
             out = Read(Place.new(length.capacity * used * slab.tiles * TILE), slab.tiles * TILE)
             parts = tuple(_part(*part, next(remaining), out) for part in slab.parts)
-            product(slab, Operands(parts, source, out, shared))
+            product(slab, parts, source, out, shared)
             return [out._replace(at=out.at + first) for first, _ in slab.parts]
 
-        source = self._rounded(rowwise.round_rows, (self._schedule.read(x),), length, 1, x.width)
+        source = self._rounded(rowwise.round_rows, (self._read(x),), length, 1, x.width)
         gates, ups = (results for slab in layer.inputs for results in multiplied(slab, source, used))
         numbers = activation.slope, activation.cubic, activation.shift, activation.limit
         curve = rowwise.Curve(*fixed_all(*map(float, numbers), activation.is_silu))

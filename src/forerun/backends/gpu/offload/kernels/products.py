@@ -69,7 +69,6 @@ def member_product(
     chosen: Read,
     out: Read,
     length: Pointer,
-    DENSE: tl.constexpr,
     USED: tl.constexpr,
     PARTS: tl.constexpr,
     SHARED: tl.constexpr,
@@ -80,21 +79,16 @@ def member_product(
     """For few rows, and only the experts in the cache. A thread has one output, as a CPU's lane does.
 
     `out` has a row for each member, and `SHARED` members in turn read one row of `x`.
-    A `DENSE` slab is a plain matrix that has been streamed. Each row is a member, and `chosen` is unread.
     The grid is (tiles of `OUTPUTS`, members).
     """
     await_inputs(CHAINED)
     GROUPS: tl.constexpr = STEP // slab.format.group
     member = tl.program_id(1)
     real = member < tl.load(length) * USED
-    if DENSE:
-        expert, line = 0, slab.streamed
-    else:
-        expert = tl.load(chosen.at + member // USED * chosen.stride + member % USED, real, 0)
-        line = tl.load(slab.slots + expert)
-        real, line = real & (line >= 0), line + slab.offset
-    if real:
-        words = slab.memory + tl.cast(line, tl.int64) * LANES
+    expert = tl.load(chosen.at + member // USED * chosen.stride + member % USED, real, 0)
+    line = tl.load(slab.slots + expert)
+    if real & (line >= 0):
+        words = slab.memory + (line + slab.offset).to(tl.int64) * LANES
         outputs = tl.minimum(tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), slab.tiles * TILE - 1)
         first = member // SHARED * (slab.blocks * slab.format.block_steps)
         codes, lanes = x.codes.to(tl.pointer_type(tl.int32)) + first * (STEP // 4), outputs % LANES
