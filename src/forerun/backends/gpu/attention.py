@@ -26,9 +26,6 @@ from forerun.contracts.kv_types import Coding
 ATTENDING = 4
 """The most programs of attention for each processor, unless one row needs more."""
 
-TRANSPOSED_STAGES = 4
-FURTHER, CROWDED_FURTHER, AHEAD = 0, 0, 1
-
 PARTIAL_BYTES = 64 << 20
 """The room for attention's partial results, unless a section of `LEAST_SECTION` rows needs more."""
 LEAST_SECTION = 128
@@ -147,12 +144,11 @@ class AttentionRecorder(Recorder):
 
     def _shape(self, layer: Attention, lines: int, rows: int) -> Shape:
         tuning, keys, group = self._tuning, layer.keys, layer.group.value
-        if layer.transposable and rows * group <= tuning.transposed_lines:
-            return Shape(*fixed_all(tuning.transposed_lines, 0, TRANSPOSED_STAGES, FURTHER, AHEAD))
         programs = -(-rows * group // lines) * keys.heads.value * tuning.splits
         crowded = programs > self._card.processors and keys.bits.value == 16
         stages = tuning.attention(self._card, keys.padded_dim.value, crowded)[1]
-        return Shape(*fixed_all(lines, 1, stages, CROWDED_FURTHER if crowded else FURTHER, AHEAD))
+        transposed = layer.transposable.value and rows * group <= tuning.transposed_lines
+        return Shape(*fixed_all(*((tuning.transposed_lines, 0) if transposed else (lines, 1)), stages))
 
     def _merge_section(self, out: Merged, start: int, length: Length) -> None:
         heads, head_dim, lanes = out.heads.value, out.head_dim.value, power_of_two(out.head_dim.value)

@@ -20,7 +20,6 @@ from forerun.contracts.state import State
 
 END_SHARERS = 4
 
-UNROLL = 1
 UNROLLED_ROWS = 128
 """From this many rows on, the delta rule's loop is unrolled. Fewer would not repay fetching its code."""
 
@@ -84,7 +83,7 @@ class MixerRecorder(AttentionRecorder):
         branches = isinstance(rows.paths, Tensor)
 
         def grid(rows: int) -> Grid:
-            options = {"WALKS": branches and rows > 1, "UNROLL": UNROLL if rows >= UNROLLED_ROWS else 1}
+            options = {"WALKS": branches and rows > 1, "UNROLL": 2 if rows >= UNROLLED_ROWS else 1}
             return (strips, min(rows, sharers)), options | {
                 "STAGES": self._tuning.delta_stages,
                 "num_warps": 1,

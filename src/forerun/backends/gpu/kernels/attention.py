@@ -49,10 +49,6 @@ class Shape(NamedTuple):
     across: Fixed
     """The axis along which a line of scores or sums runs: 1, or 0 if they are transposed."""
     stages: Fixed
-    further: Fixed
-    """How many blocks ahead it fetches into L2 after the wait, if at all."""
-    prefetched: Fixed
-    """The blocks that a program fetches into L2 before it waits."""
 
 
 @triton.jit
@@ -121,7 +117,8 @@ def _absorb(
             added = tl.max(tl.dot(weights, tl.full((keys.shape[0], 16), 1, tl.float16)), 1, keep_dims=True)
         else:
             added = tl.sum(weights.to(tl.float32), 1, keep_dims=True)
-    return higher, total * fade + added, sums
+    # Triton would fold a plain sum into the product with ones, which rounds otherwise.
+    return higher, tl.fma(total, fade, added), sums
 
 
 @triton.jit
@@ -189,20 +186,13 @@ def _take_split(
         start += tl.min(limits[0]) // out.block
     if start < stop:
         pages = _pages(out, table, start, stop)
-        for index in range(tl.minimum(tl.cdiv(stop - start, STEP), shape.prefetched)):
-            _prefetch(layer, _cells(out, pages, start, index), CHAINED)
+        _prefetch(layer, _cells(out, pages, start, 0), CHAINED)
         await_inputs(CHAINED)
-        if shape.further:
-            for index in range(shape.prefetched, tl.minimum(tl.cdiv(stop - start, STEP), shape.further)):
-                _prefetch(layer, _cells(out, pages, start, index), CHAINED)
         q, so_far = _begun(layer, queries, own, shape)
         for block in tl.range(start, stop, LOOKED_UP * STEP, num_stages=1, disable_licm=True):
             count = tl.minimum(tl.cdiv(stop - block, STEP), LOOKED_UP)
             tl.assume(count > 0)
             for index in tl.range(count, num_stages=shape.stages):
-                if shape.further:
-                    later = tl.minimum(index + shape.further, count - 1)
-                    _prefetch(layer, _cells(out, pages, block, later), CHAINED)
                 positions = (block + index * STEP) * out.block + tl.arange(0, out.block)
                 seen = _seen(layer, limits, positions, shape)
                 so_far = _absorb(layer, q, scale, _cells(out, pages, block, index), seen, so_far, shape)
