@@ -14,6 +14,10 @@ from forerun.util.memory import available_memory, format_bytes
 
 _PORTABLE_AND_MAPPED, _READ_ONLY = 3, 8
 
+HEAD_START = 30_000
+"""Cycles that the second queue gets after a join. Its next fetch must be on the card before the product that
+was waiting fills every processor, or the bus would rest until that product had nearly ended."""
+
 
 def _page_runs(buffers: Sequence[Buffer]) -> list[tuple[int, int, list[Buffer]]]:
     """Where each starts and ends, and its buffers. The driver locks no page twice."""
@@ -97,7 +101,11 @@ class Bus:
                 start()
                 ended.record()
 
-        return fork, ended.wait
+        def join() -> None:
+            ended.wait()
+            torch.cuda._sleep(HEAD_START)
+
+        return fork, join
 
     def mark(self, beside: bool = False) -> Callable[[], bool]:
         """Tells whether the work that is on the queue now, or on the second one, has been done."""

@@ -22,7 +22,7 @@ from forerun.backends.gpu.offload.kernels import fetch
 from forerun.backends.gpu.offload.kernels.slabs import Slab
 from forerun.backends.gpu.offload.layers import VECTOR, HostLayer, HostSlab, streaming_bytes, streaming_lines
 
-FETCHERS, FETCHER_WARPS = 8, 8
+FETCHERS, FETCHER_WARPS = 16, 8
 """Programs that copy at once. They fill the bus, and leave most of the card to the step."""
 
 
