@@ -135,8 +135,8 @@ class AheadScheduler(Learner):
                 depth=depth, deeper=max(LEAST_DEEPER, (floor + a_token * price / anchors) / 0.7)
             )
         # Nothing is known yet of a reply's first two cycles, and a short one may have few more.
-        is_new = len(sequences[0].tokens) <= sequences[0].prompt_length + 1 and anchors == 1 and drafters
-        return plan._replace(spare=room if is_new else self._spare(plan))
+        is_new = len(sequences[0].tokens) <= sequences[0].prompt_length + 1 and anchors == 1
+        return plan._replace(spare=room if is_new and self._trusts_any(drafters) else self._spare(plan))
 
     def review(
         self,
@@ -161,7 +161,8 @@ class AheadScheduler(Learner):
         best, spent = _Option(0.0, 0, 0.0, curve.steps(plan.rows)), 0.0
         if plan.guesses and trees:
             profile, key = _profile(trees.worths, plan.floor), tuple(plan.drafters)
-            self._gains[key] = MEMORY * self._gains.get(key, profile) + (1 - MEMORY) * profile
+            memory = MEMORY if not key or self._trusts_any(key) else 0  # or old hopes would widen each retry
+            self._gains[key] = memory * self._gains.get(key, profile) + (1 - memory) * profile
             without = best = max(self._options(plan, profile))
             lookups = _profile(trees.worths * trees.hinted, plan.floor) if drafting else profile
             if drafting:
@@ -181,6 +182,9 @@ class AheadScheduler(Learner):
         first = self._cycles * SETTLED % len(drafted) if drafted else 0
         for draft, tokens in islice(drafted[first:] + drafted[:first], SETTLED):
             self.calibrations.settle(draft, tokens)
+
+    def _trusts_any(self, networks: Iterable[Drafter]) -> bool:
+        return not all(self.calibrations.discredited(drafter.name) for drafter in networks)
 
     def _in_credit(
         self, networks: Sequence[Drafter], sequences: Sequence[Decoding], batch: BatchCosts
