@@ -286,8 +286,13 @@ class LoopOps(Ops, Protocol):
         A token's logit is its logprob, plus the product of `queries[i]` and its row of the table.
         """
 
-    def grow_trees(self, memory: Memory[Tensor], orders: Orders[Tensor]) -> Trees[Tensor]:
-        """Best first, from the drafter's guesses and from lookup's vote after each of them."""
+    def grow_trees(
+        self, memory: Memory[Tensor], orders: Orders[Tensor], asked: Tensor | None = None
+    ) -> Trees[Tensor]:
+        """Best first, from the drafter's guesses and from lookup's vote after each of them.
+
+        An empty `asked` says that no guess gets a row and no tree is read, so they may be left as they were.
+        """
 
     def lay_out(
         self, memory: Memory[Tensor], orders: Orders[Tensor], trees: Trees[Tensor] | None, given: Fed[Tensor]

@@ -129,7 +129,7 @@ class DeviceLoop:
         drafters: dict[Request, str] = {}
         if most := sum([line.most for line in lines]):
             plan = self.scheduler.plan([*slots], rows + len(slots), min(spare, most))
-            self._pass_on(plan, orders)
+        self._pass_on(plan, orders)
         for drafter, sequences in plan.drafters.items():
             asked = {*sequences}
             ready = {
@@ -146,9 +146,8 @@ class DeviceLoop:
                 programs[drafter.name] = drafter.start(job)
                 self._started.append(programs[drafter.name])
                 drafters |= dict.fromkeys(ready.values(), drafter.name)
-        return Launch(
-            slots, Looped(orders, tables, biases, len(slots) + plan.spare), plan, drafters, programs
-        )
+        looped = Looped(orders, tables, biases, len(slots) + plan.spare, plan.guesses)
+        return Launch(slots, looped, plan, drafters, programs)
 
     def finish(
         self, launch: Launch, results: Results[Any], followed: bool
@@ -270,7 +269,8 @@ class DeviceLoop:
         if not plan.looks_up:
             counts[:, _ORDER.looks_up] = 0
         if not plan.guesses:
-            counts[:, _ORDER.most] = 0
+            counts[:, _ORDER.most], rates[:, _RATE.floor] = 0, np.inf  # the trees may be an earlier step's
+            return
         correction = self.scheduler.calibrations.correction(self._lookup.name) if self._lookup else (0, 1)
         rates[:, _RATE.hint_shift :] = *correction, plan.least, plan.floor, plan.deeper
 

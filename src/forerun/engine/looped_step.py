@@ -25,6 +25,8 @@ class Looped(NamedTuple):
     biases: Sequence[float]
     rows: int
     """A bound."""
+    guesses: bool
+    """Whether any order asks for some."""
 
 
 class Results(NamedTuple, Generic[T]):
@@ -44,9 +46,15 @@ _AFTER_SPANS = [
 ]
 
 
-def joined(fed: Fed[Any], looped: Looped) -> tuple[Fed[Any], Orders[Any]]:
+Inputs = tuple[Fed[T], Orders[T], T]
+"""The last is `asked`, of `LoopOps.grow_trees`."""
+
+NOT_ASKED, ASKED = np.zeros(0, np.int32), np.zeros(1, np.int32)
+
+
+def joined(fed: Fed[Any], looped: Looped) -> Inputs[Any]:
     """The looped sequences come after the spans, in every array."""
-    (rows, following, wanted, draws), (orders, tables, biases, bound) = fed, looped
+    (rows, following, wanted, draws), (orders, tables, biases, bound, guesses) = fed, looped
     if len(rows.pages):
         counts = orders.counts.copy()
         counts[:, _AFTER_SPANS] += [
@@ -58,7 +66,8 @@ def joined(fed: Fed[Any], looped: Looped) -> tuple[Fed[Any], Orders[Any]]:
     if biases:
         draws = draws._replace(biases=np.concatenate([draws.biases, np.array(biases, np.float32)]))
     room = np.zeros(bound, np.int32)
-    return Fed(tables, np.concatenate([following, room]), np.concatenate([wanted, room]), draws), orders
+    fed = Fed(tables, np.concatenate([following, room]), np.concatenate([wanted, room]), draws)
+    return fed, orders, ASKED if guesses else NOT_ASKED
 
 
 def looping_step(
@@ -67,10 +76,10 @@ def looping_step(
     memory: Memory[Tensor],
     drafts: bool,
     given_ops: Ops,
-    inputs: tuple[Fed[Tensor], Orders[Tensor]],
+    inputs: Inputs[Tensor],
 ) -> Results[Tensor]:
-    ops, (given, orders) = cast(LoopOps, given_ops), inputs
-    trees = ops.grow_trees(memory, orders) if drafts else None
+    ops, (given, orders, asked) = cast(LoopOps, given_ops), inputs
+    trees = ops.grow_trees(memory, orders, asked) if drafts else None
     fed, results = ops.lay_out(memory, orders, trees, given)
     drawn = step(ops, fed)
     results, ends = ops.accept(memory, orders, trees, results, drawn.tokens)

@@ -23,7 +23,7 @@ from forerun.contracts.ops import Ops
 from forerun.contracts.policy import DEFAULT_ROLLBACK, Rollback
 from forerun.contracts.sampling import Path, largest_draws, plan_draws
 from forerun.contracts.state import Cache
-from forerun.engine.looped_step import MAX_REPLIES, Looped, Results, joined, looping_step
+from forerun.engine.looped_step import ASKED, MAX_REPLIES, NOT_ASKED, Looped, Results, joined, looping_step
 
 Ints = NDArray[np.int32]
 
@@ -148,7 +148,7 @@ class Runner:
         self._step: Program
         if self.memory:
             looping = partial(looping_step, step, self.cache, self.memory, drafts)
-            self._step = backend.compile(looping, (largest, Orders.blank(sequences)))
+            self._step = backend.compile(looping, (largest, Orders.blank(sequences), ASKED))
         else:
             self._step = backend.compile(step, largest)
         if self.trees:
@@ -188,7 +188,7 @@ class Runner:
         inputs: Any = self._inputs(spans) if spans else self._no_spans
         self._fed = inputs.rows
         if self.memory:
-            inputs = joined(inputs, looped) if looped else (inputs, self._no_orders)
+            inputs = joined(inputs, looped) if looped else (inputs, self._no_orders, NOT_ASKED)
         try:
             if self.overlaps:
                 self._step.start(inputs)

@@ -172,7 +172,10 @@ class LoopRecorder(Recorder):
         self._for_each(drafts.next_beam, arguments, orders, WIDE=width, num_warps=8)
         return beam
 
-    def grow_trees(self, memory: Memory[Tensor], orders: Orders[Tensor]) -> Trees[Tensor]:
+    def grow_trees(
+        self, memory: Memory[Tensor], orders: Orders[Tensor], asked: Tensor | None = None
+    ) -> Trees[Tensor]:
+        first = len(self.schedule.calls)
         own, length, scanners = _lines(memory, orders), orders.counts.length, trees.SCANNERS.value
         voters = Place.new(length.capacity * scanners * VOTERS, torch.int32)
         self.schedule.launch(trees.find_voters, (own, voters), length, lambda count: ((count, scanners), {}))
@@ -180,6 +183,8 @@ class LoopRecorder(Recorder):
             Tensor.new(length, NODES, kind) for kind in [torch.int32] * 4 + [torch.float32] * 2
         )
         self._for_each(trees.grow, (own, voters, _nodes(grown)), orders, num_warps=1)
+        if asked:
+            self.schedule.dispensable = asked.length, range(first, len(self.schedule.calls))
         return grown
 
     def lay_out(

@@ -20,10 +20,13 @@ from forerun.backends.gpu.meter import Given
 from forerun.backends.gpu.one_row import for_one_row
 from forerun.backends.gpu.ops import GpuOps
 from forerun.backends.gpu.schedule import Beside, Call, buffers_of
-from forerun.backends.gpu.tensor import Tensor
+from forerun.backends.gpu.tensor import Length, Tensor
 from forerun.contracts.ops import Ops
 from forerun.contracts.profile import OpCost, Timing
 from forerun.contracts.progress import Progress
+
+BARE = 0
+"""The bucket of one row, less the calls that `Schedule.dispensable` names."""
 
 
 def buckets(capacity: int) -> list[int]:
@@ -77,6 +80,10 @@ class RecordedProgram:
         self._gridded = {length for call in schedule.calls for length in call.lengths}
         self._buckets = buckets(max(length.capacity for length in self._gridded))
         orders = {bucket: one_row if bucket == 1 else wider for bucket in self._buckets}
+        self._wanting: Length | None = None
+        if schedule.dispensable:
+            self._wanting, dispensable = schedule.dispensable
+            orders[BARE] = {number: call for number, call in one_row.items() if number not in dispensable}
         bound = self._bind(orders)
         self._meters = {bucket: [orders[bucket][i].meter for i in each] for bucket, each in bound.items()}
         self.launches = {bucket: [*each.values()] for bucket, each in bound.items()}
@@ -84,7 +91,7 @@ class RecordedProgram:
         starts = iter(device.prepare([*chain.from_iterable(self.launches.values())], progress))
         self._starts = {bucket: [next(starts) for _ in each] for bucket, each in self.launches.items()}
         besides = {number: each.call for number, each in enumerate(schedule.besides)}
-        for bucket, aside in self._bind(dict.fromkeys(self._buckets if besides else (), besides)).items():
+        for bucket, aside in self._bind(dict.fromkeys(orders if besides else (), besides)).items():
             forked = zip(schedule.besides, device.prepare([*aside.values()]), strict=True)
             _weave_in([*forked], self._starts[bucket], [*bound[bucket]])
         self._graphs = {bucket: device.capture(starts) for bucket, starts in self._starts.items()}
@@ -109,7 +116,7 @@ class RecordedProgram:
             for number, (kernel, arguments, lengths, shape, *_) in calls.items():
                 if id(arguments) not in bound:
                     bound[id(arguments)] = pytree.apply(_bound, arguments)
-                grid, options = shape(min(bucket, max(1, *(length.capacity for length in lengths))))
+                grid, options = shape(max(1, min(bucket, max(length.capacity for length in lengths))))
                 if grid:
                     options = self._device.options_for(kernel, options)
                     launches[bucket][number] = Launch(kernel, grid, bound[id(arguments)], options)
@@ -124,6 +131,8 @@ class RecordedProgram:
         call.fill(leaves)
         rows = max(map(call.counts.__getitem__, self._gridded))
         bucket = self._buckets[bisect_left(self._buckets, rows)]
+        if bucket == 1 and self._wanting and not call.counts[self._wanting]:
+            bucket = BARE
         with self._device.running():
             call.stopwatch.start()
             for send in call.sends:

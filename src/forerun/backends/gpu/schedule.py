@@ -107,6 +107,8 @@ class Schedule:
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self.besides: list[Beside] = []
+        self.dispensable: tuple[Length, range] | None = None
+        """The numbers of calls that a step of one row does without while that length is 0."""
         self._waiting: list[Batch] = []
         self._last, self._last_index = Batch(), -1
         self._written: dict[Buffer, int] = {}

@@ -38,7 +38,7 @@ class Child(NamedTuple):
 
 
 class TreeOps:
-    def grow_trees(self, memory: Memory[Any], orders: Orders[Any]) -> Trees[Any]:
+    def grow_trees(self, memory: Memory[Any], orders: Orders[Any], asked: Any = None) -> Trees[Any]:
         shape = len(orders.counts), NODES
         ints = (np.zeros(shape, np.int32) for _ in range(4))
         trees: Trees[Any] = Trees._make([*ints, np.zeros(shape, np.float32), np.full(shape, -1, np.float32)])
