@@ -112,7 +112,7 @@ class GpuBackend:
             return 4 * count * (segments * matrix.outputs + matrix.columns)
 
         attention, sampler = attention_bytes(rows, queries, tuning.splits), 12 * draws * vocabulary
-        return 2 * max(map(product, self._matrices)) + max(attention, sampler)
+        return sum(sorted(map(product, self._matrices))[-2:]) + max(attention, sampler)
 
     def load(self, progress: Progress | None = None) -> None:
         """`progress` also hears of the kernels that steps compile, up to the next call."""
