@@ -222,7 +222,7 @@ class Recorder:
         def shape(rows: int) -> Grid:
             tiling = self._tuning.tiling(self._card, rows, matrix.bits)
             grid = -(-rows // tiling.rows), outputs // tiling.outputs, segments
-            return grid, self._tuning.product_options(tiling, matrix.bits)
+            return grid, self._tuning.product_options(tiling, matrix.bits, weights=outputs * matrix.columns)
 
         out = Read(sums.at, sums.stride, gap)  # without the count, which would only multiply the kernels
         arguments = tuple(slab for each in matrices for slab in each.slabs), x, out, length.place

@@ -16,6 +16,8 @@ OVERHEAD = 0.5
 NARROW_ROWS = 32
 MEMORY_BOUND = 8
 """The bits of the weights that take longer to read than to unpack."""
+LARGE_MATRIX = 30_000_000
+"""In weights: all of a 27B model's."""
 REGISTERS = 1 << 16
 """Of an NVIDIA processor."""
 WIDEST_USUAL_HEAD = 256
@@ -71,6 +73,8 @@ class Tuning(NamedTuple):
     """Whether a kernel may start before the last has ended (programmatic dependent launch)."""
     prefetched: int = 0
     """The blocks that a narrow product's program fetches before it waits, if kernels are chained."""
+    large_prefetched: int = 0
+    """The same for a large matrix of fewer bits, on a card whose memory is slower than its unpacking."""
     job_registers: int = 0
     """A bound for a job's thread. Without one, ptxas saves registers by waiting for loads in batches."""
     row_programs: int = 0
@@ -98,15 +102,22 @@ class Tuning(NamedTuple):
         counts = range(1, max(1, min(blocks // 2, MOST_SEGMENTS)) + 1)
         return min((-(-blocks // count) for count in counts), key=cost)
 
-    def product_options(self, tiling: Tiling, bits: int, experts: bool = False) -> dict[str, Any]:
+    def product_options(
+        self, tiling: Tiling, bits: int, experts: bool = False, weights: int = 0
+    ) -> dict[str, Any]:
         """Prefetching slows the jobs before a product, so it pays only where reading takes the time.
 
         Registers are bounded where a few more would cost a processor one of its programs.
         """
         rows, outputs, warps, slices, stages = tiling
         narrow = rows <= NARROW_ROWS
-        prefetched = self.prefetched * (self.chained and narrow and (experts or bits == MEMORY_BOUND))
-        loop = Loop._make(fixed_all(rows, outputs, slices, stages, self.ptx, narrow, prefetched))
+        if experts or bits == MEMORY_BOUND:
+            prefetched = self.prefetched * narrow
+        else:
+            prefetched = self.large_prefetched * (rows == 16 and weights >= LARGE_MATRIX)
+        loop = Loop._make(
+            fixed_all(rows, outputs, slices, stages, self.ptx, narrow, prefetched * self.chained)
+        )
         options = {"loop": loop, "num_warps": warps}
         if self.resident and tiling == _NARROW[0]:
             options["maxnreg"] = REGISTERS // (32 * warps * self.resident[bits]) // 8 * 8
@@ -164,4 +175,6 @@ AMD = Tuning(
 
 
 def tuning_for(card: Card) -> Tuning:
-    return HOPPER if card.arch == "sm_90" else NVIDIA if card.arch.startswith("sm_") else AMD
+    if card.arch == "sm_90":
+        return HOPPER._replace(large_prefetched=1) if "H100" in card.name else HOPPER
+    return NVIDIA if card.arch.startswith("sm_") else AMD
