@@ -173,3 +173,16 @@ def test_an_order_for_no_guesses_leaves_a_tree_empty():
     ours, expected = both(run)
     assert_alike(ours, expected)
     assert ours.worths[0].max() == -1
+
+
+def test_one_row_grows_no_tree_unless_it_is_asked_to():
+    with closing(new_backend("gpu")) as backend:
+        memory, orders, *_ = two_sequences(backend, 1)
+        orders, asked = Orders(orders.counts[:1], orders.rates[:1]), np.zeros(1, np.int32)
+
+        def step(ops, inputs):
+            return ops.grow_trees(memory, *inputs), ops.tanh(inputs[0].rates)
+
+        program = backend.compile(step, (orders, asked))
+        assert not program((orders, asked[:0]))[0].worths.any()
+        assert program((orders, asked))[0].worths[0, 0] > 0

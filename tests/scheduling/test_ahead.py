@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from forerun.contracts.drafter import Decoding
+from forerun.contracts.drafter import Decoding, Draft
 from forerun.contracts.loop import NODES, Result, Trees
 from forerun.contracts.policy import Policy
 from forerun.scheduling.ahead import WIDTHS, AheadScheduler
@@ -74,3 +74,13 @@ def test_a_step_is_wide_as_soon_as_lookup_copies_and_at_a_replys_start():
     assert simulate(scheduler, GOOD, steps, 60)[0][-1] == 8
     assert scheduler.plan([Decoding([1, 2], 1, GREEDY, 99, Policy(), [NETWORK])], 1, 31).spare == 31
     assert simulate(scheduler, np.append(np.full(31, 0.9), -1), steps, 2, hinted=1)[0] == [8, 32]
+
+
+def test_a_discredited_drafter_is_retried_without_rows():
+    scheduler, steps = AheadScheduler(None), tiled(0.002)
+    assert simulate(scheduler, GOOD, steps, 60)[0][-1] > 1
+    while not scheduler.calibrations.discredited(NETWORK.name):
+        scheduler.calibrations.settle(Draft([1], [0.9], [NETWORK.name]), [2])
+    simulate(scheduler, USELESS, steps, 1)
+    plan = scheduler.plan([Decoding([1, 2], 1, GREEDY, 99, Policy(), [NETWORK])], 1, 31)
+    assert plan.drafters and not plan.spare
