@@ -75,7 +75,7 @@ def test_without_torch_it_names_the_extra(tmp_path):
     [
         (["--minutes", "nan"], "--minutes must be above 0"),
         (["other.gguf"], "not both other.gguf and model.gguf"),
-        (["--from", "auto", "--block", "15"], "takes no --block"),
+        (["--from", "auto", "--convolutions"], "takes no --convolutions"),
         (["--from", "model.gguf"], "--from takes a DSpark, DFlash or DFlash2 drafter"),
         (["--conversations", "empty.txt"], "must name a folder"),
         (["--device", "tpu"], "--device must be one of"),

@@ -218,7 +218,11 @@ def test_an_interrupted_run_resumes_from_its_checkpoint(source, tmp_path, stop_a
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"layers": 2}, "--layers"), ({"block": 15}, "--block"), ({"material": Material(("Hi",))}, "--prompts")],
+    [
+        ({"layers": 2}, "--layers"),
+        ({"convolutions": True}, "--convolutions"),
+        ({"material": Material(("Hi",))}, "--prompts"),
+    ],
 )
 def test_another_runs_checkpoint_is_refused(source, trained, options, cause):
     with pytest.raises(SettingsError, match=f"different {cause}"):

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 DEVICES = ("auto", "cpu", "cuda")
 MAX_MINUTES = 1_000_000
 MAX_GIB = 1 << 20
-MAX_BLOCK = 15
 
 
 def train(
@@ -62,9 +61,6 @@ def train(
     layers: Annotated[
         int | None, typer.Option(min=1, max=16, metavar="N", help="The drafter's depth. Default: 4.")
     ] = None,
-    block: Annotated[
-        int | None, typer.Option(min=1, max=MAX_BLOCK, metavar="N", help="The drafts in a block. Default: 7.")
-    ] = None,
     convolutions: Annotated[
         bool, typer.Option("--convolutions", help="Add DFlash2's convolutions to each layer.")
     ] = False,
@@ -93,7 +89,7 @@ def train(
         raise SettingsError(f"--device must be one of {', '.join(DEVICES)}, not {device!r}")
     if memory is not None and not 0 < memory <= MAX_GIB:
         raise SettingsError(f"--memory must be above 0 and at most {MAX_GIB:,} GiB, not {memory:g}")
-    given = {"layers": layers, "block": block, "convolutions": convolutions}
+    given = {"layers": layers, "convolutions": convolutions}
     shape: dict[str, Any] = {name: value for name, value in given.items() if value}
     if start and shape:
         raise SettingsError(f"--from keeps its drafter's shape, so it takes no --{next(iter(shape))}")

@@ -16,7 +16,7 @@ from forerun.train.corpus import Conversation
 from forerun.train.job import Job
 from forerun.train.plan import TrainingPlan
 from forerun.train.student import Student
-from forerun.train.verdict import USEFUL, speed_up
+from forerun.train.verdict import USEFUL, SpeedUp, speed_up
 from forerun.weights.checkpoint import Checkpoint
 
 SHORTLISTS = (8192, 12288, 16384, 24576, 32768, 49152)
@@ -37,7 +37,7 @@ class Finishing:
     def run(
         self, student: Student, tables: Mapping[str, Tensor], counts: NDArray[np.int64]
     ) -> tuple[float, float]:
-        """Returns the tokens a cycle, and the speed-up to expect."""
+        """Returns the tokens a cycle, and the least speed-up to expect."""
         network, output = student.network, self.job.output
         self.report("Rounding the drafter, and choosing the tokens that it drafts from.")
         tensors = export.stored_tensors(network)
@@ -59,19 +59,19 @@ class Finishing:
                 f"{cycles.tokens_per_cycle:.2f} tokens a cycle."
             )
         expected = self._speed_up(student, cycles, ids)
-        if expected < USEFUL:
+        if expected.most < USEFUL:
             self.report(
-                f"This drafter is useless: with it, the model would run at about {expected:.1f} times "
+                f"This drafter is useless: with it, the model would run at {expected} times "
                 "its plain speed. Train for more --minutes, on a GPU."
             )
         else:
             if self.job.store:
                 self._store(student, expected)
             self.report(
-                f"Expect about {expected:.1f} times the plain speed: more for code and sums, less for prose. "
+                f"Expect {expected} times the plain speed: more for code and sums, less for prose. "
                 "`forerun bench spec` measures it."
             )
-        return cycles.tokens_per_cycle, expected
+        return cycles.tokens_per_cycle, expected.least
 
     def _shortlist(self, student: Student, counts: NDArray[np.int64]) -> tuple[Tensor | None, Cycles]:
         """The one that promises the greatest speed-up. None is the whole vocabulary."""
@@ -89,7 +89,7 @@ class Finishing:
             )
         return max(results, key=lambda result: self._speed_up(student, result[1], result[0]))
 
-    def _store(self, student: Student, expected: float) -> None:
+    def _store(self, student: Student, expected: SpeedUp) -> None:
         usage = f"give --draft-model {self.job.output} to use it"
         if file := self.job.incumbent:
             if importing.obstacle(file):
@@ -119,5 +119,5 @@ class Finishing:
     def _size(self, ids: Tensor | None) -> int:
         return self.architecture.vocab_size if ids is None else len(ids)
 
-    def _speed_up(self, student: Student, cycles: Cycles, ids: Tensor | None) -> float:
+    def _speed_up(self, student: Student, cycles: Cycles, ids: Tensor | None) -> SpeedUp:
         return speed_up(cycles, self.architecture, student.network.shape, self._size(ids))

@@ -19,10 +19,9 @@ class Job:
     seed: int = 0
     checkpoint_seconds: float = 60
     keep_checkpoint: bool = False
-    block: int = 7
     convolutions: bool = False
     start: Checkpoint | None = None
-    """A block drafter to train further. Its shape counts in place of `layers`, `block` and `convolutions`."""
+    """A block drafter to train further. Its shape counts in place of `layers` and `convolutions`."""
     recordings: tuple[Path, ...] = ()
     """Folders that `--record` wrote."""
     memory: int | None = None

@@ -17,7 +17,6 @@ from forerun.train.loss import Blocks, Loss
 from forerun.train.plan import TrainingPlan
 from forerun.train.process_group import ProcessGroup
 from forerun.train.student import Lesson, Student
-from forerun.train.visits import Visits
 
 MUON_RATE, ADAMW_MATRIX_RATE, OTHER_RATE = 2e-3, 1e-3, 5e-3
 TUNED_WIDTH = 960  # Muon's rate falls with the root of the width beyond this, to keep its steps' effect
@@ -25,7 +24,7 @@ CONTINUED_RATE = 0.5  # of those rates, for a drafter that has been trained befo
 USUAL_WEIGHT = 0.04  # the size that training gives a matrix's weights
 WARM_UP_STEPS, WARM_UP_SHARE = 100, 0.05  # whichever ends sooner
 DECAY_SHARE = 0.7  # the rate falls to zero over this last part of the run
-REGRESSION, REGRESSION_SHARE = 1.5, 0.8  # for a new drafter, that weight falls to zero over this first part
+REGRESSION, REGRESSION_SHARE = 5.0, 0.8  # for a new drafter, that weight falls to zero over this first part
 ROUNDED_SHARE = 0.2  # this last part of the run sees the weights as the export will round them
 
 
@@ -41,7 +40,6 @@ class Learner:
         """`counts` ranks the tokens by frequency."""
         self.student, self.network, self.plan, self._processes = student, student.network, plan, processes
         self.steps, self._continued = 0, continued
-        self._accepted: Tensor | None = None  # in the last step's blocks
         frequent = np.zeros(len(counts), np.bool_)
         frequent[np.argsort(-counts)[: plan.columns // 2]] = True
         self._loss = Loss(
@@ -103,13 +101,12 @@ class Learner:
         """Each step's lesson and anchors. A lesson's visits lie some lessons apart, and have new anchors."""
         plan = self.plan
         gap = max(1, (plan.lessons - 1) // max(1, plan.visits - 1))
-        kept: deque[Visits] = deque(maxlen=gap * (plan.visits - 1) + 1)
+        kept: deque[tuple[Lesson, NDArray[np.int64]]] = deque(maxlen=gap * (plan.visits - 1) + 1)
         for batch in batches:
-            kept.appendleft(Visits(self.student.teach(batch), rng))
-            for visits in islice(kept, 0, None, gap):
-                yield visits.lesson, visits.next_anchors(plan.anchors)
-                if self._accepted is not None:
-                    visits.follow(self._accepted)
+            drawn = np.resize(rng.permutation(batch.anchors()), (plan.visits, plan.anchors))
+            kept.appendleft((self.student.teach(batch), np.sort(drawn)))
+            for visit, (lesson, anchors) in enumerate(islice(kept, 0, None, gap)):
+                yield lesson, anchors[visit]
 
     def step(self, lesson: Lesson, anchors: NDArray[np.int64], progress: float) -> Tensor:
         """Learn from a block at each anchor, and return the loss. `progress` runs from 0 to 1."""
@@ -120,7 +117,7 @@ class Learner:
         with self._rounded(self._four_bit if progress > 1 - ROUNDED_SHARE else []):
             states = student.states(lesson, anchors)
             with student.autocast():
-                loss, self._accepted = self._loss(
+                loss = self._loss(
                     Blocks(lesson.tokens, lesson.teacher_states, states, rows, valid), regression
                 )
             torch.autograd.backward(loss)

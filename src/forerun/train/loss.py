@@ -83,8 +83,8 @@ class Loss:
         self._network, self._teacher, self._head, self._frequent = network, teacher, head, frequent
         self._columns = min(columns, len(frequent))
 
-    def __call__(self, blocks: Blocks, regression: float) -> tuple[Tensor, Tensor]:
-        """With the count of each block's drafts that pass. `regression` weighs the logits' squared error.
+    def __call__(self, blocks: Blocks, regression: float) -> Tensor:
+        """`regression` weighs the logits' squared error.
 
         Unlike the other terms, that error teaches from every column, and not only from the few likely ones.
         """
@@ -114,17 +114,16 @@ class Loss:
             wanted = (taught[rows[..., None], candidates] / TEMPERATURE).softmax(-1)
             losses = losses - (wanted * (scores / TEMPERATURE).log_softmax(-1)).sum(-1)
         loss = _mean(losses, row_weights(chances) * valid)
-        passed = (drafted == actual).float().cumprod(1)
-        accepted = passed.sum(1).long()
         if not network.shape.confident:
-            return loss, accepted
+            return loss
 
         # A confidence is the chance of matching the teacher's argmax, given that the earlier drafts passed.
+        passed = (drafted == actual).float().cumprod(1)
         reached = torch.cat([torch.ones_like(passed[:, :1]), passed[:, :-1]], 1) * valid
         errors = binary_cross_entropy_with_logits(
             network.confidence_logits(states, previous), (drafted == best).float(), reduction="none"
         )
-        return loss + CONFIDENCE * _mean(errors, reached), accepted
+        return loss + CONFIDENCE * _mean(errors, reached)
 
 
 def _mean(values: Tensor, weights: Tensor) -> Tensor:

@@ -71,7 +71,7 @@ class Forecast(NamedTuple):
 
 
 def choose_shape(
-    architecture: Architecture, tokenizer: Tokenizer, layers: int, block: int = 7, convolutions: bool = False
+    architecture: Architecture, tokenizer: Tokenizer, layers: int, convolutions: bool = False
 ) -> NetworkConfig:
     config = architecture.config
     if config.depth < 2:
@@ -102,7 +102,6 @@ def choose_shape(
             sorted({min(round(depth * (config.depth - 1)), config.depth - 2) for depth in TAP_DEPTHS})
         ),
         mask_token=max(spare, default=config.vocab_size - 1),
-        block=block,
         dflash2=CONVOLUTIONS if convolutions else None,
     )
 

@@ -62,7 +62,7 @@ class Run:
         if job.start and self._start:
             self.shape = importing.shape_of(self._start, architecture, job.start.name)
         else:
-            self.shape = choose_shape(architecture, tokenizer, job.layers, job.block, job.convolutions)
+            self.shape = choose_shape(architecture, tokenizer, job.layers, job.convolutions)
         self._free = free_memory(processes.device, job.memory)
         prompted = bool(any(job.material) or job.recordings)
         plan = make_plan(architecture, self.shape, processes.device, self._free, prompted)
@@ -140,7 +140,6 @@ class Run:
             "model": signature(self._architecture),
             "--from": self._start and _digest(self.shape),
             "--layers": self.shape.layers,
-            "--block": None if self.shape.block == Job.block else self.shape.block,
             "--convolutions": job.convolutions or None,
             "--conversations": bool(job.recordings) or None,
             "--prompts or --text": _digest(tuple(job.material)),

@@ -1,5 +1,7 @@
 """What a drafter is worth: its speed-up over plain decoding, by the costs that the scheduler starts with."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from forerun.models import Architecture
@@ -26,14 +28,30 @@ def drafting_bytes(target: Architecture, shape: NetworkConfig, vocabulary: int) 
     return drafter_weights(shape)[0] * four_bit + vocabulary * by_token
 
 
-def speed_up(cycles: Cycles, target: Architecture, shape: NetworkConfig, vocabulary: int) -> float:
+class SpeedUp(NamedTuple):
+    """Over plain decoding. The two differ only for a mixture, whose rows may each need other experts."""
+
+    least: float
+    """If the time goes to reading those experts, as on a CPU."""
+    most: float
+    """If it goes to waiting for small products, as it largely does on a GPU."""
+
+    def __str__(self) -> str:
+        least, most = (f"{each:.1f}" for each in self)
+        return f"about {most}" if least == most else f"from {least} to {most}"
+
+
+def speed_up(cycles: Cycles, target: Architecture, shape: NetworkConfig, vocabulary: int) -> SpeedUp:
     """If every cycle verifies the count of drafts that suits them best."""
-    curve = CostCurve(target.bytes_read)
     drafting = (
         CostCurve().steps(shape.block) * drafting_bytes(target, shape, vocabulary) / target.bytes_read()
     )
     drafting += (shape.layers + DRAW_LAYERS * shape.drafts) / target.config.depth / 2
-    return max(
-        float(np.minimum(cycles.gained, rows).mean()) / (curve.steps(rows) + drafting)
-        for rows in range(2, shape.drafts + 2)
-    )
+
+    def with_costs(curve: CostCurve) -> float:
+        return max(
+            float(np.minimum(cycles.gained, rows).mean()) / (curve.steps(rows) + drafting)
+            for rows in range(2, shape.drafts + 2)
+        )
+
+    return SpeedUp(with_costs(CostCurve(target.bytes_read)), with_costs(CostCurve()))
