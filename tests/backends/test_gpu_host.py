@@ -192,6 +192,30 @@ def test_the_plans_scratch_covers_a_real_step_without_doubling_it(kind, vocabula
     assert program.scratch_bytes <= planned < 2 * program.scratch_bytes
 
 
+def test_the_plans_scratch_covers_a_long_step_of_one_layers_experts():
+    backend, rows = GpuBackend(OfflineDevice("sm_90")), 2064
+    shapes = (256, 512, 2048), (256, 512, 2048), (256, 2048, 512)
+    bank = backend.bank(*(StoredTensor("experts", "Q4_K", shape, "experts", None) for shape in shapes))
+    buffers = [*bank.inputs.buffers, *bank.down.buffers]
+    share_out(backend.device.zeros(total_bytes(buffers)), buffers)
+    program = backend.compile(
+        lambda ops, inputs: [ops.experts(inputs[0], bank, ops.route(inputs[1], Routing(8)))],
+        (np.zeros((rows, 2048), np.float32), np.zeros((rows, 256), np.float32)),
+    )
+    planned = backend.scratch_bytes(StepSize(rows, 0, 0, 0, 8))
+    assert program.scratch_bytes <= planned < 2 * program.scratch_bytes
+
+
+def test_programs_share_the_largest_scratch_for_as_long_as_one_of_them_lives():
+    device = OfflineDevice("sm_90")
+    first = device.scratch(4096)
+    assert device.scratch(512) is first
+    larger = device.scratch(8192)
+    assert len(larger) >= 8192 and device.scratch(4096) is larger
+    del larger
+    assert len(device.scratch(512)) == 512
+
+
 def test_attention_of_a_long_step_takes_little_scratch_and_no_more_launches_for_few_rows():
     backend, width = GpuBackend(OfflineDevice("sm_90")), 16 * 256
     [cache] = backend.state((KeyValues(2, 256),), 1).caches
