@@ -18,12 +18,14 @@ from hypothesis import strategies as st
 pytest.importorskip("triton")
 
 import torch
+from triton.runtime._async_compile import active_mode
 
 import forerun
 from forerun.backends import gpu
 from forerun.backends.common.memory import overlay
 from forerun.backends.gpu.attention import attention_bytes
 from forerun.backends.gpu.backend import GpuBackend
+from forerun.backends.gpu.device import Device
 from forerun.backends.gpu.memory import Buffer, share_out, total_bytes
 from forerun.config.settings import Settings
 from forerun.contracts.backend import StepSize
@@ -204,6 +206,18 @@ def test_the_plans_scratch_covers_a_long_step_of_one_layers_experts():
     )
     planned = backend.scratch_bytes(StepSize(rows, 0, 0, 0, 8))
     assert program.scratch_bytes <= planned < 2 * program.scratch_bytes
+
+
+def test_a_kernel_that_fails_to_compile_does_not_stop_later_ones():
+    class Faulty:
+        variant = None
+
+        def compile(self):
+            return active_mode.get().submit(None, lambda: 1 / 0, None)
+
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            Device.prepare(OfflineDevice("sm_90"), [Faulty()])
 
 
 def test_programs_share_the_largest_scratch_for_as_long_as_one_of_them_lives():
