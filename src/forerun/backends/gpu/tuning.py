@@ -124,7 +124,7 @@ class Tuning(NamedTuple):
         return options
 
     def transposes(self, head_dim: int, bits: int) -> bool:
-        """Whether attention turns its tiles round for a few rows. F16 would lose more in prefill by it."""
+        """Whether attention turns its tiles round for a few rows. F16 would pay for it in prefill."""
         return self.transposed_lines > 0 and bits < 16 and head_dim == TRANSPOSED_HEAD and self.cells >= 32
 
     def attention(self, card: Card, head_dim: int, crowded: bool = False) -> tuple[int, int]:
