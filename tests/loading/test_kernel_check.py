@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -70,6 +71,17 @@ def test_a_sound_card_is_checked_once_for_each_set_of_types_and_setup():
 def test_a_kind_of_layer_is_checked_when_a_model_first_has_it(op):
     faulty = card(op, refuse(RuntimeError()))
     assert chosen(faulty, weights=DENSE) is faulty and chosen(faulty) is not faulty
+
+
+@pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
+def test_each_type_of_keys_and_values_is_checked_against_its_own_reference(kind):
+    settings, sound = Settings.resolve({"kv_type": kind}), card()
+    assert chosen(sound) is sound  # which must not vouch for the other type
+    faulty = partial(card("attention", lambda out, *_: -out), kv_types=settings.kv_types)
+    assert or_cpu(faulty, settings, WEIGHTS) is not faulty
+    assert chosen(sound) is sound
+    rounding = partial(card(setup="RTX 7080"), kv_types=settings.kv_types)
+    assert or_cpu(rounding, settings, WEIGHTS) is rounding
 
 
 def test_a_tested_card_and_a_plan_that_loads_nothing_are_not_checked():

@@ -13,6 +13,11 @@ PEER_RESERVE = {"decoding": 0.7, "prefill": 2.8}
 """GiB that llama.cpp is first assumed to need beside its weights. Its measured peak corrects this."""
 
 
+def setting(text: str) -> tuple[str, str]:
+    name, value = text.split("=", 1)
+    return name, value
+
+
 def spread(values: Sequence[float], digits: int) -> str:
     return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
@@ -39,7 +44,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=64, help="to decode")
     parser.add_argument("--useless", action="store_true", help="also time a drafter that is always wrong")
-    parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE", help="Forerun's settings")
+    parser.add_argument(
+        "--set", nargs="+", type=setting, default=[], metavar="NAME=VALUE", help="Forerun's settings"
+    )
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--peer", type=Path, metavar="LLAMA_BIN")
     for test, reserve in PEER_RESERVE.items():

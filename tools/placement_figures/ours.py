@@ -84,7 +84,7 @@ class Ours:
     def __init__(self, options: Namespace) -> None:
         context = SHORT_CONTEXT + PROMPT * ("prefill" in options.tests)
         given = {"model": options.model, "gpu_memory": options.gib, "context": context, "sequences": 1}
-        given |= {"draft": "none", "snapshot_mb": 0} | dict(each.split("=") for each in options.set)
+        given |= {"draft": "none", "snapshot_mb": 0} | dict(options.set)
         self._options, self._peak, plan = options, Peak(os.getpid()), LoadPlan(Settings.resolve(given))
         self.backend, self.engine = plan.load(None, [Useless()])
         print(f"{self.backend.describe()}; chunk {plan.chunk}; planned on the card: {plan.needs(context)}")

@@ -28,9 +28,13 @@ class Peer:
         command += ["-fa", "on", "-r", 1, "-o", "jsonl", "-ot", on_cpu, *work, *flags.split()]
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(map(str, command), stdout=subprocess.PIPE, stderr=self._errors)
-        watch = Peak(self._process.pid)
-        self.speed()
-        self.peak = watch.stop()
+        try:
+            watch = Peak(self._process.pid)
+            self.speed()
+            self.peak = watch.stop()
+        except BaseException:
+            self.close()
+            raise
 
     def speed(self) -> float:
         """Of its next test. It is stopped while it makes the context for the one after."""
@@ -44,7 +48,8 @@ class Peer:
 
     def close(self) -> None:
         self._process.kill()
-        self._process.communicate()
+        self._process.wait()
+        self._process.stdout.close()
         self._errors.close()
 
 
@@ -58,7 +63,10 @@ def fitted_peer(options: Namespace, test: str, flags: str) -> Peer:
     suffix, too_few = "_exps" * any("_exps" in name for name in weights), 0
 
     def fewest(reserve: float) -> int:
-        return max(too_few + 1, next(n for n, size in enumerate(kept) if size + reserve <= options.gib))
+        fitting = [n for n, size in enumerate(kept) if n > too_few and size + reserve <= options.gib]
+        if not fitting:
+            sys.exit(f"llama.cpp needs {kept[-1] + reserve:.1f} GiB with all feed-forward weights on the CPU")
+        return fitting[0]
 
     layers = fewest(getattr(options, f"{test}_reserve"))
     while True:

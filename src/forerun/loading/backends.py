@@ -109,7 +109,7 @@ def or_cpu(
         return chosen
     from forerun.loading.kernel_check import disagreement
 
-    if not (problem := disagreement(chosen, untested, weights, progress)):
+    if not (problem := disagreement(chosen, untested, weights, progress, settings.kv_types)):
         return chosen
     if settings.backend != "auto":
         raise BackendError(f"the {backend.name} backend cannot run here (--cpu can): {problem}")

@@ -34,12 +34,13 @@ class EmbeddingPlan:
         with closing(self.new_backend()) as backend:
             architecture.build(backend, 2)
             self._weights, self._page = backend.weight_bytes(), backend.page_bytes(architecture.state)
-            self._row = backend.scratch_bytes(StepSize(1024, 0, 0, architecture.queries)) // 1024
+            self._scratch_bytes = backend.scratch_bytes
 
     def needs(self, context: int) -> MemoryNeeds:
         architecture = self.source.architecture
         limits = step_limits(context, architecture.causal)
-        scratch = RUNTIME_BYTES + limits.rows * self._row + 4 * architecture.width * (limits.rows + context)
+        step = self._scratch_bytes(StepSize(limits.rows, 0, 0, architecture.queries))
+        scratch = RUNTIME_BYTES + step + 4 * architecture.width * (limits.rows + context)
         return MemoryNeeds(self._weights, limits.pages * self._page, 0, scratch)
 
     def available(self) -> tuple[int, str | None]:

@@ -19,6 +19,7 @@ from forerun.backends.reference import ReferenceBackend
 from forerun.contracts import sampling
 from forerun.contracts.backend import Backend
 from forerun.contracts.errors import CapacityError
+from forerun.contracts.kv_types import F16, KeyValueTypes
 from forerun.contracts.ops import Routing
 from forerun.contracts.progress import Progress
 from forerun.contracts.state import Recurrent
@@ -40,8 +41,10 @@ Check = Callable[[Backend], Mapping[str, Sequence[Floats]]]
 """For each of its subjects, it gives the same rows several times, from steps of different sizes."""
 
 CHECKING, LAYERS = "Checking the kernels on this card", "a small model"
-LAYERS_TOLERANCE, PRODUCT_TOLERANCE = 0.005, 0.004
-"""As shares of the largest result. Rounding to F16 accounts for about a fifth of each."""
+PRODUCT_TOLERANCE = 0.004
+"""As a share of the largest result. Rounding to F16 accounts for about a fifth of it."""
+LAYERS_TOLERANCES = {"f16": 0.005, "q8_0": 0.015, "q4_0": 0.05}
+"""Likewise, by the type of K/V. The least difference in a key or a value can tip it to the next code."""
 LONGEST_VERDICT = 1000
 
 ROW_COUNTS = 128, 64, 32, 16, 1
@@ -116,9 +119,11 @@ def _products(kinds: Sequence[str], backend: Backend) -> dict[str, list[Floats]]
     return {f"{kind} weights": own for kind, *own in zip(kinds, *steps, strict=True)}
 
 
-def _fault(new_backend: Callable[[], Backend], name: str, check: Check, tolerance: float) -> str:
+def _fault(
+    new_backend: Callable[[], Backend], kv_types: KeyValueTypes, name: str, check: Check, tolerance: float
+) -> str:
     """Whose kernels went wrong and how, if any did."""
-    references = check(ReferenceBackend())
+    references = check(ReferenceBackend(kv_types))
     try:
         with closing(new_backend()) as backend:
             results = check(backend)
@@ -148,13 +153,18 @@ def disagreement(
     setup: str,
     weights: Mapping[str, StoredTensor],
     progress: Progress | None = None,
+    kv_types: KeyValueTypes = F16,
 ) -> str | None:
-    """Why this setup's kernels cannot be trusted with a model of these weights. Verdicts are cached."""
+    """Why this setup's kernels cannot be trusted with a model of these weights. Verdicts are cached.
+
+    `kv_types` are those of the backends that `new_backend` makes.
+    """
     matrices = [tensor for tensor in weights.values() if len(tensor.shape) > 1]
     kinds = sorted({each.kind if quant.TYPES[each.kind].unpack else "F16" for each in matrices})
     recurrent, experts = (any(part in name for name in weights) for part in (".ssm_", "_exps."))
+    layers = partial(_logprobs, _tiny_model(recurrent, experts))
     checks = [
-        (LAYERS, (recurrent, experts), partial(_logprobs, _tiny_model(recurrent, experts)), LAYERS_TOLERANCE),
+        (LAYERS, (recurrent, experts, kv_types), layers, max(LAYERS_TOLERANCES[kind] for kind in kv_types)),
         (f"{' or '.join(kinds)} weights", tuple(kinds), partial(_products, kinds), PRODUCT_TOLERANCE),
     ]
     for done, (name, key, check, tolerance) in enumerate(checks):
@@ -162,7 +172,7 @@ def disagreement(
         if (fault := checksummed.read(file, LONGEST_VERDICT)) is None:
             if progress:
                 progress(CHECKING, done, len(checks))
-            fault = _fault(new_backend, name, check, tolerance).encode()[:LONGEST_VERDICT]
+            fault = _fault(new_backend, kv_types, name, check, tolerance).encode()[:LONGEST_VERDICT]
             checksummed.write(file, fault)
             if progress:
                 progress(CHECKING, done + 1, len(checks))

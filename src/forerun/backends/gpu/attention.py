@@ -73,7 +73,7 @@ class AttentionRecorder(Recorder):
         return replace(x, node=Rotate(x.node, tl.constexpr(coding.rotation)), group=head_dim)
 
     def _paths(self, rows: Rows[Any]) -> Place | None:
-        return self._read(rows.paths).at if isinstance(rows.paths, Tensor) else None
+        return self.schedule.read(rows.paths).at if isinstance(rows.paths, Tensor) else None
 
     def _plan_attention(self, rows: Rows[Tensor], window: int, height: int, section: int) -> Plan:
         length, most = rows.slots.length, rows.slots.length.capacity
@@ -84,7 +84,14 @@ class AttentionRecorder(Recorder):
         constants["ROOM"] = power_of_two(max(section, 256))
         self.schedule.launch(
             plan_attention,
-            (plan, self._cell(rows), self._read(rows.kv_lens).at, self._paths(rows), length.place, section),
+            (
+                plan,
+                self._cell(rows),
+                self.schedule.read(rows.kv_lens).at,
+                self._paths(rows),
+                length.place,
+                section,
+            ),
             length,
             lambda rows: ((2 * sections + -(-rows // PLANNED_ROWS.value),), constants),
         )
@@ -115,7 +122,7 @@ class AttentionRecorder(Recorder):
         halves = self.schedule.copy(self._rotated(queries, head_dim, of_keys), torch.float16).node
         transposable = tuning.transposes(padded_dim, max(of_keys.bits, of_values.bits))
         constants = fixed_all(window > 0, float(softcap), group, transposable, tuning.ptx)
-        layer = Attention(cache.keys, cache.values, self._read(rows.pages), *constants)
+        layer = Attention(cache.keys, cache.values, self.schedule.read(rows.pages), *constants)
         out = Merged(
             Place.new(partials * head_dim),
             Place.new(partials * 2),

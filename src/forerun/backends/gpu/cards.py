@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 DRIVER_BYTES, DRIVER_BYTES_A_PROCESSOR = 256 << 20, 1 << 20
 """A process's context, kernels and graphs, after `Device.shrink_stacks`. From an H200."""
+STACK_BYTES_A_PROCESSOR = 2 << 20
 
 
 class _OnCard:
@@ -55,4 +56,6 @@ def beside(card: Backend, helper: T) -> T:
 
 
 def driver_bytes(card: Backend) -> int:
-    return DRIVER_BYTES + DRIVER_BYTES_A_PROCESSOR * cast(GpuBackend, card).device.card.processors
+    device = cast(GpuBackend, card).device
+    stacks = 0 if device.shrink_stacks() else STACK_BYTES_A_PROCESSOR
+    return DRIVER_BYTES + (DRIVER_BYTES_A_PROCESSOR + stacks) * device.card.processors

@@ -4,12 +4,13 @@ import ctypes
 import os
 import re
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -31,6 +32,9 @@ COMPILER_FRAMES = 5000
 """Triton takes about 100 of Python's frames for each level of an expression, and Gemma 4 has one of 10."""
 
 _STACK_LIMIT, _LEAST_STACK = 0, 16
+
+_CAPTURING = threading.Lock()
+"""While one thread captures a graph, no other may wait for the whole card."""
 
 Start = Callable[[], object]
 """Puts work on the card's queue."""
@@ -77,6 +81,14 @@ def _compile_all(
 
 def cuda_driver() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+@cache
+def _shrink_stacks(card: int) -> bool:
+    """The driver still adds what a kernel needs."""
+    with _CAPTURING:
+        torch.cuda.synchronize(card)  # which also makes its context current
+        return not cuda_driver().cuCtxSetLimit(_STACK_LIMIT, ctypes.c_size_t(_LEAST_STACK))
 
 
 def current_card() -> Card:
@@ -159,11 +171,10 @@ class Device:
             return available_memory()
         return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
-    def shrink_stacks(self) -> None:
-        """NVIDIA's driver keeps 1 KiB for each of the card's threads, and adds what a kernel needs."""
-        if torch.version.cuda and self.where.type == "cuda":
-            torch.cuda.synchronize()  # which also makes its context current
-            cuda_driver().cuCtxSetLimit(_STACK_LIMIT, ctypes.c_size_t(_LEAST_STACK))
+    def shrink_stacks(self) -> bool:
+        """NVIDIA's driver keeps 1 KiB for each of the card's threads. Returns whether it gave that up."""
+        on_nvidia = bool(torch.version.cuda) and self.where.type == "cuda"
+        return on_nvidia and _shrink_stacks(torch.cuda.current_device())
 
     @contextmanager
     def _room_for(self, nbytes: int) -> Iterator[None]:
@@ -219,7 +230,7 @@ class Device:
     def capture(self, starts: Sequence[Start]) -> Start:
         """One graph of them all."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(torch.cuda.Stream()):
+        with _CAPTURING, torch.cuda.stream(torch.cuda.Stream()):
             graph.capture_begin(capture_error_mode="relaxed")  # garbage collection may free memory
             try:
                 for start in starts:

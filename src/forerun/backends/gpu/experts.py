@@ -37,7 +37,7 @@ class ExpertRecorder(Recorder):
         scoring = routing.scores, routing.normalised, float(routing.scale)
         router = kernels.Router(*fixed_all(*sizes, *scoring, bias is not None, fixed is not None))
         choice = Choice(Tensor.new(length, used, torch.int32), Tensor.new(length, used))
-        inputs = self._inlined(logits), bias and bias.node.at, fixed and self._read(fixed)
+        inputs = self._inlined(logits), bias and bias.node.at, fixed and self.schedule.read(fixed)
         arguments = router, *inputs, choice.experts.node, choice.shares.node, length.place
         warps = min(max(power_of_two(logits.width) * power_of_two(used) // ROUTED_A_WARP, 1), MOST_WARPS)
         self.schedule.launch(kernels.route, arguments, length, lambda rows: ((rows,), {"num_warps": warps}))
@@ -69,7 +69,7 @@ class ExpertRecorder(Recorder):
         results = self._affine(results, affines[2], choice.experts, down.outputs)
         node = rowwise.Mix(
             results.node,
-            self._read(choice.shares),
+            self.schedule.read(choice.shares),
             *fixed_all(used, x.width, down.outputs, power_of_two(used)),
         )
         return Tensor(node, length, x.width)
@@ -78,7 +78,9 @@ class ExpertRecorder(Recorder):
         """It stays an expression, since its reader goes on from one member's columns to the next's."""
         for kind, table in zip(("multiply", "add"), affine, strict=True):
             if table is not None:
-                terms = rowwise.OfExpert(table.node, self._read(chosen), *fixed_all(pitch, table.width == 1))
+                terms = rowwise.OfExpert(
+                    table.node, self.schedule.read(chosen), *fixed_all(pitch, table.width == 1)
+                )
                 x = replace(x, node=rowwise.Pair(x.node, terms, tl.constexpr(kind)))
         return x
 
@@ -98,7 +100,9 @@ class ExpertRecorder(Recorder):
                 "num_warps": warps,
             }
 
-        self.schedule.launch(kernels.make_bands, (self._read(chosen), bands, length.place), length, shape)
+        self.schedule.launch(
+            kernels.make_bands, (self.schedule.read(chosen), bands, length.place), length, shape
+        )
         return bands
 
     def _with_experts(

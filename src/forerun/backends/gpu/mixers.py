@@ -33,9 +33,11 @@ class MixerRecorder(AttentionRecorder):
         (movable, pieces), paths = state.movable, self._paths(rows)
         if pieces and paths:
             runs = (
-                self._read(rows.runs).at if isinstance(rows.runs, Tensor) and pieces > movable.paged else None
+                self.schedule.read(rows.runs).at
+                if isinstance(rows.runs, Tensor) and pieces > movable.paged
+                else None
             )
-            arguments = movable, self._cell(rows), paths, runs, self._read(ends).at, ends.length.place
+            arguments = movable, self._cell(rows), paths, runs, self.schedule.read(ends).at, ends.length.place
             self.schedule.flush()
             # A single row lies in its place already, but a graph may not be empty.
             grid, idle = (pieces, min(ends.length.capacity, END_SHARERS)), int(bool(self.schedule.calls))
@@ -52,7 +54,7 @@ class MixerRecorder(AttentionRecorder):
             most, count = length.capacity, runs.length.capacity
             sizes = most * past, count * past, most, count, count * recurrent.WALK.value
             plan = recurrent.Plan._make(Place.new(size, torch.int32) for size in sizes)
-            arguments = plan, self._read(runs).at, self._paths(rows), runs.length.place
+            arguments = plan, self.schedule.read(runs).at, self._paths(rows), runs.length.place
             constants = {"PAST": past, "DEPTH": depth}
             self.schedule.launch(recurrent.plan_runs, arguments, runs.length, lambda n: ((n, 2), constants))
             return plan
@@ -90,7 +92,7 @@ class MixerRecorder(AttentionRecorder):
             }
 
         *given, results = (x.node._replace(stride=tl.constexpr(x.node.stride)) for x in (*inputs, out))
-        arguments = recurrent.Inputs(*given), results, cache.matrices, plan.walks, self._read(runs).at
+        arguments = recurrent.Inputs(*given), results, cache.matrices, plan.walks, self.schedule.read(runs).at
         read = meter.for_each("delta_rule", 4 * spec.key_dim * out.width, runs.length)
         self.schedule.flush()
         self.schedule.launch(recurrent.delta_rule, (*arguments, runs.length.place), length, grid, read)

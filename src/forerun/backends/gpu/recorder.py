@@ -39,10 +39,6 @@ class Recorder:
         self._taken: dict[Tensor, rowwise.Take] = {}
         """Rows of constants. A sum reads the constant itself, and so need not wait for their copy."""
 
-    def _read(self, x: Tensor) -> Read:
-        node: Read = self.schedule.stored(x).node
-        return node
-
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
         """For what all layers derive from the same rows."""
         if key not in self._shared:
@@ -76,22 +72,24 @@ class Recorder:
 
     def embed(self, table: PackedMatrix, ids: Tensor) -> Tensor:
         (slab,) = table.slabs
-        return self.schedule.copy(Tensor(rowwise.Embed(slab, self._read(ids).at), ids.length, table.columns))
+        return self.schedule.copy(
+            Tensor(rowwise.Embed(slab, self.schedule.read(ids).at), ids.length, table.columns)
+        )
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         out = self.gather(x, rows)
         if isinstance(x.node, Read) and x.node.at.buffer.memory is not None:
-            self._taken[out] = rowwise.Take(x.node, self._read(rows).at)
+            self._taken[out] = rowwise.Take(x.node, self.schedule.read(rows).at)
         return out
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
-        taken = rowwise.Take(self.schedule.resolve(x.node), self._read(rows).at)
+        taken = rowwise.Take(self.schedule.resolve(x.node), self.schedule.read(rows).at)
         return self.schedule.copy(replace(x, node=taken, length=rows.length))
 
     def scatter(self, buffer: Tensor, x: Tensor, rows: Tensor | None = None) -> None:
         assert x.width == buffer.width
         at, stride = buffer.node.at, buffer.node.stride
-        places = rows and self._read(rows).at
+        places = rows and self.schedule.read(rows).at
         self.schedule.overwrite(
             x, Scatter(at, stride, stride, places, tl.constexpr(1)) if places else buffer.node
         )
@@ -172,7 +170,8 @@ class Recorder:
         assert x.width % head_dim == 0 and cos_sin.width <= head_dim
         x = self._operand(x, x.group % head_dim == 0)
         return replace(
-            x, node=rowwise.Rope(x.node, self._read(cos_sin), *fixed_all(head_dim, cos_sin.width // 2))
+            x,
+            node=rowwise.Rope(x.node, self.schedule.read(cos_sin), *fixed_all(head_dim, cos_sin.width // 2)),
         )
 
     def linear(self, x: Tensor, matrix: PackedMatrix, residual: Tensor | None = None) -> Tensor:
@@ -231,7 +230,11 @@ class Recorder:
         return Tensor(sums, length, outputs)
 
     def _cell(self, rows: Rows[Tensor]) -> rowwise.Cell:
-        return rowwise.Cell(self._read(rows.slots).at, self._read(rows.cells).at, self._read(rows.pages))
+        return rowwise.Cell(
+            self.schedule.read(rows.slots).at,
+            self.schedule.read(rows.cells).at,
+            self.schedule.read(rows.pages),
+        )
 
     def _indices(self, node: Any, like: Tensor) -> Place:
         place: Place = self.schedule.copy(Tensor(node, like.length, 1, torch.int32, flat=True)).node.at
@@ -247,7 +250,7 @@ class Recorder:
             Place.new(length.capacity, torch.int32),
         )
         sampler = sampling.Sampler(
-            self._read(logits),
+            self.schedule.read(logits),
             listed if ids is None else ids.node.at,
             Tensor.new(length, width).node,
             Tensor.new(
@@ -259,7 +262,7 @@ class Recorder:
             length.place,
             *fixed_all(width, ids is not None, chunk, power_of_two(chunks)),
         )
-        how: Draws[Read] = Draws._make(map(self._read, draws))
+        how: Draws[Read] = Draws._make(map(self.schedule.read, draws))
         drawn = Drawn(
             Tensor.new(length, 1, torch.int32, flat=True),
             Tensor.new(length, 1 + MAX_TOP_LOGPROBS),

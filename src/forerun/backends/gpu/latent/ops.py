@@ -59,7 +59,7 @@ class LatentRecorder(Recorder):
         assert x.width % head_dim == 0 and cos_sin.width <= head_dim
         x = self._operand(x, x.group % head_dim == 0)
         node = rowwise.RopePairs(
-            x.node, self._read(cos_sin), *fixed_all(head_dim, cos_sin.width // 2, backwards)
+            x.node, self.schedule.read(cos_sin), *fixed_all(head_dim, cos_sin.width // 2, backwards)
         )
         return replace(x, node=node)
 
@@ -95,14 +95,18 @@ class LatentRecorder(Recorder):
             runs.node.at, runs.length.place, tl.constexpr(power_of_two(runs.length.capacity))
         )
         own = self._once(
-            (runs, length), lambda: self._read(Tensor(node, length, len(Run._fields), torch.int32))
+            (runs, length), lambda: self.schedule.read(Tensor(node, length, len(Run._fields), torch.int32))
         )
         return RingRows(
-            *cache[1:], own, self._read(rows.cells).at, *fixed_all(cache.spec.span, cache.spec.size)
+            *cache[1:], own, self.schedule.read(rows.cells).at, *fixed_all(cache.spec.span, cache.spec.size)
         )
 
     def _pooled(self, cache: PooledCache, rows: Rows[Tensor]) -> pooled.PooledRows:
-        where = self._read(rows.slots).at, self._read(rows.kv_lens).at, self._read(rows.pages)
+        where = (
+            self.schedule.read(rows.slots).at,
+            self.schedule.read(rows.kv_lens).at,
+            self.schedule.read(rows.pages),
+        )
         spec = cache.spec
         return pooled.PooledRows(*cache[1:], *where, *fixed_all(spec.width, spec.ratio, spec.reach))
 
@@ -180,7 +184,7 @@ class LatentRecorder(Recorder):
         near_keys = latest and latest.node, ring
         far_keys = (
             latent_kv.pooled and self._pooled(latent_kv.pooled, rows),
-            latent_kv.chosen and self._read(latent_kv.chosen),
+            latent_kv.chosen and self.schedule.read(latent_kv.chosen),
         )
         self.schedule.launch(
             attention.score_latents,

@@ -54,15 +54,14 @@ class OffloadRecorder:
         self._last_readers = {"inputs": -1, "down": -1}
         """The last call that reads each part of the room for streaming."""
 
-    def _read(self, x: Tensor) -> Read:
-        node: Read = self._schedule.stored(x).node
-        return node
-
     def misses(self, layer: HostLayer, chosen: Tensor) -> Tensor:
         """`chosen`, with -1 for each expert that the cache has."""
         length, out = chosen.length, Tensor.new(chosen.length, chosen.width, torch.int32)
         tables = self._cache.slots(layer), self._cache.uses(layer)
-        arguments, options = (self._read(chosen), *tables, out.node, length.place), {"USED": chosen.width}
+        arguments, options = (
+            (self._schedule.read(chosen), *tables, out.node, length.place),
+            {"USED": chosen.width},
+        )
         self._schedule.launch(
             rowwise.find_misses, arguments, length, lambda rows: ((rows,), options | {"num_warps": 1})
         )
@@ -77,7 +76,7 @@ class OffloadRecorder:
         affines: Sequence[Affine] = NO_AFFINES,
     ) -> Tensor:
         """Each row has its members' results side by side, but only those of experts in the cache."""
-        length, used, experts = x.length, chosen.width, self._read(chosen)
+        length, used, experts = x.length, chosen.width, self._schedule.read(chosen)
 
         def product(slab: HostSlab, parts: Any, source: rowwise.Quantized, out: Read, shared: int) -> None:
             options: dict[str, Any] = {"USED": used, "PARTS": len(parts), "SHARED": shared, "PTX": self._ptx}
@@ -106,8 +105,8 @@ class OffloadRecorder:
         length, ((_, width),) = shares.length, layer.down.parts
         out, options = Tensor.new(length, width), {"USED": shares.width, "WIDTH": width}
         options |= {"PITCH": layer.down.tiles * TILE, "MIXED": misses is not None}
-        others = self._read(theirs or ours), self._read(misses or ours)
-        arguments = ours.node, *others, self._read(shares), out.node, length.place
+        others = self._schedule.read(theirs or ours), self._schedule.read(misses or ours)
+        arguments = ours.node, *others, self._schedule.read(shares), out.node, length.place
         self._schedule.launch(
             rowwise.combine_members, arguments, length, lambda rows: ((rows, -(-width // PIECE)), options)
         )
@@ -157,7 +156,7 @@ class OffloadRecorder:
         length, options = chosen.length, {"USED": chosen.width, "num_warps": 8}
         sizes = length.capacity * chosen.width, 2 * layer.experts
         groups = rowwise.Groups(*(Place.new(size, torch.int32) for size in sizes))
-        arguments = self._read(chosen), groups, self._cache.uses(layer), length.place
+        arguments = self._schedule.read(chosen), groups, self._cache.uses(layer), length.place
         self._schedule.launch(rowwise.sort_members, arguments, length, lambda _: ((layer.experts,), options))
         return groups
 
@@ -179,7 +178,7 @@ class OffloadRecorder:
             product(slab, parts, source, out, shared)
             return [out._replace(at=out.at + first) for first, _ in slab.parts]
 
-        source = self._rounded(rowwise.round_rows, (self._read(x),), length, 1, x.width)
+        source = self._rounded(rowwise.round_rows, (self._schedule.read(x),), length, 1, x.width)
         gates, ups = (results for slab in layer.inputs for results in multiplied(slab, source, used))
         numbers = activation.slope, activation.cubic, activation.shift, activation.limit
         curve = rowwise.Curve(*fixed_all(*map(float, numbers), activation.is_silu))
