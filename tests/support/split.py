@@ -42,7 +42,7 @@ class PretendCard(ReferenceBackend):
 
     name, free = "cuda", 1 << 40
     capabilities = replace(ReferenceBackend.capabilities, own_memory=True)
-    device = SimpleNamespace(card=SimpleNamespace(integrated=False, processors=0))
+    device = SimpleNamespace(card=SimpleNamespace(integrated=False, processors=0), shrink_stacks=lambda: True)
 
     def __init__(self, number=0, **options):
         super().__init__(**options)
