@@ -151,12 +151,11 @@ def make_plan(
     tokens = min(16384 if gpu else 512, tokens)
     if gpu and visits > 1:
         lessons = min(MOST_LESSONS, lessons + int(((room - drafter) / tokens - token) / lesson / 2))
+    tile = 128 if rows > 1024 else 64 if rows > 256 else 1  # products take rows in tiles
     return TrainingPlan(
         quantized=quantized,
         fp8=fp8,
-        rows=rows - rows % (128 if rows > 1024 else 64)
-        if rows > 256
-        else rows,  # products take rows in tiles
+        rows=rows - rows % tile,
         length=length,
         tokens=tokens,
         anchors=tokens // 4,

@@ -156,7 +156,7 @@ class ExpertCache:
     def _enter(self, experts: NDArray[np.intp], lines: NDArray[np.integer]) -> None:
         self._slots.host[experts] = lines
         self._slots.send()
-        self._done, self._next = lambda: True, self._count
+        self._next = self._count
 
     def close(self) -> None:
         self._device.wait()
