@@ -12,7 +12,10 @@ import argparse
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
+
+import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -29,28 +32,30 @@ def train(model, output, minutes, *flags):
     return (time.monotonic() - started) / 60
 
 
-def acceptance(model, drafter, families, tokens, backend="auto"):
+def acceptance(model, drafter, families, tokens, backend="auto", think=None):
     """Greedy tokens a cycle for each family, of whole blocks and no other drafter."""
-    settings = {"mtp": drafter, "backend": backend, "temp": 0, "tokens": tokens, "context": 8192}
-    with forerun.load(model, **settings, **ALONE, **FRESH) as llm:
+    with load(model, drafter, tokens, backend, think, **ALONE) as llm:
         return {family: tokens_a_cycle(cycles_of(llm, prompts)) for family, prompts in families.items()}
 
 
-def speeds(model, drafter, prompts, tokens, backend):
-    """Plain and speculative t/s, one greedy reply at a time, by turns."""
-    counts, seconds = [0, 0], [0.0, 0.0]
-    with forerun.load(
-        model, mtp=drafter, backend=backend, temp=0, tokens=tokens, context=8192, **FRESH
-    ) as llm:
+def speeds(model, drafter, families, tokens, backend, think):
+    """Plain and speculative t/s for each family and for "all", one greedy reply at a time, by turns."""
+    totals = defaultdict(lambda: np.zeros((2, 2)))  # for each side, tokens and seconds
+    with load(model, drafter, tokens, backend, think) as llm:
         llm.generate("Explain how a bicycle's gears work.")  # the scheduler learns this machine's costs
-        for prompt in prompts:
-            replies = [llm.generate(prompt, draft=draft) for draft in ("none", "auto")]
-            if replies[0].tokens != replies[1].tokens:
-                sys.exit(f"speculation changed the reply to {prompt!r} on {backend}")
-            for side, reply in enumerate(replies):
-                counts[side] += len(reply.tokens) - 1
-                seconds[side] += reply.stats.gen_seconds
-    return [count / time for count, time in zip(counts, seconds, strict=True)]
+        for family, prompts in families.items():
+            for prompt in prompts:
+                replies = [llm.generate(prompt, draft=draft) for draft in ("none", "auto")]
+                if replies[0].tokens != replies[1].tokens:
+                    sys.exit(f"speculation changed the reply to {prompt!r} on {backend}")
+                totals[family] += [(len(reply.tokens) - 1, reply.stats.gen_seconds) for reply in replies]
+    totals["all"] = sum(totals.values())
+    return {family: total[:, 0] / total[:, 1] for family, total in totals.items()}
+
+
+def load(model, drafter, tokens, backend, think, **more):
+    settings = {"mtp": drafter, "backend": backend, "think": think, "tokens": tokens}
+    return forerun.load(model, **settings, temp=0, context=8192, **FRESH, **more)
 
 
 def main():
@@ -62,6 +67,8 @@ def main():
     parser.add_argument("-o", "--output", type=Path, help="by default, MODEL.dspark.gguf in this folder")
     parser.add_argument("--minutes", type=float, default=23.5)
     parser.add_argument("--tokens", type=int, default=256, help="the most in a measured reply")
+    parser.add_argument("--think", action=argparse.BooleanOptionalAction, help="in the measured replies")
+    parser.add_argument("--counted", type=int, metavar="N", help="prompts of each family to count cycles on")
     parser.add_argument("--timed", type=int, default=2, metavar="N", help="prompts of each family to time")
     parser.add_argument("--backends", default="cuda,cpu", help="to time on; the first also counts the cycles")
     given, flags = parser.parse_known_args()
@@ -72,16 +79,19 @@ def main():
         summary.append(f"  {line}")
         print(line, flush=True)
 
+    def measure(what, count, backend):
+        chosen = {family: prompts[:count] for family, prompts in families.items()}
+        return what(given.model, output, chosen, given.tokens, backend, given.think) if count != 0 else {}
+
     if not output.exists() or Path(f"{output}.checkpoint").exists():
         minutes = train(given.model, output, given.minutes, "--checkpoint-seconds", 180, *flags)
         note(f"trained for {given.minutes:g} minutes; this command's part took {minutes:.1f} in all")
     backends = given.backends.split(",")
-    for family, value in acceptance(given.model, output, families, given.tokens, backends[0]).items():
-        note(f"{family}: {value:.2f} tokens a cycle on {len(families[family])} prompts")
-    timed = [prompt for prompts in families.values() for prompt in prompts[: given.timed]]
-    for backend in backends if timed else ():
-        plain, drafted = speeds(given.model, output, timed, given.tokens, backend)
-        note(f"{backend}: {drafted / plain:.2f} times the plain speed ({drafted:.1f} and {plain:.1f} t/s)")
+    for family, value in measure(acceptance, given.counted, backends[0]).items():
+        note(f"{family}: {value:.2f} tokens a cycle on {len(families[family][: given.counted])} prompts")
+    for backend in backends:
+        for family, (plain, drafted) in measure(speeds, given.timed, backend).items():
+            note(f"{backend}, {family}: {drafted / plain:.2f}x plain ({drafted:.1f} and {plain:.1f} t/s)")
     print("", *summary, sep="\n")
 
 
