@@ -126,14 +126,13 @@ def memory_of(
     """
     with closing(new_backend()) as backend:
         card = backend.describe() if backend.capabilities.own_memory else None
-        if (cap or tight) and backend.name == "cuda":
-            cast(Any, backend).device.shrink_stacks()
+        shrunk = bool(cap or tight) and backend.name == "cuda" and cast(Any, backend).device.shrink_stacks()
         given = budget.get(card) if isinstance(budget, Mapping) else budget
         free = backend.available_bytes() if given is None else given
         if cap and card:
             from forerun.backends.gpu.cards import driver_bytes
 
-            free = min(free, max(int(cap * 2**30) - driver_bytes(backend), 0))
+            free = min(free, max(int(cap * 2**30) - driver_bytes(backend, shrunk), 0))
         return Memory(free, card, new_backend)
 
 

@@ -55,7 +55,7 @@ def beside(card: Backend, helper: T) -> T:
     return cast(T, _OnCard(helper, card.number)) if isinstance(card, _OnCard) else helper
 
 
-def driver_bytes(card: Backend) -> int:
-    device = cast(GpuBackend, card).device
-    stacks = 0 if device.shrink_stacks() else STACK_BYTES_A_PROCESSOR
-    return DRIVER_BYTES + (DRIVER_BYTES_A_PROCESSOR + stacks) * device.card.processors
+def driver_bytes(card: Backend, shrunk: bool) -> int:
+    """`shrunk` is what `Device.shrink_stacks` returned."""
+    each = DRIVER_BYTES_A_PROCESSOR + (0 if shrunk else STACK_BYTES_A_PROCESSOR)
+    return DRIVER_BYTES + each * cast(GpuBackend, card).device.card.processors
