@@ -5,6 +5,10 @@ VENV ?= .venv
 PROMPT ?= Explain in a few sentences why the sky is blue.
 BIN := $(VENV)/bin
 
+# The extras are installed without bytecode, since little of them is ever imported. Python must keep what it
+# compiles of them, or each of the tests' many processes would compile it again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-gpu test-metal test-cluster lint format clean
 
 demo: export DEMO_PROMPT = $(PROMPT)
@@ -51,7 +55,7 @@ $(VENV)/.base: pyproject.toml | $(BIN)/pip
 	@touch $@
 
 $(VENV)/.test $(VENV)/.lint $(VENV)/.cluster: $(VENV)/.%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --disable-pip-version-check --editable '.[$*]'
+	$(BIN)/python -m pip install --disable-pip-version-check --no-compile --editable '.[$*]'
 	@touch $@
 
 # The targets share one environment, so they must not install into it at the same time.
