@@ -190,7 +190,7 @@ def speculation(options: argparse.Namespace) -> None:
     speeds = defaultdict(lambda: defaultdict(list))
     with ExitStack() as stack:
         llm = stack.enter_context(
-            forerun.load(options.model, backend="cpu", threads=options.threads, **FRESH)
+            forerun.load(options.model, mtp=options.drafter, backend="cpu", threads=options.threads, **FRESH)
         )
         urls = {name: stack.enter_context(serving(options, *flags)) for name, flags in modes.items()}
         for url in urls.values():
@@ -224,7 +224,9 @@ def main() -> None:
         elif function is divergence:
             command.add_argument("--kv-types", choices=BITS, nargs="+", default=["f16"], help="for both")
         elif function is speculation:
-            command.add_argument("--lengths", type=int, nargs="+", default=[2, 3, 7], help="for its DSpark")
+            command.add_argument(
+                "--lengths", type=int, nargs="*", default=[2, 3, 7], help="for its DSpark, if it has one"
+            )
             command.add_argument("--tokens", type=int, default=256)
     options = parser.parse_args()
     options.function(options)
