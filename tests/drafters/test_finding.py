@@ -1,16 +1,24 @@
 """With no flag, a model drafts with the drafter that is on disk, and runs whatever is wrong with that."""
 
+import json
 import logging
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import forerun
 from forerun.backends.reference import ReferenceBackend
+from forerun.cli.store import list_models
 from forerun.config.settings import Settings
 from forerun.contracts.backend import Capabilities
+from forerun.drafters.dspark.trained import store_trained
 from forerun.loading.plan import LoadPlan
+from forerun.models.source import Source
+from forerun.train import export
+from forerun.train.network import Network
+from forerun.train.plan import choose_shape
 from forerun.weights import catalogue
 from forerun.weights.catalogue import CatalogueEntry
 from forerun.weights.pulling import pull
@@ -74,6 +82,20 @@ def test_a_model_on_disk_prints_the_command_that_gets_its_drafter(hub, caplog):
     [line] = caplog.messages
     pull(line.partition("forerun pull ")[2])
     assert plan().drafters == ("dspark", "lookup")
+
+
+def test_a_trained_drafter_is_listed_and_no_other_is_suggested(hub, tmp_path, monkeypatch, caplog, capsys):
+    monkeypatch.setattr("forerun.drafters.dspark.trained.trained_folder", lambda: tmp_path / "trained")
+    pull(REPO, drafter=False)
+    source = Source(REPO, "none")
+    network = Network(choose_shape(source.architecture, source.tokenizer, 1)).requires_grad_(False)
+    made = export.Export(network, export.Calibration(np.ones(7), np.zeros(7)), None)
+    path = tmp_path / "d.gguf"
+    export.write_export(path, made, export.stored_tensors(network), source.checkpoint, source.architecture)
+    store_trained(path, source.architecture)
+    assert plan().drafters == ("dspark", "lookup") and "forerun pull" not in caplog.text
+    list_models(as_json=True)
+    assert json.loads(capsys.readouterr().out)["drafter"] == "trained here"
 
 
 def test_a_drafter_beside_a_gguf(tmp_path):

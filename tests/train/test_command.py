@@ -77,6 +77,7 @@ def test_without_torch_it_names_the_extra(tmp_path):
         (["other.gguf"], "not both other.gguf and model.gguf"),
         (["--from", "auto", "--convolutions"], "takes no --convolutions"),
         (["--from", "model.gguf"], "--from takes a DSpark, DFlash or DFlash2 drafter"),
+        (["--from", ""], "--from must name a drafter"),
         (["--conversations", "empty.txt"], "must name a folder"),
         (["--device", "tpu"], "--device must be one of"),
         (["-o", "model.gguf"], "model.gguf exists and is not a drafter"),

@@ -1,6 +1,7 @@
 import itertools
 import re
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -8,7 +9,6 @@ import torch
 
 import forerun
 from forerun.contracts.errors import ModelError, SettingsError
-from forerun.drafters.dspark.files import read_dspark
 from forerun.drafters.dspark.source import BlockSource
 from forerun.drafters.dspark.trained import store_trained
 from forerun.models.source import Source
@@ -20,6 +20,7 @@ from forerun.train.saved import CONVERSATIONS, WEIGHTS
 from forerun.train.scripts import Material
 from forerun.train.student import Student
 from forerun.train.teacher import Teacher
+from forerun.weights.drafter_search import find_drafter
 from forerun.weights.source import open_checkpoint
 from tests.support.converted import converted_path
 from tests.support.tiny import tiny_folder
@@ -159,7 +160,7 @@ def test_a_useless_drafter_is_called_so_and_not_stored(source, trained, store, t
 
 
 def test_a_model_keeps_the_better_drafter(source, trained, store, tmp_path):
-    lines, better = [], read_dspark(open_checkpoint(trained[0].job.output), source.architecture)
+    lines, better = [], open_checkpoint(trained[0].job.output)
     run = make_run(source, tmp_path / "d.gguf", lines.append, 0.05, store=True, incumbent=better)
     run.saved.write_conversations(trained[0].saved.read_conversations()[0], 1)
     run.train()
@@ -167,11 +168,42 @@ def test_a_model_keeps_the_better_drafter(source, trained, store, tmp_path):
     assert f"had gives {trained[1].after:.2f} tokens a cycle" in lines[-3]
     assert not store.exists()
 
-    worse = read_dspark(open_checkpoint(run.job.output), source.architecture)
+    worse = open_checkpoint(run.job.output)
     run = make_run(source, tmp_path / "other.gguf", minutes=5, store=True, incumbent=worse)
     shutil.copytree(trained[0].saved.folder, run.saved.folder)
     run.train()
     assert [path.read_bytes() for path in store.iterdir()] == [run.job.output.read_bytes()]
+
+
+@pytest.mark.parametrize("least", [0, verdict.USEFUL], ids=["slower", "useless"])
+def test_a_better_drafter_outlives_the_output_that_replaces_it(
+    source, trained, store, tmp_path, monkeypatch, least
+):
+    monkeypatch.setattr(finishing, "USEFUL", least)
+    output = shutil.copy(trained[0].job.output, tmp_path / "d.gguf")
+    run = make_run(source, output, minutes=0.05, store=True, incumbent=open_checkpoint(output))
+    run.saved.write_conversations(trained[0].saved.read_conversations()[0], 1)
+    run.train()
+    better = trained[0].job.output.read_bytes()
+    assert BlockSource.at_hand(source).checkpoint.path.read_bytes() == better != output.read_bytes()
+
+
+@pytest.mark.parametrize(("least", "found"), [(0, True), (verdict.USEFUL, False)])
+def test_only_a_useful_drafter_is_found_beside_its_model(
+    source, trained, tmp_path, monkeypatch, least, found
+):
+    monkeypatch.setattr(finishing, "USEFUL", least)
+    monkeypatch.setattr("forerun.weights.drafter_search.MAX_SHARE", 10)
+    run = make_run(source, tmp_path / "m.dspark.gguf", minutes=0.05)
+    run.saved.write_conversations(trained[0].saved.read_conversations()[0], 1)
+    run.train()
+    model = open_checkpoint(shutil.copy(converted_path("qwen2"), tmp_path / "m-BF16.gguf"))
+    assert bool(find_drafter(model)) == found
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has access lists in place of modes")
+def test_only_its_owner_can_read_a_checkpoint(trained):
+    assert [path.stat().st_mode & 0o777 for path in trained[0].saved.folder.iterdir()] == [0o600] * 2
 
 
 def test_a_damaged_stored_drafter_costs_only_a_notice(source, trained, store, caplog):
@@ -227,6 +259,25 @@ def test_an_interrupted_run_resumes_from_its_checkpoint(source, tmp_path, stop_a
 def test_another_runs_checkpoint_is_refused(source, trained, options, cause):
     with pytest.raises(SettingsError, match=f"different {cause}"):
         make_run(source, trained[0].job.output, **options).train()
+
+
+def test_a_checkpoint_is_of_one_starting_drafter_and_one_set_of_recordings(source, trained, tmp_path):
+    for name in "ab":
+        shutil.copy(trained[0].job.output, tmp_path / f"{name}.gguf")
+        with forerun.load(source.checkpoint.path, backend="reference", record=tmp_path / name) as llm:
+            llm.generate_many([[1, 200 + number] for number in range(12)], tokens=4, ignore_eos=True)
+
+    def saved(start, folder, auto=False):
+        options = {"start": open_checkpoint(tmp_path / f"{start}.gguf"), "recordings": (tmp_path / folder,)}
+        return make_run(source, tmp_path / "d.gguf", start_is_auto=auto, **options).saved
+
+    saved("a", "a").write(WEIGHTS, {"seconds": 1})
+    assert saved("a", "b/../a").read(WEIGHTS) == {"seconds": 1}
+    for arguments, cause in [(("b", "a"), "--from"), (("a", "b"), "--conversations")]:
+        with pytest.raises(SettingsError, match=f"different {cause}"):
+            saved(*arguments).read(WEIGHTS)
+    saved("a", "a", auto=True).write(WEIGHTS, {"seconds": 2})
+    assert saved("b", "a", auto=True).read(WEIGHTS) == {"seconds": 2}
 
 
 def test_another_models_checkpoint_is_refused(trained, tmp_path):

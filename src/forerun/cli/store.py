@@ -98,6 +98,7 @@ def _record(model: "StoredModel") -> dict[str, Any]:
 
 def _opened(model: "StoredModel") -> dict[str, Any]:
     """What only the model's header can say."""
+    from forerun.drafters.dspark.trained import trained_for
     from forerun.models import read_architecture
     from forerun.models.embedding.source import EmbeddingSource, embeds
     from forerun.weights.catalogue import entry_for
@@ -115,6 +116,8 @@ def _opened(model: "StoredModel") -> dict[str, Any]:
         architecture, offer = read_architecture(checkpoint), find_drafter(checkpoint)
     except ModelError as error:
         return {"problem": str(error)}
+    if any(trained_for(architecture)):
+        return {"drafter": "trained here", "drafter_stored": True}
     if offer and offer.path:
         return {"drafter": offer.name, "drafter_stored": True}
     if architecture.mtp or ((entry := entry_for(checkpoint)) and entry.shipped_drafter):

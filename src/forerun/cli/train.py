@@ -91,6 +91,8 @@ def train(
         raise SettingsError(f"--memory must be above 0 and at most {MAX_GIB:,} GiB, not {memory:g}")
     given = {"layers": layers, "convolutions": convolutions}
     shape: dict[str, Any] = {name: value for name, value in given.items() if value}
+    if start == "":
+        raise SettingsError("--from must name a drafter, or be auto")
     if start and shape:
         raise SettingsError(f"--from keeps its drafter's shape, so it takes no --{next(iter(shape))}")
     for folder in conversations or ():
@@ -125,10 +127,11 @@ def train(
         checkpoint_seconds=checkpoint_seconds,
         keep_checkpoint=keep_checkpoint,
         start=first,
+        start_is_auto=start == "auto",
         recordings=tuple(conversations or ()),
         memory=round(memory * 2**30) if memory else None,
         store=store,
-        incumbent=incumbent.file if incumbent else None,
+        incumbent=incumbent.checkpoint if incumbent else None,
         **shape,
     )
     with join_team(device) as processes, terminal.ProgressDisplay() as progress:

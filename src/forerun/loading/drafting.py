@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from forerun.config.settings import Settings
 from forerun.contracts.errors import ModelError, SettingsError
 from forerun.contracts.progress import Progress
+from forerun.drafters.dspark.source import BlockSource
 from forerun.drafters.registry import SOURCES, LookupSource
 from forerun.drafters.source import DrafterSource
 from forerun.models import vet_config
@@ -52,8 +53,10 @@ def find_drafters(
         kind.name: given if given and given.name == kind.name else kind.at_hand(target) for kind in wanted
     }
     lacking = [kind for kind in with_files if not found[kind.name]]
-    if lacking and not settings.draft_model and (stored := _on_disk(target, lacking, headers_only)):
-        found[stored.name] = stored
+    if lacking and not settings.draft_model:
+        suggest = not found.get(BlockSource.name)
+        if stored := _on_disk(target, lacking, headers_only, suggest):
+            found[stored.name] = stored
     if not auto and (missing := [name for name, source in found.items() if not source]):
         raise SettingsError(f"--draft {missing[0]} needs {_KINDS[missing[0]].needs}")
     sources = {name: source for name, source in found.items() if source}
@@ -88,12 +91,16 @@ def _from_file(checkpoint: Checkpoint, target: Source, kinds: Kinds) -> DrafterS
     return next((kind.from_file(checkpoint, target) for kind in kinds if kind.recognises(checkpoint)), None)
 
 
-def _on_disk(target: Source, kinds: Kinds, headers_only: bool) -> DrafterSource | None:
-    """The one beside the model's file, or the catalogue's. Whatever is wrong with it costs only a notice."""
+def _on_disk(target: Source, kinds: Kinds, headers_only: bool, suggest: bool) -> DrafterSource | None:
+    """The one beside the model's file, or the catalogue's. Whatever is wrong with it costs only a notice.
+
+    With `suggest`, so does its absence.
+    """
     if not (offer := find_drafter(target.checkpoint)):
         return None
     if not offer.path:
-        _log.info("a drafter would make this model faster; get it with: %s", offer.command)
+        if suggest:
+            _log.info("a drafter would make this model faster; get it with: %s", offer.command)
         return None
     try:
         return _from_file(open_checkpoint(offer.path, vet=_vet, headers_only=headers_only), target, kinds)

@@ -23,6 +23,7 @@ from forerun.train.student import NO_TABLES
 from forerun.util.files import replacing
 from forerun.weights import quant
 from forerun.weights.checkpoint import Checkpoint
+from forerun.weights.drafter_search import REJECTED
 from forerun.weights.stored import ROUNDED_VALUES
 
 _SHAPE_KEYS = {
@@ -110,8 +111,10 @@ def write_export(
     tensors: Mapping[str, tuple[str, NDArray[np.uint8]]],
     checkpoint: Checkpoint,
     architecture: Architecture,
+    *,
+    rejected: bool = False,
 ) -> None:
-    """`tensors` is `stored_tensors` of the export's network."""
+    """`tensors` is `stored_tensors` of the export's network. A `rejected` drafter is used only if named."""
     shape = export.network.shape
     keys: dict[str, Any] = {
         "general.name": f"{checkpoint.name} DSpark",
@@ -129,6 +132,7 @@ def write_export(
         "forerun.drafter.target_signature": signature(architecture),
         "forerun.drafter.confidence_temperatures": export.calibration.temperatures.tolist(),
         "forerun.drafter.confidence_biases": export.calibration.biases.tolist(),
+        **({REJECTED: True} if rejected else {}),
     }
     tensors = {**tensors, **{name: _stored(name, table) for name, table in export.tables.items()}}
     if shape.frequencies:

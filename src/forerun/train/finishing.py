@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from forerun.drafters.dspark.files import read_dspark
 from forerun.drafters.dspark.trained import store_trained
 from forerun.models import Architecture
 from forerun.train import export, importing
@@ -16,6 +17,7 @@ from forerun.train.corpus import Conversation
 from forerun.train.job import Job
 from forerun.train.plan import TrainingPlan
 from forerun.train.student import Student
+from forerun.train.teacher import Teacher
 from forerun.train.verdict import USEFUL, SpeedUp, speed_up
 from forerun.weights.checkpoint import Checkpoint
 
@@ -45,33 +47,37 @@ class Finishing:
         ids, cycles = self._shortlist(student, counts)
         half = len(cycles.gained) // 2
         error = calibration_error(cycles.part(slice(half, None)), calibrate(cycles.part(slice(half))))
+        [judged] = replay(student, self.plan, self.recorded, [ids]) if self.recorded else [cycles]
+        expected = self._speed_up(student, judged, ids)
+        useful = expected.most >= USEFUL
+        # All that reads the model's drafter comes first, since the output may be that very file.
+        wins, comparison = self._compare(student.teacher, expected) if useful else (False, [])
+        if self.job.store and not wins:
+            self._save_incumbent()
         result = export.Export(network, calibrate(cycles), ids, tables)
-        export.write_export(output, result, tensors, self.checkpoint, self.architecture)
+        export.write_export(output, result, tensors, self.checkpoint, self.architecture, rejected=not wins)
         self.report(
             f"Wrote {output} ({output.stat().st_size / 2**20:.1f} MiB), which drafts from "
             f"{self._size(ids):,} tokens: {cycles.tokens_per_cycle:.2f} tokens a cycle and a calibration "
             f"error of {error:.3f} on {len(self.held_out):,} held-out conversations."
         )
         if self.recorded:
-            [cycles] = replay(student, self.plan, self.recorded, [ids])
             self.report(
                 f"On {len(self.recorded):,} recorded conversations that were held out, it gives "
-                f"{cycles.tokens_per_cycle:.2f} tokens a cycle."
+                f"{judged.tokens_per_cycle:.2f} tokens a cycle."
             )
-        expected = self._speed_up(student, cycles, ids)
-        if expected.most < USEFUL:
-            self.report(
-                f"This drafter is useless: with it, the model would run at {expected} times "
-                "its plain speed. Train for more --minutes, on a GPU."
-            )
-        else:
-            if self.job.store:
-                self._store(student, expected)
-            self.report(
-                f"Expect {expected} times the plain speed: more for code and sums, less for prose. "
-                "`forerun bench spec` measures it."
-            )
-        return cycles.tokens_per_cycle, expected.least
+        for line in comparison:
+            self.report(line)
+        if self.job.store and wins:
+            self._store()
+        self.report(
+            f"Expect {expected} times the plain speed: more for code and sums, less for prose. "
+            "`forerun bench spec` measures it."
+            if useful
+            else f"This drafter is useless: it would give the model {expected} times its plain speed. "
+            "Train for more --minutes, on a GPU."
+        )
+        return judged.tokens_per_cycle, expected.least
 
     def _shortlist(self, student: Student, counts: NDArray[np.int64]) -> tuple[Tensor | None, Cycles]:
         """The one that promises the greatest speed-up. None is the whole vocabulary."""
@@ -89,32 +95,39 @@ class Finishing:
             )
         return max(results, key=lambda result: self._speed_up(student, result[1], result[0]))
 
-    def _store(self, student: Student, expected: SpeedUp) -> None:
-        usage = f"give --draft-model {self.job.output} to use it"
-        if file := self.job.incumbent:
-            if importing.obstacle(file):
-                self.report(
-                    f"The model keeps the drafter that it has, which this cannot be compared with; {usage}."
-                )
-                return
-            network, _, ids, tables = importing.import_drafter(file, self.architecture, "the model's drafter")
-            rival, ids = (
-                Student(network, student.teacher, tables),
-                None if ids is None else ids.to(student.device),
-            )
-            [cycles] = replay(rival, self.plan, self.recorded or self.held_out, [ids])
-            self.report(
-                f"The drafter that the model had gives {cycles.tokens_per_cycle:.2f} tokens a cycle there."
-            )
-            if self._speed_up(rival, cycles, ids) >= expected:
-                self.report(f"The model keeps that one, since the new one is no faster; {usage}.")
-                return
+    def _compare(self, teacher: Teacher, expected: SpeedUp) -> tuple[bool, list[str]]:
+        """Whether the new drafter is to replace the model's, and the lines that say so."""
+        if not self.job.store or not self.job.incumbent:
+            return True, []
+        file = read_dspark(self.job.incumbent, self.architecture)
+        if importing.obstacle(file):
+            return False, [f"The model keeps its drafter, which this cannot be compared with; {self._usage}."]
+        network, _, ids, tables = importing.import_drafter(file, self.architecture, "the model's drafter")
+        rival, ids = Student(network, teacher, tables), None if ids is None else ids.to(teacher.device)
+        [cycles] = replay(rival, self.plan, self.recorded or self.held_out, [ids])
+        measured = f"The drafter that the model had gives {cycles.tokens_per_cycle:.2f} tokens a cycle there."
+        if self._speed_up(rival, cycles, ids) < expected:
+            return True, [measured]
+        return False, [measured, f"The model keeps that one, since the new one is no faster; {self._usage}."]
+
+    def _save_incumbent(self) -> None:
+        """If it is the file that the export replaces."""
+        incumbent, output = self.job.incumbent, self.job.output
+        if incumbent and output.exists() and output.samefile(incumbent.path):
+            path = store_trained(output, self.architecture)
+            self.report(f"The model's drafter was {output}, and is now {path}.")
+
+    def _store(self) -> None:
         try:
             path = store_trained(self.job.output, self.architecture)
         except OSError as problem:
-            self.report(f"The drafter cannot be stored for its model ({problem}); {usage}.")
+            self.report(f"The drafter cannot be stored for its model ({problem}); {self._usage}.")
         else:
             self.report(f"{self.checkpoint.name} now finds it with no flag, as {path}.")
+
+    @property
+    def _usage(self) -> str:
+        return f"give --draft-model {self.job.output} to use it"
 
     def _size(self, ids: Tensor | None) -> int:
         return self.architecture.vocab_size if ids is None else len(ids)

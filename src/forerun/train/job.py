@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from forerun.drafters.dspark.files import DSparkFile
 from forerun.train.scripts import Material
 from forerun.weights.checkpoint import Checkpoint
 
@@ -22,13 +21,15 @@ class Job:
     convolutions: bool = False
     start: Checkpoint | None = None
     """A block drafter to train further. Its shape counts in place of `layers` and `convolutions`."""
+    start_is_auto: bool = False
+    """Whether `start` is whichever the model finds, so that a run resumes after it has stored its result."""
     recordings: tuple[Path, ...] = ()
     """Folders that `--record` wrote."""
     memory: int | None = None
     """The most bytes of the device to use."""
     store: bool = False
     """Whether to put a useful drafter where its model finds it."""
-    incumbent: DSparkFile | None = None
+    incumbent: Checkpoint | None = None
     """The block drafter that the model finds now, which only a better one replaces."""
 
 

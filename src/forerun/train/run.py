@@ -136,12 +136,14 @@ class Run:
     def _identity(self) -> dict[str, Any]:
         """An option that format 1 lacks is None by default."""
         job = self.job
+        start = job.start and ("auto" if job.start_is_auto else str(job.start.path.resolve()))
+        folders = sorted({str(folder.resolve()) for folder in job.recordings})
         return {
             "model": signature(self._architecture),
-            "--from": self._start and _digest(self.shape),
+            "--from": start and _digest((start, drafter_weights(self.shape))),
             "--layers": self.shape.layers,
             "--convolutions": job.convolutions or None,
-            "--conversations": bool(job.recordings) or None,
+            "--conversations": _digest(folders) if folders else None,
             "--prompts or --text": _digest(tuple(job.material)),
         }
 

@@ -11,7 +11,7 @@ import torch
 
 from forerun.contracts.errors import SettingsError
 from forerun.train.corpus import Conversation
-from forerun.util.files import replacing
+from forerun.util.files import owner_only, replacing
 
 VERSION = 2
 """Format 1 lacks the drafter's `embedding_scale`, which was 1, and the options that its identity lacks."""
@@ -25,7 +25,8 @@ class Saved:
         self._identity = identity
 
     def write(self, name: str, content: dict[str, Any]) -> None:
-        with replacing(self.folder / name) as temporary, temporary.open("wb") as stream:
+        """Only its owner may read it, since the conversations repeat the user's prompts."""
+        with replacing(self.folder / name) as temporary, owner_only(temporary) as stream:
             torch.save({"version": VERSION, "identity": self._identity, "content": content}, stream)
             stream.flush()
             os.fsync(stream.fileno())

@@ -7,9 +7,13 @@ from typing import NamedTuple
 from forerun.contracts.errors import ModelError
 from forerun.weights import catalogue, hub_cache, listing, store
 from forerun.weights.checkpoint import Checkpoint
+from forerun.weights.disk import WeightFile
+from forerun.weights.gguf_header import read_listing
 
 MAX_SHARE = 0.5
 """Of its model's size. A larger file with a drafter's word in its name is a model with a built-in head."""
+REJECTED = "forerun.drafter.rejected"
+"""Marks a drafter that its training found useless, or no better than the one that its model had."""
 
 
 class DrafterOffer(NamedTuple):
@@ -50,6 +54,8 @@ def _beside(checkpoint: Checkpoint) -> Path | None:
     own = next((name for name, file in files.items() if file.name == path.name), "")
     limit = MAX_SHARE * sum(tensor.nbytes for tensor in checkpoint.tensors.values())
     drafters = (files[name] for name in listing.drafters_beside(files, own))
-    return next(
-        (file for file in drafters if file.stat().st_size < limit and hub_cache.is_drafter_file(file)), None
-    )
+    return next((file for file in drafters if file.stat().st_size < limit and _is_on_offer(file)), None)
+
+
+def _is_on_offer(path: Path) -> bool:
+    return hub_cache.is_drafter_file(path) and not read_listing(WeightFile.at(path))[0].get(REJECTED)
