@@ -7,8 +7,6 @@ from typing import NamedTuple
 from forerun.contracts.errors import ModelError
 from forerun.weights import catalogue, hub_cache, listing, store
 from forerun.weights.checkpoint import Checkpoint
-from forerun.weights.disk import WeightFile
-from forerun.weights.gguf_header import read_listing
 
 MAX_SHARE = 0.5
 """Of its model's size. A larger file with a drafter's word in its name is a model with a built-in head."""
@@ -58,4 +56,5 @@ def _beside(checkpoint: Checkpoint) -> Path | None:
 
 
 def _is_on_offer(path: Path) -> bool:
-    return hub_cache.is_drafter_file(path) and not read_listing(WeightFile.at(path))[0].get(REJECTED)
+    metadata = hub_cache.drafter_metadata(path)
+    return metadata is not None and not metadata.get(REJECTED)

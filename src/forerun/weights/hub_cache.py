@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from forerun.contracts.errors import ModelError
 from forerun.weights import folder, listing
@@ -106,15 +106,22 @@ def snapshots(repo: str) -> Iterator[Snapshot]:
 
 
 def is_drafter_file(path: Path) -> bool:
-    """By its header: a whole model has embeddings and a first layer, and reads no other model's states."""
+    return drafter_metadata(path) is not None
+
+
+def drafter_metadata(path: Path) -> dict[str, Any] | None:
+    """None if the file is damaged or a whole model.
+
+    A whole model has embeddings and a first layer, and reads no other model's states.
+    """
     try:
         metadata, entries = read_listing(WeightFile.at(path))
     except ModelError:
-        return False
+        return None
     names = {entry.name for entry in entries}
     whole = "token_embd.weight" in names and any(name.startswith("blk.0.") for name in names)
     drafts = listing.drafter_kind(str(metadata.get("general.architecture"))) is not None
-    return drafts or not (whole or "split.count" in metadata)
+    return metadata if drafts or not (whole or "split.count" in metadata) else None
 
 
 def find(repo: str, tag: str | None, rounds: bool) -> Path | None:
